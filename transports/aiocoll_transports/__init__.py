@@ -1,0 +1,1 @@
+"""How bytes move between ranks. Internal to aiocoll: nothing here is public."""

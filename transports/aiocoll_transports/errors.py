@@ -1,0 +1,87 @@
+"""The errors, by whose fault they are.
+
+AiocollError                    something outside the caller's code, or between ranks
+├── CollectiveTimeoutError      also a TimeoutError
+├── PeerLostError               also a ConnectionError
+├── AbortedError
+├── MismatchError
+├── RendezvousError
+├── TransportError
+└── ClosedError
+TypeError, ValueError           the caller's mistake, raised by the call itself
+InternalError                   a bug in aiocoll
+"""
+
+from collections.abc import Iterable
+
+
+class AiocollError(Exception):
+    """Something went wrong outside the caller's code, or between ranks."""
+
+    __module__ = "aiocoll"
+
+
+class CollectiveTimeoutError(AiocollError, TimeoutError):
+    """A call ran out of time. `missing` lists the ranks that had not made it, or did not answer."""
+
+    __module__ = "aiocoll"
+
+    def __init__(self, message: str, missing: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.missing = sorted(missing)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), self.args, self.__dict__
+
+
+class PeerLostError(AiocollError, ConnectionError):
+    """The call needs ranks that died, left or cannot be reached. `ranks` lists them."""
+
+    __module__ = "aiocoll"
+
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = sorted(ranks)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), self.args, self.__dict__
+
+
+class AbortedError(AiocollError):
+    """Another rank, `rank`, cancelled the call or failed in it."""
+
+    __module__ = "aiocoll"
+
+    def __init__(self, message: str, rank: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+
+class MismatchError(AiocollError):
+    """Ranks made different calls. The text shows both."""
+
+    __module__ = "aiocoll"
+
+
+class RendezvousError(AiocollError):
+    """The group could not be formed."""
+
+    __module__ = "aiocoll"
+
+
+class TransportError(AiocollError):
+    """A transport cannot be used, or a peer broke the protocol or went past a limit."""
+
+    __module__ = "aiocoll"
+
+
+class ClosedError(AiocollError):
+    """The context has been closed, or belongs to the parent of this forked process."""
+
+    __module__ = "aiocoll"
+
+
+class InternalError(AssertionError):
+    """An invariant of aiocoll is broken: a bug in the library."""
+
+    __module__ = "aiocoll"

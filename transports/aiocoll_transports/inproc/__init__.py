@@ -1,0 +1,1 @@
+"""The link between ranks on one event loop."""

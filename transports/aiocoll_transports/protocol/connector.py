@@ -1,0 +1,46 @@
+"""What the protocol needs from whoever makes links, and what it offers in return."""
+
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from aiocoll_transports.protocol.link import Link
+
+
+class LinkOwner(Protocol):
+    """Takes the links that a connector makes. Members are named by their permanent id."""
+
+    def admits(self, member: int) -> bool:
+        """Whether a link from `member` is welcome: it has none yet and has not been given up."""
+
+    def attach(self, member: int, link: "Link") -> None:
+        """Take over the one link to `member`, whichever side dialled."""
+
+    def dial_failed(self, member: int, error: Exception) -> None:
+        """No link will come. The text of `error` says why.
+
+        ConnectionRefusedError: the member is no longer there, or does not admit us.
+        TransportError: it is there, but the transport that was asked for cannot be set up.
+        Any other OSError: it cannot be reached.
+        """
+
+
+class Connector(Protocol):
+    """Makes links on demand, and accepts those that others dial."""
+
+    def start(self, owner: LinkOwner) -> None:
+        """Begin to hand links to `owner`. Members that dialled earlier have been kept waiting."""
+
+    def dial(self, member: int) -> None:
+        """Begin to make a link. Ends, on a later turn of the loop, in `attach` or `dial_failed`."""
+
+    def route(self, member: int) -> str:
+        """The transport that a link to `member` is expected to use."""
+
+    async def has_exited(self, member: int) -> bool:
+        """Whether `member` is known to be gone for good, rather than merely out of reach."""
+
+    def close(self) -> None:
+        """Stop listening and dialling, at once. Links already attached are their owner's."""
+
+    async def wait_closed(self) -> None:
+        """Wait until `close` has left no task or descriptor behind."""

@@ -1,0 +1,1 @@
+"""The link over shared memory, between processes of one host."""
