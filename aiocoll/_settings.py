@@ -1,0 +1,295 @@
+"""Every setting of a context: its type, default and meaning, and how arguments and the environment set it."""
+
+import math
+import operator
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from datetime import timedelta
+from typing import Any, SupportsIndex, TypeAlias, TypedDict, TypeVar
+
+from aiocoll._units import parse_duration, parse_size
+
+Size: TypeAlias = int | str
+Duration: TypeAlias = float | str | timedelta
+
+TRANSPORTS = ("auto", "tcp", "shm", "inproc")
+
+_T = TypeVar("_T")
+# A reader takes a value and the name to blame (the argument or the variable), and gives the checked value.
+_Reader: TypeAlias = Callable[[object, str], _T]
+_STORE_METHODS = ("set", "get", "compare_set", "delete")
+_FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+
+
+@dataclass(frozen=True, slots=True)
+class TlsFiles:
+    """Paths of the PEM files with which ranks encrypt their traffic and prove who they are."""
+
+    ca: str
+    cert: str
+    key: str
+
+
+def _suggestion(word: str, known: Iterable[str]) -> str:
+    import difflib
+
+    close = difflib.get_close_matches(word[:80].lower(), list(known), n=1)
+    return f" (did you mean {close[0]!r}?)" if close else ""
+
+
+def _text(value: object, argument: str) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{argument}={value!r:.80} must be a str")
+    if not value.strip():
+        raise ValueError(f"{argument}={value!r:.80} is empty; give some text, or leave it out")
+    return value.strip()
+
+
+def _flag(value: object, argument: str) -> bool:
+    try:
+        return _FLAGS[str(value).strip().lower()]
+    except KeyError:
+        raise ValueError(f"{argument}={value!r:.80} must be true or false") from None
+
+
+def _integer(least: int) -> _Reader[int]:
+    def read(value: object, argument: str) -> int:
+        problem = f"{argument}={value!r:.80} must be a whole number from {least} to {2**31 - 1}"
+        if isinstance(value, bool) or not isinstance(value, str | SupportsIndex):
+            raise TypeError(problem)
+        try:
+            number = int(value) if isinstance(value, str) else operator.index(value)
+        except ValueError:
+            raise ValueError(problem) from None
+        if not least <= number < 2**31:
+            raise ValueError(problem)
+        return number
+
+    return read
+
+
+def _size(least: int) -> _Reader[int]:
+    def read(value: object, argument: str) -> int:
+        size = parse_size(value, argument)
+        if size < least:
+            raise ValueError(f"{argument}={value!r:.80} is too small; give at least {least} bytes")
+        return size
+
+    return read
+
+
+def _timeout(value: object, argument: str) -> float:
+    seconds = parse_duration(value, argument)
+    if seconds == 0:
+        raise ValueError(f"{argument}={value!r:.80} leaves no time; give more than 0, or inf for no limit")
+    return seconds
+
+
+def _finite_timeout(value: object, argument: str) -> float:
+    seconds = parse_duration(value, argument)
+    if not 0 < seconds < math.inf:
+        raise ValueError(f"{argument}={value!r:.80} must be more than 0 and finite, such as '30s'")
+    return seconds
+
+
+def _transport(value: object, argument: str) -> str:
+    name = _text(value, argument).lower()
+    if name not in TRANSPORTS:
+        raise ValueError(
+            f"{argument}={value!r:.80} is not a transport{_suggestion(name, TRANSPORTS)}; "
+            f"choose from {', '.join(TRANSPORTS)}"
+        )
+    return name
+
+
+def _store(value: object, argument: str) -> object:
+    if isinstance(value, str):
+        return _text(value, argument)
+    if not all(callable(getattr(value, method, None)) for method in _STORE_METHODS):
+        raise TypeError(
+            f"{argument} cannot be a {type(value).__name__}; give a URL such as 'tcp://host:port', "
+            f"or an object with the async methods {', '.join(_STORE_METHODS)}"
+        )
+    return value
+
+
+def _token(value: object, argument: str) -> str:
+    """Text that always encodes as UTF-8, the same for a secret given as str, as bytes or in a variable."""
+    if not isinstance(value, str | bytes | bytearray):
+        raise TypeError(f"{argument} must be str or bytes, not {type(value).__name__}")
+    secret = value.encode(errors="surrogateescape") if isinstance(value, str) else value
+    try:
+        token = secret.decode().strip()
+    except UnicodeDecodeError:
+        token = secret.hex()
+    if not token:
+        raise ValueError(f"{argument} is empty; give a secret such as secrets.token_hex(), or leave it out")
+    return token
+
+
+def _tls(value: object, argument: str) -> TlsFiles:
+    if isinstance(value, TlsFiles):
+        return value
+    # The value is not shown, because it may be a private key pasted in place of its path.
+    form = f"{argument} must give the paths of ca, cert and key, as a mapping or as 'ca=…,cert=…,key=…'"
+    if isinstance(value, str):
+        pairs = [part.partition("=")[::2] for part in value.split(",") if part.strip()]
+    elif isinstance(value, Mapping):
+        pairs = list(value.items())
+    else:
+        raise TypeError(f"{form}, not as a {type(value).__name__}")
+    paths = {str(role).strip().lower(): path for role, path in pairs}
+    roles = [role.name for role in fields(TlsFiles)]
+    if missing := [role for role in roles if not paths.get(role)]:
+        raise ValueError(f"{form}; it lacks {' and '.join(missing)}")
+    if len(pairs) > len(roles):
+        raise ValueError(f"{form}, once each and with nothing else")
+    return TlsFiles(*(_file(paths[role], f"{argument}: {role}") for role in roles))
+
+
+def _file(value: object, argument: str) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{argument} must be a path, not a {type(value).__name__}")
+    path = os.fsdecode(value).strip()
+    if "-----BEGIN" in path:
+        raise ValueError(f"{argument} holds PEM text; save it to a file and give the path")
+    path = os.path.abspath(os.path.expanduser(path))
+    if not os.path.isfile(path):
+        raise ValueError(f"{argument}={path!r:.200} is not a file; give the path of a PEM file")
+    return path
+
+
+def _setting(default: _T, read: _Reader[_T], *, secret: bool = False) -> _T:
+    return field(default=default, repr=not secret, metadata={"read": read})
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    """What `connect` was told. Each field is an argument, and `AIOCOLL_<FIELD>` in the environment."""
+
+    store: Any = _setting(None, _store, secret=True)
+    """Where the ranks meet: a URL (which may hold a password), a `Store`, or None for a lone rank."""
+    rank: int = _setting(0, _integer(0))
+    """This member's number, from 0 to `size` − 1."""
+    size: int = _setting(1, _integer(1))
+    """How many ranks the group has."""
+    name: str = _setting("default", _text)
+    """Tells apart the groups that meet on one store."""
+    transport: str = _setting("auto", _transport)
+    """One of `TRANSPORTS`. `auto` picks the fastest for each peer; the others never fall back."""
+    token: str | None = _setting(None, _token, secret=True)
+    """The job's secret. Without one, whoever reaches the store can join."""
+    timeout: float = _setting(600.0, _timeout)
+    """Seconds that a collective may take, unless the call says otherwise; `inf` for no limit."""
+    connect_timeout: float = _setting(120.0, _timeout)
+    """Seconds to wait for the whole group to meet."""
+    join: bool = _setting(False, _flag)
+    """Ask a running group for admission. It assigns the rank, so `rank` and `size` are not used."""
+    advertise: str | None = _setting(None, _text)
+    """The address at which peers should dial this rank, where the one it finds for itself is wrong."""
+    tls: TlsFiles | None = _setting(None, _tls)
+    """Encrypts TCP traffic. Given as a mapping of paths, or as `ca=…,cert=…,key=…`."""
+    chunk_size: int = _setting(256 * 1024, _size(1))
+    """Bytes in each of the segments into which algorithms cut a large buffer."""
+    pool_size: int = _setting(64 * 1024 * 1024, _size(0))
+    """Bytes of scratch memory kept for reuse between calls."""
+    liveness_timeout: float = _setting(30.0, _finite_timeout)
+    """Seconds after which a host that answers nothing counts as lost. A busy rank's kernel still answers."""
+    close_timeout: float = _setting(30.0, _timeout)
+    """Seconds that `close` waits for peers to take what was sent."""
+    max_unmatched: int = _setting(100_000, _integer(1))
+    """How many messages may wait for their receive."""
+    host: str | None = _setting(None, _text)
+    """Overrides which host this rank counts as being on; ranks that agree on it are neighbours."""
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `connect` beyond its named arguments. `Settings` says what each means."""
+
+    join: bool | None
+    advertise: str | None
+    tls: Mapping[str, str | os.PathLike[str]] | str | None
+    chunk_size: Size | None
+    pool_size: Size | None
+    liveness_timeout: Duration | None
+    close_timeout: Duration | None
+    max_unmatched: int | None
+    host: str | None
+
+
+def resolve(
+    store: object = None,
+    rank: int | None = None,
+    size: int | None = None,
+    name: str | None = None,
+    transport: str | None = None,
+    token: str | bytes | None = None,
+    timeout: Duration | None = None,
+    connect_timeout: Duration | None = None,
+    options: Mapping[str, object] | None = None,
+    environ: Mapping[str, str] = os.environ,
+) -> Settings:
+    """Takes each setting from its argument unless that is None, else from `environ`, else its default."""
+    options = options or {}
+    known = Options.__annotations__
+    arguments = {
+        "store": store,
+        "rank": rank,
+        "size": size,
+        "name": name,
+        "transport": transport,
+        "token": token,
+        "timeout": timeout,
+        "connect_timeout": connect_timeout,
+    }
+    for option in options:
+        if option not in known:
+            raise TypeError(
+                f"unknown option {option!r:.80}{_suggestion(option, [*known, *arguments])}; "
+                f"the options are {', '.join(sorted(known))}"
+            )
+    arguments.update(options)
+
+    values: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    for setting in fields(Settings):
+        origin, value = setting.name, arguments.get(setting.name)
+        if value is None:
+            origin = f"AIOCOLL_{setting.name.upper()}"
+            value = environ.get(origin, "")
+            if not value.strip():
+                continue
+        values[setting.name] = setting.metadata["read"](value, origin)
+        origins[setting.name] = origin
+    settings = Settings(**values)
+    _check_membership(settings, origins)
+    return settings
+
+
+def _check_membership(settings: Settings, origins: Mapping[str, str]) -> None:
+    """Refuses a half-described group, which would otherwise run as so many lone ranks."""
+
+    def shown(name: str) -> str:
+        return f"{origins[name]}={getattr(settings, name)}"
+
+    def lacks(name: str, given: str) -> ValueError:
+        return ValueError(f"{given} needs a {name} too; pass {name}= or set AIOCOLL_{name.upper()}")
+
+    if settings.join:
+        if settings.store is None:
+            raise lacks("store", shown("join"))
+    elif "size" not in origins:
+        if settings.store is not None:
+            raise lacks("size", origins["store"])
+        if "rank" in origins:
+            raise lacks("size", shown("rank"))
+    elif settings.rank >= settings.size:
+        raise ValueError(
+            f"{shown('rank')} is out of range for {shown('size')}; ranks go from 0 to {settings.size - 1}"
+        )
+    elif settings.size > 1:
+        if settings.store is None:
+            raise lacks("store", shown("size"))
+        if "rank" not in origins:
+            raise lacks("rank", shown("size"))
