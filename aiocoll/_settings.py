@@ -1,5 +1,7 @@
 """Every setting of a context: its type, default and meaning, and how arguments and the environment set it."""
 
+# ruff: noqa: RUF009  (`_setting` gives a `field`, not a shared default)
+
 import math
 import operator
 import os
