@@ -1,0 +1,186 @@
+# distutils: depends = transports/aiocoll_transports/devices/kernels_variant.h
+"""Reductions, division and 16-bit conversions on host arrays, in the widest instructions that run here.
+
+The bits of a result depend on its operands alone; `kernels.h` says how.
+"""
+
+cimport cython
+cimport numpy as cnp
+
+import numpy as np
+
+cnp.import_array()
+
+cdef extern from "kernels.h":
+    ctypedef struct kernel_entry:
+        const char* type
+        const char* op
+        kernel_t function
+
+    const kernel_entry* kernels_portable
+    const kernel_entry* usable_avx2_kernels()
+
+OPS = ("sum", "prod", "min", "max", "avg", "band", "bor", "bxor")
+
+cdef object FLOAT32 = np.dtype(np.float32)
+
+
+@cython.final
+cdef class Kernel:
+    """One operation on one type. `find` makes them."""
+
+    def __init__(self):
+        raise TypeError("a Kernel cannot be made directly; call find(dtype, op)")
+
+    def __call__(self, cnp.ndarray out not None, cnp.ndarray a not None, cnp.ndarray b not None):
+        """Sets `out[i] = op(a[i], b[i])`. The arrays are contiguous, and `out` may be `a` or `b`."""
+        check_output(out, "out", self.dtype)
+        check_input(a, "a", self.dtype, out)
+        check_input(b, "b", self.dtype, out)
+        run(self, out, a, cnp.PyArray_DATA(b))
+
+
+@cython.final
+cdef class Variant:
+    """The kernels of one instruction set."""
+
+    cdef const kernel_entry* table
+    cdef dict found
+
+    def __init__(self):
+        raise TypeError("a Variant cannot be made directly")
+
+    def find(self, dtype, op):
+        """The kernel that reduces `dtype` by `op`. For `avg` that is the sum, which `divide` finishes."""
+        if not isinstance(dtype, cnp.dtype):
+            dtype = np.dtype(dtype)
+        if not isinstance(op, str) or op not in OPS:
+            raise (ValueError if isinstance(op, str) else TypeError)(
+                f"op={op!r:.80} is not a reduction; choose from {', '.join(OPS)}, "
+                "or give a function op(a, b, out=…)"
+            )
+        kernel = self.reduction(dtype, op)
+        if kernel is None:
+            raise TypeError(self.refusal(dtype, op))
+        return kernel
+
+    def divide(self, cnp.ndarray array not None, n):
+        """Divides a contiguous array of floats or complex numbers by `n`, in place."""
+        cdef double divisor = n
+        kernel = self.lookup(array.dtype, "divide")
+        if kernel is None:
+            raise TypeError(self.refusal(array.dtype, "avg"))
+        if not divisor > 0:
+            raise ValueError(f"n={n!r} must be more than 0")
+        check_output(array, "array", kernel.dtype)
+        run(kernel, array, array, &divisor)
+
+    def convert(self, cnp.ndarray dst not None, cnp.ndarray src not None):
+        """Copies float16 or bfloat16 to float32, or back, rounding to nearest with ties to even."""
+        cdef Kernel kernel = None
+        if dst.dtype == FLOAT32:
+            kernel = self.lookup(src.dtype, "widen")
+        elif src.dtype == FLOAT32:
+            kernel = self.lookup(dst.dtype, "narrow")
+        if kernel is None:
+            raise TypeError(
+                f"cannot convert {src.dtype} to {dst.dtype}; "
+                "one must be float32, and the other float16 or bfloat16"
+            )
+        check_output(dst, "dst", dst.dtype)
+        check_input(src, "src", src.dtype, dst)
+        run(kernel, dst, src, NULL)
+
+    cdef Kernel reduction(self, dtype, op):
+        if op == "avg":
+            return None if self.lookup(dtype, "divide") is None else self.lookup(dtype, "sum")
+        return self.lookup(dtype, op)
+
+    cdef Kernel lookup(self, dtype, op):
+        cdef Kernel kernel = self.found.get((dtype, op))
+        if kernel is not None or not dtype.isnative:
+            return kernel
+        cdef bytes type_name = dtype.name.encode(), op_name = op.encode()
+        cdef const kernel_entry* entry = self.table
+        while entry.function != NULL:
+            if type_name == <bytes>entry.type and op_name == <bytes>entry.op:
+                kernel = Kernel.__new__(Kernel)
+                kernel.function = entry.function
+                kernel.itemsize = dtype.itemsize
+                kernel.dtype = dtype
+                self.found[dtype, op] = kernel
+                break
+            entry += 1
+        return kernel
+
+    cdef str refusal(self, dtype, op):
+        if not dtype.isnative:
+            return (
+                f"op={op!r} cannot reduce {dtype.name} in foreign byte order ({dtype.str}); "
+                "convert it with array.astype(array.dtype.newbyteorder('='))"
+            )
+        usable = []
+        for other in OPS:
+            if self.reduction(dtype, other) is not None:
+                usable.append(other)
+        if not usable:
+            return (
+                f"op={op!r} cannot reduce {dtype}; convert it to bool, an integer type, float16, bfloat16, "
+                "float32, float64, complex64 or complex128"
+            )
+        mend = "convert it to a float type, or " if op == "avg" else ""
+        return f"op={op!r} is not defined for {dtype}; {mend}choose from {', '.join(usable)}"
+
+
+cdef int check_layout(cnp.ndarray array, str argument, dtype) except -1:
+    if array.descr is not dtype and array.descr != dtype:
+        raise TypeError(f"{argument} holds {array.dtype}, not {dtype}")
+    if not cnp.PyArray_IS_C_CONTIGUOUS(array):
+        raise ValueError(f"{argument} is not contiguous")
+    return 0
+
+
+cdef int check_output(cnp.ndarray array, str argument, dtype) except -1:
+    if not cnp.PyArray_ISWRITEABLE(array):
+        raise ValueError(f"{argument} is read-only")
+    return check_layout(array, argument, dtype)
+
+
+cdef int check_input(cnp.ndarray array, str argument, dtype, cnp.ndarray out) except -1:
+    check_layout(array, argument, dtype)
+    if cnp.PyArray_SIZE(array) != cnp.PyArray_SIZE(out):
+        raise ValueError(f"{argument} has {array.size} elements, but the output has {out.size}")
+    cdef char* start = cnp.PyArray_BYTES(array)
+    cdef char* end = start + cnp.PyArray_NBYTES(array)
+    cdef char* out_start = cnp.PyArray_BYTES(out)
+    cdef char* out_end = out_start + cnp.PyArray_NBYTES(out)
+    if start < out_end and out_start < end and (start != out_start or end != out_end):
+        raise ValueError(f"{argument} partly overlaps the output")
+    return 0
+
+
+cdef void run(Kernel kernel, cnp.ndarray out, cnp.ndarray a, const void* b) noexcept:
+    kernel.function(cnp.PyArray_DATA(out), cnp.PyArray_DATA(a), b, cnp.PyArray_SIZE(out))
+
+
+cdef Variant variant(const kernel_entry* table):
+    cdef Variant made = Variant.__new__(Variant)
+    made.table = table
+    made.found = {}
+    return made
+
+
+# Those that this processor can run, the best last.
+_variants = {"portable": variant(kernels_portable)}
+if usable_avx2_kernels() != NULL:
+    _variants["avx2"] = variant(usable_avx2_kernels())
+
+
+def instruction_set():
+    """Which kernels are in use: `avx2` (with F16C) or `portable`."""
+    return list(_variants)[-1]
+
+
+find = _variants[instruction_set()].find
+divide = _variants[instruction_set()].divide
+convert = _variants[instruction_set()].convert
