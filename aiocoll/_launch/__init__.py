@@ -1,0 +1,1 @@
+"""Starts ranks as processes on this host: what `spawn` and `aiocoll run` have in common."""
