@@ -205,8 +205,9 @@ def test_a_thread_that_flushes_to_zero_gets_the_same_bits(variant, dtype):
 def test_the_module_uses_the_best_variant():
     assert kernels.find("float32", "sum") is kernels._variants[kernels.instruction_set()].find("f4", "avg")
     with open("/proc/cpuinfo") as cpuinfo:
-        capable = {"avx2", "f16c"} <= set(cpuinfo.read().split())
-    assert kernels.instruction_set() == ("avx2" if capable else "portable")
+        flags = set(cpuinfo.read().split())
+    needs = {"avx512": {"avx512bw", "avx512dq", "avx512_vbmi2"}, "avx2": {"avx2", "f16c"}, "portable": set()}
+    assert kernels.instruction_set() == next(name for name in needs if needs[name] <= flags)
 
 
 @pytest.mark.parametrize(

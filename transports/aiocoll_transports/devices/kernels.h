@@ -56,11 +56,11 @@ static inline void enter_default_mode(float_mode *saved) {
 static inline void restore_mode(const float_mode *saved) { fesetenv(saved); }
 #endif
 
-/* Copies less than 32 bytes. Pieces of fixed size cost much less than a call to memcpy. */
+/* Copies less than 64 bytes. Pieces of fixed size cost much less than a call to memcpy. */
 static inline __attribute__((always_inline)) void copy_tail(void *to, const void *from, size_t size) {
     size_t done = 0;
-#pragma GCC unroll 5
-    for (size_t piece = 16; piece; piece /= 2) {
+#pragma GCC unroll 6
+    for (size_t piece = 32; piece; piece /= 2) {
         if (size & piece) {
             memcpy((char *)to + done, (const char *)from + done, piece);
             done += piece;
@@ -72,24 +72,32 @@ static inline __attribute__((always_inline)) void copy_tail(void *to, const void
 #define TARGET
 #define VARIANT(name) name##_portable
 #include "kernels_variant.h"
-#undef WIDTH
-#undef TARGET
-#undef VARIANT
 
 #ifdef __x86_64__
 #define WIDTH 32
 #define TARGET __attribute__((target("avx2,f16c")))
 #define VARIANT(name) name##_avx2
-#define USE_F16C
 #include "kernels_variant.h"
-#endif
 
-/* Null where the processor or the operating system cannot run them. */
+/* Only for 16-bit floats, which are bound by arithmetic. The other types already keep up with the cache. */
+#define WIDTH 64
+#define TARGET __attribute__((target("avx512f,avx512bw,avx512dq")))
+#define VARIANT(name) name##_avx512
+#include "kernels_variant.h"
+
+/* These give null where the processor or the operating system cannot run the kernels. */
 static const kernel_entry *usable_avx2_kernels(void) {
-#ifdef __x86_64__
     unsigned eax, ebx, ecx, edx;
-    if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C))
-        return kernels_avx2;
-#endif
-    return NULL;
+    int has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+    return has_f16c && __builtin_cpu_supports("avx2") ? kernels_avx2 : NULL;
 }
+
+static const kernel_entry *usable_avx512_kernels(void) {
+    /* VBMI2 is not used. It rules out the first generations, which lower their clock for wide vectors. */
+    if (!__builtin_cpu_supports("avx512vbmi2")) return NULL;
+    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") ? kernels_avx512 : NULL;
+}
+#else
+static const kernel_entry *usable_avx2_kernels(void) { return NULL; }
+static const kernel_entry *usable_avx512_kernels(void) { return NULL; }
+#endif

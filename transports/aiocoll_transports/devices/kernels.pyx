@@ -19,6 +19,7 @@ cdef extern from "kernels.h":
 
     const kernel_entry* kernels_portable
     const kernel_entry* usable_avx2_kernels()
+    const kernel_entry* usable_avx512_kernels()
 
 OPS = ("sum", "prod", "min", "max", "avg", "band", "bor", "bxor")
 
@@ -42,9 +43,10 @@ cdef class Kernel:
 
 @cython.final
 cdef class Variant:
-    """The kernels of one instruction set."""
+    """The kernels of one instruction set, and of a `narrower` one for the types that its table lacks."""
 
     cdef const kernel_entry* table
+    cdef Variant narrower
     cdef dict found
 
     def __init__(self):
@@ -108,9 +110,12 @@ cdef class Variant:
                 kernel.function = entry.function
                 kernel.itemsize = dtype.itemsize
                 kernel.dtype = dtype
-                self.found[dtype, op] = kernel
                 break
             entry += 1
+        if kernel is None and self.narrower is not None:
+            kernel = self.narrower.lookup(dtype, op)
+        if kernel is not None:
+            self.found[dtype, op] = kernel
         return kernel
 
     cdef str refusal(self, dtype, op):
@@ -163,9 +168,10 @@ cdef void run(Kernel kernel, cnp.ndarray out, cnp.ndarray a, const void* b) noex
     kernel.function(cnp.PyArray_DATA(out), cnp.PyArray_DATA(a), b, cnp.PyArray_SIZE(out))
 
 
-cdef Variant variant(const kernel_entry* table):
+cdef Variant variant(const kernel_entry* table, Variant narrower=None):
     cdef Variant made = Variant.__new__(Variant)
     made.table = table
+    made.narrower = narrower
     made.found = {}
     return made
 
@@ -174,10 +180,12 @@ cdef Variant variant(const kernel_entry* table):
 _variants = {"portable": variant(kernels_portable)}
 if usable_avx2_kernels() != NULL:
     _variants["avx2"] = variant(usable_avx2_kernels())
+    if usable_avx512_kernels() != NULL:
+        _variants["avx512"] = variant(usable_avx512_kernels(), _variants["avx2"])
 
 
 def instruction_set():
-    """Which kernels are in use: `avx2` (with F16C) or `portable`."""
+    """Which kernels are in use: `portable`, `avx2` (with F16C), or `avx512` (for 16-bit floats only)."""
     return list(_variants)[-1]
 
 
