@@ -1,0 +1,84 @@
+"""A member's card: who it is, where it runs, and how to reach it."""
+
+import dataclasses
+import os
+import secrets
+import socket
+from pathlib import Path
+from typing import Any, Self
+
+from aiocoll_transports.net.sockets import TcpAddress, UnixAddress
+
+TRANSPORTS = ("auto", "tcp", "shm")
+MAX_TEXT = 255
+
+# Process ids repeat between containers that share a network, so they alone do not tell processes apart.
+_INTERPRETER = secrets.token_hex(8)
+
+
+@dataclasses.dataclass(frozen=True)
+class Card:
+    id: int
+    """Random, 63 bits, and permanent: a member keeps it whatever its rank becomes."""
+    host: str
+    """Equal for members that count as sharing a host: `machine`, unless the `host` setting overrides it."""
+    machine: str
+    """Equal for processes that share a running kernel and a network namespace."""
+    process: str
+    address: str
+    port: int
+    transport: str
+
+    def __post_init__(self) -> None:
+        check_number("id", self.id, 1, 2**63 - 1)
+        check_number("port", self.port, 1, 65535)
+        for name in ("host", "machine", "process", "address"):
+            check_text(name, getattr(self, name))
+        if self.transport not in TRANSPORTS:
+            raise ValueError(f"transport must be one of {', '.join(TRANSPORTS)}, not {self.transport!r:.80}")
+
+    @property
+    def tcp(self) -> TcpAddress:
+        return TcpAddress(self.address, self.port)
+
+    @property
+    def unix(self) -> UnixAddress:
+        return UnixAddress(f"aiocoll-{self.id:016x}")
+
+    def shares_host(self, other: "Card") -> bool:
+        return self.host == other.host and self.machine == other.machine
+
+    def to_json(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    @classmethod
+    def from_json(cls, fields: object) -> Self:
+        """The inverse of `to_json`. Raises ValueError for anything else."""
+        names = {field.name for field in dataclasses.fields(cls)}
+        if not isinstance(fields, dict) or fields.keys() != names:
+            raise ValueError(f"a card must have exactly the fields {', '.join(sorted(names))}")
+        return cls(**fields)
+
+
+def check_number(name: str, value: object, low: int, high: int) -> int:
+    if type(value) is not int or not low <= value <= high:
+        raise ValueError(f"{name} must be an integer from {low} to {high}, not {value!r:.80}")
+    return value
+
+
+def check_text(name: str, value: object) -> str:
+    if not isinstance(value, str) or not 0 < len(value) <= MAX_TEXT or not value.isprintable():
+        raise ValueError(f"{name} must be 1 to {MAX_TEXT} printable characters, not {value!r:.80}")
+    return value
+
+
+def this_machine() -> str:
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{os.stat('/proc/thread-self/ns/net').st_ino}"
+    except OSError:
+        return socket.gethostname()  # Without /proc. If it misleads, `auto` still falls back to TCP.
+
+
+def this_process() -> str:
+    return f"{os.getpid()}-{_INTERPRETER}"

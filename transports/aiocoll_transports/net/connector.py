@@ -1,0 +1,282 @@
+"""Makes the one link between two members, on demand, over shared memory or TCP.
+
+The dialler brings all that a link needs (a segment, or two connections) and the acceptor gives a
+verdict of one byte. The acceptor attaches in the very step in which it says yes, and the dialler when it
+hears so, which leaves no half-made link to undo.
+
+When both dial at once, the dial of the lower id wins. That member withholds its verdict until its own
+dial has ended; the other accepts at once and cancels its own.
+"""
+
+import asyncio
+import contextlib
+import errno
+import os
+import socket
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from aiocoll_transports.errors import TransportError
+from aiocoll_transports.net import handshake, links
+from aiocoll_transports.net.card import Card, this_machine, this_process
+from aiocoll_transports.net.channel import Channel
+from aiocoll_transports.net.credentials import Credentials
+from aiocoll_transports.net.handshake import Hello, Purpose
+from aiocoll_transports.net.listener import Listener
+from aiocoll_transports.net.site import Site
+from aiocoll_transports.net.sockets import describe, listen_on, stop_keepalive
+from aiocoll_transports.net.waiting import Tasks, deadline, race
+from aiocoll_transports.protocol.connector import LinkOwner
+
+if TYPE_CHECKING:
+    from aiocoll_transports.protocol.link import Link
+
+PROBE_TIMEOUT = 1.0
+
+_ACCEPTED, _REFUSED, _NO_SEGMENT = b"A", b"R", b"S"
+
+
+class SocketConnector:
+    """A `Connector` that listens on TCP and on an abstract Unix socket from the moment it is made."""
+
+    def __init__(
+        self,
+        site: Site,
+        credentials: Credentials,
+        *,
+        transport: str = "auto",
+        liveness_timeout: float = 30.0,
+        host: str | None = None,
+    ) -> None:
+        self._credentials = credentials
+        self._liveness_timeout = liveness_timeout
+        self._owner: LinkOwner | None = None
+        self._cards: dict[int, Card] = {}
+        self._routes: dict[int, str] = {}
+        self._dials: dict[int, asyncio.Task[None]] = {}
+        self._sides: dict[tuple[int, int], Channel] = {}  # By member and ticket, until their twin comes.
+        self._changed = asyncio.Event()
+        self._tasks = Tasks()
+        self._closed = False
+        self.run = 0
+        """The id of the run. Members of another are refused, so set it before `start`."""
+
+        machine = this_machine()
+        with contextlib.ExitStack() as undo:
+            tcp, address = site.listen()
+            sockets = [undo.enter_context(tcp)]
+            self.card = Card(
+                handshake.random_id(), host or machine, machine, this_process(), *address, transport
+            )
+            if transport != "tcp":
+                try:
+                    sockets.append(listen_on(self.card.unix.endpoint))
+                except OSError:
+                    if transport == "shm":  # Under `auto`, peers that are refused here try TCP.
+                        raise
+            undo.pop_all()
+        self._listeners = [
+            Listener(sock, self.card.id, credentials, liveness_timeout, self._answer) for sock in sockets
+        ]
+
+    def introduce(self, cards: Iterable[Card]) -> None:
+        """Learn of members. One that dials before it has been introduced is kept waiting."""
+        self._cards.update((card.id, card) for card in cards)
+        self._notify()
+
+    def start(self, owner: LinkOwner) -> None:
+        self._owner = owner
+        self._notify()
+
+    def dial(self, member: int) -> None:
+        if member not in self._dials and not self._closed:
+            self._dials[member] = self._tasks.spawn(self._dial(self._cards[member]))
+
+    def route(self, member: int) -> str:
+        if made := self._routes.get(member):
+            return made
+        peer = self._cards[member]
+        near = self.card.shares_host(peer) and "tcp" not in (self.card.transport, peer.transport)
+        return "shm" if near or self._needs_shm(peer) else "tcp"
+
+    async def has_exited(self, member: int) -> bool:
+        try:
+            async with deadline(min(PROBE_TIMEOUT, self._liveness_timeout)):
+                address = self._cards[member].tcp
+                await handshake.probe(address, member, self._credentials, self._liveness_timeout)
+        except OSError as error:
+            return isinstance(error, ConnectionRefusedError)
+        return False
+
+    def close(self) -> None:
+        self._closed = True
+        for listener in self._listeners:
+            listener.close()
+        self._tasks.cancel()
+        self._dials.clear()
+
+    async def wait_closed(self) -> None:
+        for listener in self._listeners:
+            await listener.wait_closed()
+        await self._tasks.wait()
+
+    def _needs_shm(self, peer: Card) -> bool:
+        return "shm" in (self.card.transport, peer.transport)
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def _attach(self, member: int, route: str, link: "Link") -> None:
+        assert self._owner is not None
+        self._routes[member] = route
+        if (dial := self._dials.pop(member, None)) and dial is not asyncio.current_task():
+            dial.cancel()
+        self._notify()
+        self._owner.attach(member, link)
+
+    # The dialler's side.
+
+    async def _dial(self, peer: Card) -> None:
+        assert self._owner is not None
+        try:
+            link = await self._dial_shm(peer) if self.route(peer.id) == "shm" else None
+            route = "tcp" if link is None else "shm"
+            if link is None:
+                link = await self._dial_tcp(peer)
+        except (OSError, TransportError) as error:
+            del self._dials[peer.id]
+            self._notify()
+            self._owner.dial_failed(peer.id, error)
+        else:
+            self._attach(peer.id, route, link)
+
+    async def _dial_shm(self, peer: Card) -> "Link | None":
+        """None if TCP should be tried instead."""
+        with contextlib.ExitStack() as undo:
+            try:
+                channel = await self._open(peer, Purpose.SHM, 0, undo)
+                segment = links.Segment.create()
+                undo.callback(segment.close)
+                await channel.write_descriptor(segment.fileno())
+                await self._hear_verdict(channel)
+            except OSError as error:
+                if not self._needs_shm(peer):
+                    return None
+                if isinstance(error, ConnectionError):
+                    raise _refused(peer.unix, error) from None
+                raise TransportError(
+                    f"cannot share memory with the member at {peer.unix}: {describe(error)}; "
+                    "use transport='auto' or 'tcp'"
+                ) from error
+            link = links.ShmLink(channel.sock, segment)
+            undo.pop_all()
+            return link
+
+    async def _dial_tcp(self, peer: Card) -> "Link":
+        ticket = handshake.random_id()
+        with contextlib.ExitStack() as undo:
+            try:
+                side = await self._open(peer, Purpose.TCP_SIDE, ticket, undo)
+                data = await self._open(peer, Purpose.TCP_DATA, ticket, undo)
+                await self._hear_verdict(data)
+                return _tcp_link(data, side)
+            except handshake.CredentialsError as error:
+                raise TransportError(f"cannot link to {peer.tcp}: {describe(error)}") from None
+            except ConnectionRefusedError as error:
+                raise _refused(peer.tcp, error) from None
+            except OSError as error:
+                raise OSError(error.errno, f"cannot reach {peer.tcp}: {describe(error)}") from None
+
+    async def _open(self, peer: Card, purpose: Purpose, ticket: int, undo: contextlib.ExitStack) -> Channel:
+        address = peer.unix if purpose == Purpose.SHM else peer.tcp
+        hello = Hello(purpose, self.card.id, self.run, ticket)
+        channel = await handshake.dial(address, peer.id, hello, self._credentials, self._liveness_timeout)
+        undo.callback(channel.close)
+        return channel
+
+    async def _hear_verdict(self, channel: Channel) -> None:
+        try:
+            verdict = await channel.read_raw(1)
+        except ConnectionError:
+            raise ConnectionRefusedError(errno.ECONNREFUSED, "it has gone") from None
+        if verdict == _NO_SEGMENT:
+            raise OSError("it could not map the segment")
+        if verdict != _ACCEPTED:
+            raise ConnectionRefusedError(errno.ECONNREFUSED, "it does not admit this process")
+
+    # The acceptor's side.
+
+    async def _answer(self, channel: Channel, hello: Hello) -> None:
+        if hello.purpose == Purpose.TCP_SIDE:
+            key = hello.member, hello.ticket
+            self._sides[key] = channel
+            try:
+                await channel.wait_for_news()  # Until the dialler hangs up, or a link takes the socket.
+            finally:
+                self._sides.pop(key, None)
+        elif hello.purpose == Purpose.TCP_DATA:
+            await self._answer_tcp(channel, hello)
+        elif hello.purpose == Purpose.SHM and channel.sock.family == socket.AF_UNIX:
+            await self._answer_shm(channel, hello)
+
+    async def _answer_tcp(self, data: Channel, hello: Hello) -> None:
+        if await self._admit(data, hello) and (side := self._sides.get((hello.member, hello.ticket))):
+            data.write_now(_ACCEPTED)
+            self._attach(hello.member, "tcp", _tcp_link(data, side))
+
+    async def _answer_shm(self, channel: Channel, hello: Hello) -> None:
+        fd = await channel.read_descriptor()
+        with contextlib.ExitStack() as undo:
+            if fd is not None:
+                undo.callback(os.close, fd)
+            if not await self._admit(channel, hello):
+                return
+            undo.pop_all()  # Segment.open takes the descriptor, even if it fails.
+            try:
+                if fd is None:
+                    raise OSError(errno.EMFILE, "no room for the descriptor")
+                segment = links.Segment.open(fd)
+            except OSError:
+                channel.write_now(_NO_SEGMENT)
+                return
+            undo.callback(segment.close)
+            channel.write_now(_ACCEPTED)
+            link = links.ShmLink(channel.sock, segment)
+            undo.pop_all()
+        channel.detach()
+        self._attach(hello.member, "shm", link)
+
+    async def _admit(self, channel: Channel, hello: Hello) -> bool:
+        """Wait until a verdict can be given. Gives it if it is no; a yes holds until the caller yields."""
+        member = hello.member
+
+        def can_decide() -> bool:
+            ours_wins = member in self._dials and self.card.id < member
+            return self._owner is not None and member in self._cards and not ours_wins
+
+        while not channel.has_news():
+            if can_decide():
+                if self._owner is not None and hello.run == self.run and self._owner.admits(member):
+                    return True
+                channel.write_now(_REFUSED)
+                break
+            await race(self._wait_until(can_decide), channel.wait_for_news())
+        return False
+
+    async def _wait_until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._changed.wait()
+
+
+def _tcp_link(data: Channel, side: Channel) -> "Link":
+    stop_keepalive(data.sock)
+    side.drop_tls()  # It has proved itself and will carry nothing.
+    with contextlib.ExitStack() as undo:
+        link = links.TcpLink(undo.enter_context(data.detach()), undo.enter_context(side.detach()))
+        undo.pop_all()
+    return link
+
+
+def _refused(address: object, error: OSError) -> ConnectionRefusedError:
+    return ConnectionRefusedError(errno.ECONNREFUSED, f"cannot link to {address}: {describe(error)}")

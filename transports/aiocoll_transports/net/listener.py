@@ -1,0 +1,139 @@
+"""Accepts connections and passes on those that prove the token. Strays cost little and delay nobody."""
+
+import asyncio
+import contextlib
+import errno
+import socket
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from aiocoll_transports.net import handshake
+from aiocoll_transports.net.channel import Channel
+from aiocoll_transports.net.credentials import Credentials
+from aiocoll_transports.net.fork import close_in_children
+from aiocoll_transports.net.sockets import tune
+from aiocoll_transports.net.waiting import Tasks, deadline
+
+MAX_PENDING = 128
+HANDSHAKE_TIMEOUT = 10.0
+
+_ACCEPTS_PER_TURN = 16
+_FAIR_CHANCE = 1.0  # Seconds that are enough for a handshake whose dialler is paying attention.
+_PAUSE = 0.02
+_EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
+
+Handler = Callable[[Channel, handshake.Hello], Awaitable[None]]
+
+
+@dataclass
+class _Pending:
+    since: float
+    silent: bool = True
+
+
+class Listener:
+    """Runs `handler` in a task for each authenticated connection to the listening socket `sock`.
+
+    The channel is closed when the handler ends, unless it was detached. An OSError just ends it.
+    """
+
+    def __init__(
+        self,
+        sock: socket.socket,
+        acceptor: int,
+        credentials: Credentials,
+        liveness_timeout: float,
+        handler: Handler,
+    ) -> None:
+        self._sock = sock
+        self._id = acceptor
+        self._credentials = credentials
+        self._liveness_timeout = liveness_timeout
+        self._handler = handler
+        self._loop = asyncio.get_running_loop()
+        self._tasks = Tasks()
+        self._channels: set[Channel] = set()
+        self._pending: dict[Channel, _Pending] = {}  # Oldest first.
+        self._paused: asyncio.TimerHandle | None = None
+        self._resume()
+
+    def close(self) -> None:
+        if self._sock.fileno() < 0:  # Also in a forked child, which must not touch its parent's poller.
+            return
+        if self._paused:
+            self._paused.cancel()
+        self._loop.remove_reader(self._sock.fileno())
+        self._sock.close()
+        self._tasks.cancel()
+        for channel in self._channels:
+            channel.close()
+        self._channels.clear()
+        self._pending.clear()
+
+    async def wait_closed(self) -> None:
+        await self._tasks.wait()
+
+    def _resume(self) -> None:
+        self._paused = None
+        self._loop.add_reader(self._sock.fileno(), self._accept)
+
+    def _pause(self) -> None:
+        """Leave newcomers in the kernel's backlog for a moment."""
+        self._loop.remove_reader(self._sock.fileno())
+        self._paused = self._loop.call_later(_PAUSE, self._resume)
+
+    def _accept(self) -> None:
+        for attempt in range(_ACCEPTS_PER_TURN):
+            if len(self._pending) >= MAX_PENDING:
+                if attempt:  # Only on the first do we know that somebody is waiting for the room.
+                    return
+                if not self._evict(silent_for=0):
+                    self._pause()
+                    return
+            try:
+                sock, _ = self._sock.accept()
+            except OSError as error:
+                if error.errno in _EXHAUSTED and not attempt and not self._evict(silent_for=_FAIR_CHANCE):
+                    self._pause()
+                return
+            self._greet(close_in_children(sock))
+
+    def _evict(self, silent_for: float) -> bool:
+        """Drop the oldest silent connection, or else the oldest that has had its chance."""
+        now = self._loop.time()
+        waiting = self._pending.items()
+        silent = (c for c, p in waiting if p.silent and now - p.since >= silent_for and not c.has_news())
+        slow = (c for c, p in waiting if now - p.since >= _FAIR_CHANCE)
+        victim = next(silent, None) or next(slow, None)
+        if victim:
+            del self._pending[victim]
+            victim.close()
+        return victim is not None
+
+    def _greet(self, sock: socket.socket) -> None:
+        channel = Channel(sock)
+        try:
+            sock.setblocking(False)
+            tune(sock, self._liveness_timeout)
+            said = handshake.challenge(channel, self._id, self._credentials)
+        except OSError:
+            channel.close()
+            return
+        self._channels.add(channel)
+        pending = self._pending[channel] = _Pending(self._loop.time())
+        self._tasks.spawn(self._serve(channel, said, pending))
+
+    async def _serve(self, channel: Channel, said: bytes, pending: _Pending) -> None:
+        def on_banner() -> None:
+            pending.silent = False
+
+        try:
+            with contextlib.suppress(OSError):
+                async with deadline(HANDSHAKE_TIMEOUT):
+                    hello = await handshake.accept(channel, said, self._credentials, on_banner)
+                del self._pending[channel]
+                await self._handler(channel, hello)
+        finally:
+            self._pending.pop(channel, None)
+            self._channels.discard(channel)
+            channel.close()

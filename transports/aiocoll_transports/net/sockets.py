@@ -1,0 +1,119 @@
+"""Addresses, and sockets made and tuned the way every part needs them."""
+
+import asyncio
+import ipaddress
+import socket
+from typing import Any, NamedTuple
+
+from aiocoll_transports.net.fork import close_in_children
+
+# The kernel cuts this down to net.core.somaxconn. A whole job may dial one rank while its loop is busy.
+BACKLOG = 65535
+
+
+class Endpoint(NamedTuple):
+    """An address as the kernel takes it."""
+
+    family: socket.AddressFamily
+    sockaddr: Any
+
+
+class TcpAddress(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class UnixAddress(NamedTuple):
+    """A name in the abstract namespace, which belongs to the network namespace and leaves no file."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return f"@{self.name}"
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return Endpoint(socket.AF_UNIX, f"\0{self.name}")
+
+
+Address = TcpAddress | UnixAddress
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+async def resolve(address: Address) -> list[Endpoint]:
+    """What `address` stands for, IPv4 first. Only a host name costs a look-up."""
+    if isinstance(address, UnixAddress):
+        return [address.endpoint]
+    try:
+        host = address.host.encode("ascii" if address.host.isascii() else "idna")
+    except UnicodeError:
+        raise socket.gaierror(socket.EAI_NONAME, "not a host name") from None
+    try:
+        found = socket.getaddrinfo(host, address.port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
+    except socket.gaierror:
+        found = await asyncio.get_running_loop().getaddrinfo(host, address.port, type=socket.SOCK_STREAM)
+    endpoints = dict.fromkeys(Endpoint(family, sockaddr) for family, _, _, _, sockaddr in found)
+    return sorted(endpoints, key=lambda endpoint: endpoint.family != socket.AF_INET)
+
+
+def new_socket(family: socket.AddressFamily) -> socket.socket:
+    return close_in_children(socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
+
+
+def listen_on(endpoint: Endpoint) -> socket.socket:
+    sock = new_socket(endpoint.family)
+    try:
+        # The connections of a run that has just ended must not keep the next one off its port.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.bind(endpoint.sockaddr)
+        sock.listen(BACKLOG)
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+def local_address(sock: socket.socket) -> TcpAddress:
+    flags = socket.NI_NUMERICHOST | socket.NI_NUMERICSERV  # Unlike getsockname, keeps an IPv6 scope.
+    host, port = socket.getnameinfo(sock.getsockname(), flags)
+    return TcpAddress(host, int(port))
+
+
+def tune(sock: socket.socket, liveness_timeout: float) -> None:
+    """Send without delay, and have the kernel fail `sock` once its peer's host has been silent too long.
+
+    The peer's kernel answers the probes, so a busy process is not taken for dead. Probes are whole seconds
+    apart, which makes 2 s the shortest timeout. A socket that will carry bulk data needs `stop_keepalive`.
+    """
+    if sock.family == socket.AF_UNIX:
+        return
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if liveness_timeout * 1000 >= 2**31:
+        return
+    interval = min(max(int(liveness_timeout / 10), 1), 3600)
+    # The kernel looks at the timeout only when a probe is due, and its timers may run an eighth late.
+    patience = max(liveness_timeout * 7 / 8 - interval, 1)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(patience * 1000))
+
+
+def stop_keepalive(sock: socket.socket) -> None:
+    """The user timeout also counts while the peer's window is full, and would kill a peer that is busy."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 0)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
+
+
+def describe(error: BaseException) -> str:
+    """The reason alone, without the errno or class that `str` puts before it."""
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__
