@@ -1,0 +1,87 @@
+"""`tcp://` stores, which rank 0 serves unless somebody already does."""
+
+import asyncio
+import errno
+from dataclasses import dataclass
+
+from aiocoll._settings import Settings
+from aiocoll.rendezvous._client import TcpStore
+from aiocoll.rendezvous._server import StoreServer, listen_if_local, store_holds
+from aiocoll.rendezvous._wire import STORE_ID
+from aiocoll_transports.errors import RendezvousError
+from aiocoll_transports.net import handshake
+from aiocoll_transports.net.channel import Channel
+from aiocoll_transports.net.credentials import Credentials
+from aiocoll_transports.net.sockets import TcpAddress, describe, resolve
+from aiocoll_transports.net.waiting import Backoff, deadline
+
+PROBE_TIMEOUT = 1.0
+_HANDOVER = 0.1  # Seconds allowed for a store that is just closing to let go of its port.
+
+
+@dataclass
+class _Share:
+    """The contexts on one loop that use one address, and the server if one of them has started it."""
+
+    users: int = 0
+    server: StoreServer | None = None
+
+
+_shares: dict[tuple[asyncio.AbstractEventLoop, TcpAddress], _Share] = {}
+
+
+class EmbeddedStore(TcpStore):
+    """A client which, on rank 0, starts the server whenever it finds the port free."""
+
+    def __init__(self, address: TcpAddress, credentials: Credentials, settings: Settings) -> None:
+        super().__init__(address, credentials, liveness_timeout=settings.liveness_timeout)
+        self._may_serve = settings.rank == 0 and not settings.join
+        self._key = asyncio.get_running_loop(), address
+        self._share = _shares.setdefault(self._key, _Share())
+        self._share.users += 1
+
+    async def close(self) -> None:
+        if self._closed:
+            return
+        await super().close()
+        self._share.users -= 1
+        if not self._share.users:
+            del _shares[self._key]
+            if self._share.server:
+                await self._share.server.close()
+
+    async def _dial(self) -> Channel:
+        if self._may_serve and not self._share.server:
+            await self._serve()
+        return await super()._dial()
+
+    async def _serve(self) -> None:
+        """Start the server, unless the address is another host's or already leads to a store."""
+        endpoints = await resolve(self._address)
+        backoff = Backoff()
+        while True:
+            self._check_open()
+            try:
+                if sock := listen_if_local(endpoints):
+                    self._share.server = StoreServer(sock, self._credentials, self._liveness_timeout)
+                return
+            except OSError as error:
+                if await self._leads_to_store():
+                    return
+                if error.errno != errno.EADDRINUSE:
+                    raise RendezvousError(
+                        f"store={str(self)!r}: rank 0 cannot listen on that port: {describe(error)}"
+                    ) from None
+            if backoff.elapsed >= _HANDOVER:
+                raise self._port_taken()
+            await backoff.pause()
+
+    async def _leads_to_store(self) -> bool:
+        if store_holds(self._address.port):
+            return True
+        try:
+            async with deadline(PROBE_TIMEOUT):  # The port may be forwarded to a store elsewhere.
+                await handshake.probe(self._address, STORE_ID, self._credentials, self._liveness_timeout)
+        except OSError:
+            return store_holds(self._address.port)
+        return True

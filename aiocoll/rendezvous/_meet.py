@@ -1,0 +1,153 @@
+"""Forms a group: from settings to a connector that knows every member.
+
+Rank 0 publishes only its own address, with a fresh id, under the group's name. The others read that,
+dial rank 0, prove the token and hand over their card. Once all are there, rank 0 removes its key and
+answers each with the roster. So a rank makes a constant number of store calls, everybody in a roster was
+alive when it was made, and all that a killed run leaves behind is one key that leads nowhere.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import warnings
+from dataclasses import dataclass
+
+from aiocoll._settings import Settings
+from aiocoll.rendezvous._lead import Leader
+from aiocoll.rendezvous._lobby import Lobby
+from aiocoll.rendezvous._messages import Application, Roster
+from aiocoll.rendezvous._store import OwnedStore, Store
+from aiocoll.rendezvous._url import open_store
+from aiocoll.rendezvous._visit import Visitor
+from aiocoll_transports.errors import RendezvousError
+from aiocoll_transports.net.card import Card
+from aiocoll_transports.net.connector import SocketConnector
+from aiocoll_transports.net.credentials import Credentials
+from aiocoll_transports.net.site import Site
+from aiocoll_transports.net.sockets import describe
+from aiocoll_transports.net.waiting import DeadlineError, deadline
+
+_MAX_PLAIN_NAME = 200
+
+
+@dataclass(frozen=True)
+class Meeting:
+    connector: SocketConnector
+    """Introduced to every member, but not started. The caller closes it."""
+    cards: tuple[Card, ...]
+    """By rank."""
+    store: Store
+    _owned: OwnedStore | None
+
+    async def close(self) -> None:
+        """Let go of the store. One that the user passed in stays open."""
+        if self._owned:
+            await self._owned.close()
+
+
+async def meet(settings: Settings) -> Meeting:
+    """Wait until the whole group has come. An error or a cancellation leaves nothing open."""
+    credentials = Credentials(settings.token, settings.tls)
+    owned = open_store(settings.store, credentials, settings) if isinstance(settings.store, str) else None
+    store: Store = owned or settings.store
+    due = asyncio.get_running_loop().time() + settings.connect_timeout
+    async with contextlib.AsyncExitStack() as undo:
+        if owned:
+            undo.push_async_callback(owned.close)
+        site = await _choose_site(owned, settings)
+        try:
+            connector = SocketConnector(
+                site,
+                credentials,
+                transport=settings.transport,
+                liveness_timeout=settings.liveness_timeout,
+                host=settings.host,
+            )
+        except OSError as error:
+            raise _cannot_listen(error, settings) from error
+        undo.push_async_callback(connector.wait_closed)
+        undo.callback(connector.close)
+
+        roster = await _take_part(store, site, credentials, connector.card, settings, due)
+        connector.run = roster.run
+        connector.introduce(roster.cards)
+        if owned:
+            owned.hang_up()
+            owned.patience = settings.connect_timeout
+        if settings.rank == 0 and not (settings.token or settings.tls):
+            _warn_if_spread(roster.cards)
+        undo.pop_all()
+    return Meeting(connector, roster.cards, store, owned)
+
+
+def key_of(name: str) -> str:
+    """The store's key for a group. A name that could upset a store, or pass for another key, is hashed."""
+    if len(name) > _MAX_PLAIN_NAME or "/" in name or not name.isprintable():
+        return f"aiocoll/sha256/{hashlib.sha256(name.encode(errors='surrogatepass')).hexdigest()}"
+    return f"aiocoll/{name}"
+
+
+async def _choose_site(owned: OwnedStore | None, settings: Settings) -> Site:
+    try:
+        async with deadline(settings.connect_timeout):
+            route = await owned.route() if owned else "127.0.0.1"
+            return await Site.choose(route, settings.advertise and settings.advertise.strip("[]"))
+    except OSError as error:
+        if isinstance(error, DeadlineError) and owned and owned.trouble:
+            raise _no_store(owned, settings) from None
+        raise _cannot_listen(error, settings) from error
+
+
+async def _take_part(
+    store: Store, site: Site, credentials: Credentials, card: Card, settings: Settings, due: float
+) -> Roster:
+    key = key_of(settings.name)
+    own = Application(card, settings.rank, settings.size)
+    async with contextlib.AsyncExitStack() as stack:
+        visitor = Visitor(store, key, own, credentials, settings.liveness_timeout)
+        stack.callback(visitor.close)
+        leader = None
+        if settings.rank == 0:
+            try:
+                lobby = Lobby(site, credentials, settings.liveness_timeout)
+            except OSError as error:
+                raise _cannot_listen(error, settings) from error
+            leader = Leader(store, key, own, lobby, visitor)
+            stack.push_async_callback(leader.close)
+        with contextlib.suppress(DeadlineError):
+            async with deadline(due - asyncio.get_running_loop().time()):
+                return await (leader.lead() if leader else visitor.join())
+        return await (leader or visitor).give_up(_too_long(settings))
+
+
+def _too_long(settings: Settings) -> str:
+    return (
+        f"rank {settings.rank} of {settings.size} gave up on group {settings.name!r:.80} after "
+        f"connect_timeout={settings.connect_timeout:g} s"
+    )
+
+
+def _no_store(store: OwnedStore, settings: Settings) -> RendezvousError:
+    blame = (
+        "rank 0 serves the store only if that address is its own host's"
+        if settings.rank == 0
+        else "either rank 0 never came to serve it, or the address is wrong"
+    )
+    return RendezvousError(
+        f"{_too_long(settings)}: cannot reach the store at {store} ({store.trouble}); {blame}"
+    )
+
+
+def _cannot_listen(error: OSError, settings: Settings) -> RendezvousError:
+    mend = f"; check advertise={settings.advertise!r:.80}" if settings.advertise else ""
+    return RendezvousError(f"rank {settings.rank} cannot listen for its peers: {describe(error)}{mend}")
+
+
+def _warn_if_spread(cards: tuple[Card, ...]) -> None:
+    if not all(card.shares_host(cards[0]) for card in cards):
+        warnings.warn(
+            "this job spans hosts and has no token, so whoever can reach its store can join it; "
+            "give every rank the same token= (or AIOCOLL_TOKEN)",
+            RuntimeWarning,
+            stacklevel=1,
+        )

@@ -1,0 +1,175 @@
+"""The TCP store's server."""
+
+import contextlib
+import errno
+import os
+import socket
+from collections.abc import Coroutine, Generator, Mapping
+from types import TracebackType
+from typing import Any, Self
+
+from aiocoll import _settings
+from aiocoll.rendezvous import _wire
+from aiocoll.rendezvous._table import Table
+from aiocoll_transports.errors import RendezvousError
+from aiocoll_transports.net.channel import Channel
+from aiocoll_transports.net.credentials import Credentials
+from aiocoll_transports.net.fork import close_in_children
+from aiocoll_transports.net.handshake import Hello, Purpose
+from aiocoll_transports.net.listener import Listener
+from aiocoll_transports.net.sockets import (
+    Endpoint,
+    TcpAddress,
+    UnixAddress,
+    describe,
+    listen_on,
+    local_address,
+    resolve,
+)
+from aiocoll_transports.net.waiting import race
+
+_NOT_THIS_HOST = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
+
+
+class StoreServer:
+    """A running store, from `serve_store`. Pass its `url` to `connect` on every rank."""
+
+    def __init__(self, sock: socket.socket, credentials: Credentials, liveness_timeout: float) -> None:
+        self._address = local_address(sock)
+        self._table = Table()
+        self._listener = Listener(sock, _wire.STORE_ID, credentials, liveness_timeout, self._serve)
+        self._mark = contextlib.ExitStack()
+        with contextlib.suppress(OSError):
+            self._mark.enter_context(_mark_socket()).bind(_mark_of(self.port))
+
+    @property
+    def url(self) -> str:
+        return f"tcp://{self._address}"
+
+    @property
+    def port(self) -> int:
+        return self._address.port
+
+    async def close(self) -> None:
+        """Stop serving and forget every key. Groups that have met are not affected."""
+        self._listener.close()
+        self._mark.close()
+        await self._listener.wait_closed()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    def __repr__(self) -> str:
+        return f"<StoreServer {self.url}>"
+
+    async def _serve(self, channel: Channel, hello: Hello) -> None:
+        while hello.purpose == Purpose.STORE:
+            request = _wire.parse_request(await channel.read(_wire.MAX_REQUEST))
+            reply = self._table.apply(request)
+            if reply is None:
+                reply = await race(self._table.wait_for(request.key), channel.wait_for_news())
+            if reply is None:
+                return
+            await channel.write(_wire.encode_reply(reply))
+
+
+class _Starting(Coroutine[Any, Any, StoreServer]):
+    """A server to be had by `await` or by `async with`."""
+
+    def __init__(self, start: Coroutine[Any, Any, StoreServer]) -> None:
+        self._start = start
+
+    def __await__(self) -> Generator[Any, None, StoreServer]:
+        return self._start.__await__()
+
+    def send(self, value: Any, /) -> Any:
+        return self._start.send(value)
+
+    def throw(self, error: Any, value: Any = None, traceback: TracebackType | None = None, /) -> Any:
+        return self._start.throw(error if value is None else value)
+
+    def close(self) -> None:
+        self._start.close()
+
+    async def __aenter__(self) -> StoreServer:
+        self._server = await self._start
+        return self._server
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._server.close()
+
+
+def serve_store(
+    host: str = "127.0.0.1",
+    port: int = 0,
+    token: str | bytes | None = None,
+    *,
+    tls: Mapping[str, str | os.PathLike[str]] | str | None = None,
+) -> _Starting:
+    """Serve a store on `host`, by `await` or `async with`. Port 0 takes any free port.
+
+    `token` and `tls` are as for `connect`, and likewise default to `AIOCOLL_TOKEN` and `AIOCOLL_TLS`.
+    The store takes keys of up to 4 KiB and values of up to 1 MiB, 256 MiB in all, and lets 65,536 calls
+    of `get` wait at once. Raises RendezvousError if it cannot listen.
+    """
+    if not isinstance(host, str):
+        raise TypeError(f"host={host!r:.80} must be a str, such as '127.0.0.1'")
+    name = host.strip().removeprefix("[").removesuffix("]")
+    if not name or not name.isprintable():
+        raise ValueError(f"host={host!r:.80} is no address; give one of this host's, or '0.0.0.0' for all")
+    if isinstance(port, bool) or not isinstance(port, int):
+        raise TypeError(f"port={port!r:.80} must be an int; 0 takes any free port")
+    if not 0 <= port <= 65535:
+        raise ValueError(f"port={port} must be from 0 to 65535; 0 takes any free port")
+    environ = {variable: os.environ.get(variable, "") for variable in ("AIOCOLL_TOKEN", "AIOCOLL_TLS")}
+    settings = _settings.resolve(token=token, options={"tls": tls}, environ=environ)
+    credentials = Credentials(settings.token, settings.tls)
+    return _Starting(_start(TcpAddress(name, port), credentials, settings.liveness_timeout))
+
+
+async def _start(address: TcpAddress, credentials: Credentials, liveness_timeout: float) -> StoreServer:
+    mend = "give an address of this host"
+    try:
+        if sock := listen_if_local(await resolve(address)):
+            return StoreServer(sock, credentials, liveness_timeout)
+        reason = "that address is not on this host"
+    except OSError as error:
+        reason = describe(error)
+        if not isinstance(error, socket.gaierror):
+            mend = "choose another port, or port=0 for any free one"
+    raise RendezvousError(f"cannot serve a store on {address}: {reason}; {mend}")
+
+
+def listen_if_local(endpoints: list[Endpoint]) -> socket.socket | None:
+    """Listen on the first of `endpoints` that belongs to this host."""
+    for endpoint in endpoints:
+        try:
+            return listen_on(endpoint)
+        except OSError as error:
+            if error.errno not in _NOT_THIS_HOST:
+                raise
+    return None
+
+
+def store_holds(port: int) -> bool:
+    """Whether a store on this host has `port`, even one whose loop is too busy to say so.
+
+    Each store binds a Unix name made from its port, and the kernel answers for that.
+    """
+    try:
+        with _mark_socket() as sock:
+            sock.connect(_mark_of(port))
+    except OSError:
+        return False
+    return True
+
+
+def _mark_socket() -> socket.socket:
+    return close_in_children(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+
+
+def _mark_of(port: int) -> Any:
+    return UnixAddress(f"aiocoll-store-{port}").endpoint.sockaddr

@@ -1,0 +1,46 @@
+"""What ranks need of a store in order to meet."""
+
+from typing import Protocol, runtime_checkable
+
+from aiocoll_transports.errors import RendezvousError
+
+
+@runtime_checkable
+class Store(Protocol):
+    """Keys and values that every rank can reach. Calls may overlap, and any of them may be cancelled."""
+
+    async def set(self, key: str, value: bytes) -> None:
+        """Make `key` hold `value`."""
+
+    async def get(self, key: str) -> bytes:
+        """What `key` holds. Waits until it holds something."""
+
+    async def compare_set(self, key: str, expected: bytes | None, value: bytes) -> bytes | None:
+        """In one step, set `key` only if it holds `expected`, and return what it holds afterwards.
+
+        None stands for a key that holds nothing.
+        """
+
+    async def delete(self, key: str) -> None:
+        """Make `key` hold nothing. It is no error if it already does."""
+
+
+class OwnedStore(Store, Protocol):
+    """A store that was opened from a URL. `str` gives that URL, with no password in it."""
+
+    patience: float
+    """Seconds for which a call keeps trying to reach the store."""
+    trouble: str | None
+    """Why the store has not been reached, while it has not."""
+
+    async def route(self) -> str:
+        """The local address from which the store is reached."""
+
+    def hang_up(self) -> None:
+        """Close the connections that are not in use. The next call makes a new one."""
+
+    async def close(self) -> None: ...
+
+
+class StoreLostError(RendezvousError):
+    """The connection broke during a call. The next call connects anew, perhaps to an empty store."""
