@@ -1,0 +1,109 @@
+"""Stand-ins for links, and a harness that runs a test on both loops and checks that it leaves nothing."""
+
+import asyncio
+import gc
+import inspect
+import os
+import socket
+
+import pytest
+import uvloop
+
+from aiocoll._settings import TlsFiles
+from aiocoll_transports.net import links
+from aiocoll_transports.net.sockets import TcpAddress, listen_on, local_address, resolve
+from aiocoll_transports.net.waiting import Backoff
+
+
+def descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+async def listen_on_loopback():
+    sock = listen_on((await resolve(TcpAddress("127.0.0.1", 0)))[0])
+    return sock, local_address(sock)
+
+
+async def until(condition):
+    backoff = Backoff()
+    while not condition():
+        assert backoff.elapsed < 20, "the condition never came true"
+        await backoff.pause()
+
+
+def on_both_loops(test):
+    """Runs an async test on each loop. A task or descriptor left over, or a logged exception, fails it."""
+
+    async def checked(*args, **kwargs):
+        logged = []
+        asyncio.get_running_loop().set_exception_handler(lambda _, context: logged.append(context))
+        gc.collect(1)
+        before = descriptors()
+        await test(*args, **kwargs)
+        assert asyncio.all_tasks() == {asyncio.current_task()}
+        assert descriptors() <= before
+        assert not logged
+
+    def run(new_loop, *args, **kwargs):
+        with asyncio.Runner(loop_factory=new_loop) as runner:
+            runner.run(checked(*args, **kwargs))
+
+    signature = inspect.signature(test)
+    first = inspect.Parameter("new_loop", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    run.__signature__ = signature.replace(parameters=[first, *signature.parameters.values()])
+    run.__name__ = test.__name__
+    loops = [asyncio.SelectorEventLoop, uvloop.new_event_loop]
+    return pytest.mark.parametrize("new_loop", loops, ids=["asyncio", "uvloop"])(run)
+
+
+def make_tls(directory):
+    """The files of a rank whose certificate a new authority has signed."""
+    import trustme
+
+    directory.mkdir(exist_ok=True)
+    authority = trustme.CA()
+    leaf = authority.issue_cert("rank.invalid")
+    files = TlsFiles(*(str(directory / name) for name in ("ca.pem", "cert.pem", "key.pem")))
+    authority.cert_pem.write_to_path(files.ca)
+    leaf.cert_chain_pems[0].write_to_path(files.cert)
+    leaf.private_key_pem.write_to_path(files.key)
+    return files
+
+
+class FakeSegment:
+    def __init__(self, fd):
+        self.fd = fd
+
+    @classmethod
+    def create(cls):
+        return cls(os.memfd_create("test"))
+
+    @classmethod
+    def open(cls, fd):
+        return cls(fd)
+
+    def fileno(self):
+        return self.fd
+
+    def close(self):
+        os.close(self.fd)
+
+
+class FakeLink:
+    def __init__(self, data, other):
+        self.data, self.other = data, other
+
+    def close(self):
+        self.data.close()
+        self.other.close()
+
+
+def use_fake_links(monkeypatch):
+    monkeypatch.setattr(links, "Segment", FakeSegment)
+    monkeypatch.setattr(links, "ShmLink", FakeLink)
+    monkeypatch.setattr(links, "TcpLink", FakeLink)
