@@ -8,6 +8,7 @@ and kills the group when that pipe closes, which it does however the launcher en
 import asyncio
 import concurrent.futures
 import contextlib
+import math
 import os
 import queue
 import signal
@@ -21,6 +22,7 @@ from typing import Any, Self
 from aiocoll._run import run
 
 MAX_RANKS = 1024
+_LONGEST_WAIT = 2.0**31  # seconds; in effect for ever, which a lock cannot be told as `inf`
 _GUARD = "trap '' HUP INT QUIT TERM USR1 USR2 TSTP TTIN TTOU; echo; read _; kill -KILL 0"
 
 
@@ -53,7 +55,7 @@ class Job:
     Ranks that have to stop get `grace` seconds to do so on their own, and as long again after SIGTERM.
     """
 
-    def __init__(self, size: int, *, grace: float, token: str | None = None) -> None:
+    def __init__(self, size: int, *, grace: float, token: str | None = None, tls: Any = None) -> None:
         if isinstance(size, bool) or not hasattr(size, "__index__"):
             raise TypeError(f"size must be an int, the number of processes, not {size!r}")
         if not 1 <= size <= MAX_RANKS:
@@ -61,15 +63,16 @@ class Job:
         self._size = size
         self._grace = grace
         self._token = token or os.urandom(24).hex()
+        self._tls = tls
         self._processes: list[subprocess.Popen[bytes]] = []
         self._exits: list[Exit] = []
         self._events: queue.SimpleQueue[Exit | None] = queue.SimpleQueue()  # None: the deadline has changed
-        self._deadline: float | None = None
+        self._deadline = math.inf
         self._last_signal: signal.Signals | None = None
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            self._store_url = stack.enter_context(_store_in_background(self._token))
+            self._store_url = stack.enter_context(_store_in_background(self._token, self._tls))
             self._group = stack.enter_context(_guarded_process_group())
             stack.callback(self._kill_and_reap)
             self._cleanup = stack.pop_all()
@@ -116,7 +119,7 @@ class Job:
     def wait(self, *, keep_going: bool = False) -> list[Exit]:
         """Wait for all ranks and list them in the order they ended. A failure stops the rest by default."""
         while len(self._exits) < len(self._processes):
-            timeout = None if self._deadline is None else max(0, self._deadline - time.monotonic())
+            timeout = min(max(0, self._deadline - time.monotonic()), _LONGEST_WAIT)
             try:
                 ended = self._events.get(timeout=timeout)
             except queue.Empty:
@@ -125,8 +128,8 @@ class Job:
                 continue
             if ended is not None:
                 self._exits.append(ended)
-                if ended.returncode and not keep_going and self._deadline is None:
-                    self._deadline = time.monotonic() + self._grace
+                if ended.returncode and not keep_going:
+                    self._deadline = min(self._deadline, time.monotonic() + self._grace)
         return self._exits
 
     def _watch(self, rank: int, process: subprocess.Popen[bytes]) -> None:
@@ -151,7 +154,7 @@ def _guarded_process_group() -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def _store_in_background(token: str) -> Iterator[str]:
+def _store_in_background(token: str, tls: Any) -> Iterator[str]:
     """Serve a store from a thread, so that the caller may block and may have a loop of its own."""
     from aiocoll.rendezvous import serve_store
 
@@ -159,7 +162,7 @@ def _store_in_background(token: str) -> Iterator[str]:
     finished: concurrent.futures.Future[None] = concurrent.futures.Future()
 
     async def serve() -> None:
-        async with serve_store(token=token) as server:
+        async with serve_store(token=token, tls=tls) as server:
             url.set_result(server.url)
             await asyncio.wrap_future(finished)
 

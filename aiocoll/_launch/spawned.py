@@ -49,7 +49,8 @@ def run_ranks(
     *,
     return_exceptions: bool,
 ) -> list[Any]:
-    job = Job(size, grace=GRACE, token=resolve(token=options.get("token"), environ={}).token)
+    token = resolve(token=options.get("token"), environ={}).token
+    job = Job(size, grace=GRACE, token=token, tls=options.get("tls"))
     with contextlib.ExitStack() as files:
         call = files.enter_context(_memory_file())
         call.write(_pickle_call(fn, args, options))

@@ -1,0 +1,206 @@
+"""`aiocoll bench`: times a collective over a range of sizes, with the flags and columns of nccl-tests."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+import click
+import psutil
+
+import aiocoll
+from aiocoll._settings import TRANSPORTS
+from aiocoll.cli._measure import MAX_ITERATIONS, Effort, Row, measure
+from aiocoll.cli._table import table
+from aiocoll.cli._types import DURATION, RANKS, SIZE
+from aiocoll.cli._workloads import DTYPES, NCCL_DTYPE_NAMES, OPS, WORKLOADS, Case
+
+_DEFAULT_RANKS = 2
+_MAX_SIZES = 10_000
+
+
+def _choice(*names: str) -> "click.Choice[str]":
+    return click.Choice(names, case_sensitive=False)
+
+
+@click.command()
+@click.argument("collective", type=_choice(*WORKLOADS))
+@click.option(
+    "-n", "--ranks", type=RANKS, metavar="N", help=f"Processes to start.  [default: {_DEFAULT_RANKS}]"
+)
+@click.option("-b", "--minbytes", type=SIZE, metavar="SIZE", help="The first size.  [default: 8]")
+@click.option("-e", "--maxbytes", type=SIZE, metavar="SIZE", help="The last size.  [default: 128M]")
+@click.option("-f", "--stepfactor", type=float, metavar="X", help="Multiply the size by X.  [default: 2]")
+@click.option("-i", "--stepbytes", type=SIZE, metavar="SIZE", help="Add to the size instead.")
+@click.option(
+    "-d",
+    "--datatype",
+    type=_choice(*DTYPES, *NCCL_DTYPE_NAMES, "all"),
+    default="float32",
+    metavar="TYPE",
+    help="A NumPy type's name, bfloat16, or all.",
+)
+@click.option("-o", "--op", type=_choice(*OPS, "all"), default="sum", help="The reduction.")
+@click.option("-r", "--root", type=click.IntRange(0), default=0, metavar="RANK", help="The root.")
+@click.option("-c", "--check", type=bool, default="1", metavar="0|1", help="Verify the results.")
+@click.option(
+    "-w",
+    "--warmup-iters",
+    "--warmup_iters",
+    "warmup",
+    type=click.IntRange(0, MAX_ITERATIONS),
+    default=5,
+    metavar="N",
+    help="Untimed calls for each row.",
+)
+@click.option(
+    "--iters", type=click.IntRange(1, MAX_ITERATIONS), metavar="N", help="Timed calls for each row."
+)
+@click.option(
+    "--time", "seconds", type=DURATION, default="0.2s", metavar="TIME", help="Or, time for each row."
+)
+@click.option("--transport", type=_choice(*(name for name in TRANSPORTS if name != "inproc")))
+@click.option("--algorithm", default="auto", metavar="NAME", help="One of the collective's algorithms.")
+@click.option(
+    "--json",
+    "json_path",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="Also write the results to this file.",
+)
+def bench(
+    collective: str,
+    ranks: int | None,
+    minbytes: int | None,
+    maxbytes: int | None,
+    stepfactor: float | None,
+    stepbytes: int | None,
+    datatype: str,
+    op: str,
+    root: int,
+    check: bool,
+    warmup: int,
+    iters: int | None,
+    seconds: float,
+    transport: str | None,
+    algorithm: str,
+    json_path: Path | None,
+) -> None:
+    """Time a collective and verify its results.
+
+    It starts N ranks on this host. Under a launcher, where AIOCOLL_RANK is set, it is one rank of that job.
+
+    \b
+      aiocoll bench allreduce -n 4 -b 8 -e 128M -f 2
+    """
+    workload = WORKLOADS[collective]
+    launched = bool(os.environ.get("AIOCOLL_RANK", "").strip())
+    if algorithm != "auto" and not workload.has_algorithms:
+        raise click.UsageError(f"{collective} has no algorithms: leave out --algorithm {algorithm!r}.")
+    if not 0 < seconds < math.inf:
+        raise click.UsageError(f"--time must be more than 0 and finite, not {seconds}.")
+    if json_path and not launched and not os.access(json_path.parent, os.W_OK):
+        raise click.UsageError(f"--json {str(json_path)!r} is not in a folder that can be written to.")
+    sizes = _sizes(minbytes, maxbytes, stepfactor, stepbytes) if workload.has_data else [0]
+    _check_memory(sizes[-1], 1 if launched else ranks or _DEFAULT_RANKS)
+    cases = [
+        Case(count, DTYPES[dtype], reduction, root, algorithm)
+        for dtype, reduction in _types_and_ops(datatype, op if workload.has_op else "sum")
+        for count in dict.fromkeys(size // DTYPES[dtype].itemsize for size in sizes)
+    ]
+    sweep = Sweep(collective, cases, Effort(warmup, iters, seconds, check), json_path)
+
+    try:
+        if launched:
+            wrong = aiocoll.run(_join(sweep, ranks, transport))
+        else:
+            wrong = max(aiocoll.spawn(sweep.run, ranks or _DEFAULT_RANKS, transport=transport))
+    except (aiocoll.AiocollError, TypeError, ValueError, OSError) as error:
+        raise click.ClickException(str(error)) from None
+    if wrong:
+        raise click.ClickException(f"{wrong} elements were wrong.")
+
+
+def _sizes(first: int | None, last: int | None, factor: float | None, step: int | None) -> list[int]:
+    if first is None:
+        first = 8 if last is None else min(8, last)
+    if last is None:
+        last = max(128 * 2**20, first)
+    if first > last:
+        raise click.UsageError(f"-b {first} is above -e {last}: give the smaller size as -b.")
+    if factor is not None and step is not None:
+        raise click.UsageError("-f and -i exclude each other: give one of them.")
+    if step == 0:
+        raise click.UsageError("-i 0 never reaches -e: give a step such as 1M.")
+    if factor is not None and not 1 < factor < math.inf:
+        raise click.UsageError(f"-f {factor:g} never reaches -e: give a factor above 1, such as 2.")
+
+    def series(size: int) -> Iterator[int]:
+        while size <= last:
+            yield size
+            size = size + step if step else max(size + 1, int(min(size * (factor or 2), last * 2 + 1)))
+
+    sizes = list(islice(series(first), _MAX_SIZES + 1))
+    if len(sizes) > _MAX_SIZES:
+        raise click.UsageError(f"That is more than {_MAX_SIZES} sizes: take larger steps with -i or -f.")
+    return sizes
+
+
+def _check_memory(size: int, local_ranks: int) -> None:
+    if size * local_ranks > (available := psutil.virtual_memory().available):
+        raise click.UsageError(
+            f"{local_ranks} buffers of {size} bytes do not fit in the {available} that are free: lower -e."
+        )
+
+
+def _types_and_ops(datatype: str, op: str) -> list[tuple[str, str]]:
+    dtypes = DTYPES if datatype == "all" else [NCCL_DTYPE_NAMES.get(datatype, datatype)]
+    ops = OPS if op == "all" else [op]
+    pairs = [(dtype, op) for dtype in dtypes for op in ops if DTYPES[dtype].kind in OPS[op][1]]
+    if not pairs:
+        raise click.UsageError(f"-o {op} is not defined for -d {datatype}: change one of them.")
+    return pairs
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    collective: str
+    cases: Sequence[Case]
+    effort: Effort
+    json_path: Path | None
+
+    async def run(self, ctx: aiocoll.Context) -> int:
+        """Measure every case, report on rank 0, and return how many elements were wrong."""
+        first = self.cases[0]
+        if first.root >= ctx.size:
+            raise ValueError(f"-r {first.root} is not a rank: give 0 to {ctx.size - 1}.")
+        transports = sorted({ctx.transport_to(peer) for peer in range(ctx.size) if peer != ctx.rank})
+        title = f"{self.collective}, {ctx.size} ranks, {' and '.join(transports) or 'no'} transport"
+        rows: list[Row] = []
+        with contextlib.ExitStack() as stack:
+            show = stack.enter_context(table(title, len(self.cases))) if ctx.rank == 0 else None
+            for case in self.cases:
+                rows.append(await measure(ctx, WORKLOADS[self.collective], case, self.effort))
+                if show:
+                    show(rows[-1])
+        if self.json_path and ctx.rank == 0:
+            report = {
+                "collective": self.collective,
+                "ranks": ctx.size,
+                "transports": transports,
+                "algorithm": first.algorithm,
+                "root": first.root,
+                "rows": [dataclasses.asdict(row) for row in rows],
+            }
+            self.json_path.write_text(json.dumps(report, indent=2) + "\n")
+        return sum(row.wrong or 0 for row in rows)
+
+
+async def _join(sweep: Sweep, ranks: int | None, transport: str | None) -> int:
+    async with aiocoll.connect(transport=transport) as ctx:
+        if ranks not in (None, ctx.size):
+            raise click.UsageError(f"-n {ranks} differs from the launcher's {ctx.size} ranks: leave it out.")
+        return await sweep.run(ctx)
