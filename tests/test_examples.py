@@ -1,0 +1,35 @@
+import re
+
+import numpy as np
+import pytest
+
+from support.commands import ROOT, aiocoll_command
+
+
+def run_example(name, ranks, *args):
+    done = aiocoll_command("run", "-n", ranks, ROOT / "examples" / name, *args)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.splitlines()
+
+
+def test_hello():
+    expected = [f"[{rank}] rank {rank} of 3 has the sum [3 6 9]" for rank in range(3)]
+    assert sorted(run_example("hello.py", 3)) == expected
+
+
+def test_two_contexts():
+    results = [f"worst loss at step {step}: {2 / step:.2f}" for step in (1, 2, 3)] + ["mean gradient: 0.5"]
+    expected = [f"[{rank}] {result}" for rank in range(2) for result in results]
+    assert sorted(run_example("two_contexts.py", 2)) == sorted(expected)
+
+
+def test_training_ends_at_the_same_weights_on_any_number_of_ranks(tmp_path):
+    weights = []
+    for ranks in 1, 2, 3, 4:
+        path = tmp_path / f"{ranks}.npz"
+        last_line = run_example("train_digits.py", ranks, "--save", path)[-1]
+        assert float(re.fullmatch(r".*held-out accuracy (.*)%", last_line)[1]) > 95
+        with np.load(path) as saved:
+            weights.append(np.concatenate([array.ravel() for array in saved.values()]))
+    for other in weights[1:]:
+        assert other == pytest.approx(weights[0], abs=1e-9)
