@@ -1,0 +1,69 @@
+# make demo     train a small network on 4 ranks
+# make test     run the tests; SLOW=1 adds the slow ones, ARGS="-k shm" goes to pytest
+# make lint     check style, types and the direction of imports
+# make bench    race against Gloo, Open MPI and MPICH; ARGS="--rounds 5" goes to the race
+# Each installs what it needs into $(VENV), and rebuilds the compiled core if its sources changed.
+
+PYTHON ?= python3
+VENV ?= .venv
+MPICH_VENV ?= .venv-mpich
+SLOW ?= $(CI)
+
+BIN := $(VENV)/bin
+INSTALL := -m pip install --quiet --disable-pip-version-check
+NATIVE := $(shell find aiocoll transports -name '*.pyx' -o -name '*.px[di]' -o -name '*.[ch]')
+# Prints a list from pyproject.toml, given the keys that lead to it.
+LISTED := $(BIN)/python -c 'import functools, sys, tomllib; \
+	print(*functools.reduce(dict.get, sys.argv[1:], tomllib.load(open("pyproject.toml", "rb"))), sep="\n")'
+
+.PHONY: demo test lint bench build clean
+.NOTPARALLEL:
+
+demo: build $(VENV)/extra-examples
+	$(BIN)/aiocoll run -n 4 examples/train_digits.py
+
+test: build $(VENV)/extra-test
+	$(BIN)/pytest -q -n 2 $(if $(filter-out 0 false,$(SLOW)),,-m "not slow") $(ARGS)
+
+lint: build $(VENV)/extra-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: build $(VENV)/extra-bench $(MPICH_VENV)/installed
+	MPICH_VENV=$(abspath $(MPICH_VENV)) $(BIN)/python benchmarks/race.py $(ARGS)
+	$(BIN)/python benchmarks/idle.py
+
+build: $(VENV)/installed $(VENV)/built
+
+clean:
+	rm -rf build dist *.egg-info $(VENV)/installed $(VENV)/built
+	find aiocoll transports -name '*.so' -delete
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: set PYTHON")'
+	$(PYTHON) -m venv $(VENV)
+
+# The build's tools go into the virtualenv, so that later builds can redo only what changed.
+$(VENV)/installed: pyproject.toml setup.py | $(BIN)/python
+	@$(LISTED) build-system requires > $@.txt
+	$(BIN)/python $(INSTALL) -r $@.txt
+	$(BIN)/python $(INSTALL) --no-build-isolation --editable .
+	@touch $@ $(VENV)/built
+
+# setuptools does not see that one header includes another.
+$(VENV)/built: $(NATIVE) | $(VENV)/installed
+	$(BIN)/python setup.py --quiet build_ext --inplace $(if $(filter %.h,$?),--force)
+	@touch $@
+
+# Asking pip for `.[extra]` would compile the core again.
+$(VENV)/extra-%: pyproject.toml | $(BIN)/python
+	@$(LISTED) project optional-dependencies $* > $@.txt
+	$(BIN)/python $(INSTALL) -r $@.txt
+	@touch $@
+
+$(MPICH_VENV)/installed:
+	$(PYTHON) -m venv $(MPICH_VENV)
+	$(MPICH_VENV)/bin/python $(INSTALL) mpich mpi4py numpy
+	@touch $@
