@@ -29,7 +29,7 @@ lint: build $(VENV)/extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 bench: build $(VENV)/extra-bench $(MPICH_VENV)/installed
 	MPICH_VENV=$(abspath $(MPICH_VENV)) $(BIN)/python benchmarks/race.py $(ARGS)

@@ -112,7 +112,7 @@ class Job:
     def stop(self, signum: signal.Signals) -> None:
         """Signal the ranks, and have `wait` press harder if they stay. Safe in a signal handler."""
         self._last_signal = signum
-        self._deadline = time.monotonic() + self._grace
+        self._deadline = math.inf if signum == signal.SIGKILL else time.monotonic() + self._grace
         self.send_signal(signum)
         self._events.put(None)
 

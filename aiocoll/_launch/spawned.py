@@ -1,6 +1,7 @@
 """Both ends of `spawn`: a rank reads the call from one memory file and writes its report to another."""
 
 import contextlib
+import math
 import mmap
 import os
 import pickle
@@ -36,9 +37,9 @@ class RemoteTraceback(Exception):
 @dataclass
 class Failure:
     error: Any  # an exception once it has been unpickled
-    traceback: str = ""
-    time: float = 0  # on the host's monotonic clock; a rank that died without a word comes first
-    is_consequence: bool = False
+    traceback: str
+    time: float  # on the monotonic clock, which a host's processes share
+    is_consequence: bool
 
 
 def run_ranks(
@@ -119,9 +120,9 @@ def _read_outcome(report: IO[bytes], ended: Exit) -> object:
 
 def _death(ended: Exit) -> Failure:
     error = PeerLostError(f"{ended} before it had finished", [ended.rank])
-    return (
-        Failure(error, time=time.monotonic(), is_consequence=True) if ended.told_to_stop else Failure(error)
-    )
+    # A signal is nobody's answer to another rank's error, but an exit may be.
+    when = -math.inf if ended.returncode < 0 and not ended.told_to_stop else math.inf
+    return Failure(error, "", when, is_consequence=ended.told_to_stop)
 
 
 def be_rank(call_descriptor: int, report_descriptor: int) -> None:

@@ -178,7 +178,8 @@ class Sweep:
         if first.root >= ctx.size:
             raise ValueError(f"-r {first.root} is not a rank: give 0 to {ctx.size - 1}.")
         transports = sorted({ctx.transport_to(peer) for peer in range(ctx.size) if peer != ctx.rank})
-        title = f"{self.collective}, {ctx.size} ranks, {' and '.join(transports) or 'no'} transport"
+        group = f"{ctx.size} ranks, {' and '.join(transports)} transport" if transports else "1 rank"
+        title = f"{self.collective}, {group}"
         rows: list[Row] = []
         with contextlib.ExitStack() as stack:
             show = stack.enter_context(table(title, len(self.cases))) if ctx.rank == 0 else None
