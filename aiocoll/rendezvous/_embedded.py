@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from aiocoll._settings import Settings
 from aiocoll.rendezvous._client import TcpStore
-from aiocoll.rendezvous._server import StoreServer, listen_if_local, store_holds
+from aiocoll.rendezvous._server import StoreServer, store_holds
 from aiocoll.rendezvous._wire import STORE_ID
 from aiocoll_transports.errors import RendezvousError
 from aiocoll_transports.net import handshake
 from aiocoll_transports.net.channel import Channel
 from aiocoll_transports.net.credentials import Credentials
-from aiocoll_transports.net.sockets import TcpAddress, describe, resolve
+from aiocoll_transports.net.sockets import TcpAddress, describe, listen_if_local, resolve
 from aiocoll_transports.net.waiting import Backoff, deadline
 
 PROBE_TIMEOUT = 1.0

@@ -1,7 +1,6 @@
 """The TCP store's server."""
 
 import contextlib
-import errno
 import os
 import socket
 from collections.abc import Coroutine, Generator, Mapping
@@ -18,17 +17,14 @@ from aiocoll_transports.net.fork import close_in_children
 from aiocoll_transports.net.handshake import Hello, Purpose
 from aiocoll_transports.net.listener import Listener
 from aiocoll_transports.net.sockets import (
-    Endpoint,
     TcpAddress,
     UnixAddress,
     describe,
-    listen_on,
+    listen_if_local,
     local_address,
     resolve,
 )
 from aiocoll_transports.net.waiting import race
-
-_NOT_THIS_HOST = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 
 
 class StoreServer:
@@ -141,17 +137,6 @@ async def _start(address: TcpAddress, credentials: Credentials, liveness_timeout
         if not isinstance(error, socket.gaierror):
             mend = "choose another port, or port=0 for any free one"
     raise RendezvousError(f"cannot serve a store on {address}: {reason}; {mend}")
-
-
-def listen_if_local(endpoints: list[Endpoint]) -> socket.socket | None:
-    """Listen on the first of `endpoints` that belongs to this host."""
-    for endpoint in endpoints:
-        try:
-            return listen_on(endpoint)
-        except OSError as error:
-            if error.errno not in _NOT_THIS_HOST:
-                raise
-    return None
 
 
 def store_holds(port: int) -> bool:

@@ -10,12 +10,13 @@ import ssl
 import pytest
 
 from aiocoll_transports.errors import TransportError
+from aiocoll_transports.net import connector
 from aiocoll_transports.net.card import Card
 from aiocoll_transports.net.channel import Channel
 from aiocoll_transports.net.connector import SocketConnector
 from aiocoll_transports.net.credentials import Credentials
 from aiocoll_transports.net.site import Site
-from support.net import FakeSegment, make_tls, on_both_loops, until, use_fake_links
+from support.net import FakeSegment, make_tls, no_descriptors, on_both_loops, until, use_fake_links
 
 
 @pytest.fixture(autouse=True)
@@ -185,10 +186,11 @@ async def test_refusal(transport, why):
 
 
 @on_both_loops
-async def test_another_listener_on_the_port_proves_an_exit_but_silence_does_not():
-    async with members({"liveness_timeout": 0.1}, {}, {}) as (a, b, c):
+async def test_another_listener_on_the_port_proves_an_exit_but_silence_does_not(monkeypatch):
+    async with members({}, {}, {}) as (a, b, c):
         a.connector.introduce([dataclasses.replace(b.connector.card, port=c.connector.card.port)])
         assert await a.connector.has_exited(b.id)
+        monkeypatch.setattr(connector, "PROBE_TIMEOUT", 0.05)
         with socket.create_server(("127.0.0.1", 0)) as silent:
             a.connector.introduce([dataclasses.replace(b.connector.card, port=silent.getsockname()[1])])
             assert not await a.connector.has_exited(b.id)
@@ -205,6 +207,15 @@ async def test_connect_that_the_kernel_cannot_complete_times_out():
                 error = await a.reach(b)
         assert isinstance(error, TimeoutError)
         assert f"127.0.0.1:{port}" in str(error)
+
+
+@on_both_loops
+async def test_peer_is_not_blamed_for_our_lack_of_descriptors():
+    async with members({}, {}) as (a, b):
+        with no_descriptors():
+            error = await a.reach(b)
+        assert isinstance(error, TransportError)
+        assert "ulimit -n" in str(error)
 
 
 @pytest.mark.parametrize("step", ["create", "open"])

@@ -238,7 +238,8 @@ async def test_rank_that_leaves_is_replaced(url, seated):
 
 @pytest.mark.parametrize("rank", [0, 1])
 @on_both_loops
-async def test_two_processes_with_one_rank(url, seated, rank):
+async def test_two_processes_with_one_rank(monkeypatch, url, seated, rank):
+    monkeypatch.setattr(_lead, "LINGER", 20)
     tasks = [start(url, each, 3) for each in (0, 1)]
     await until(lambda: seated)
     twin = start(url, rank, 3)
@@ -293,6 +294,8 @@ async def test_advertise():
     store = DictStore()
     cards = await formed(start(store, 0, 2, advertise="127.0.0.2"), start(store, 1, 2))
     assert [card.address for card in cards] == ["127.0.0.2", "127.0.0.1"]
+    with pytest.raises(ValueError, match="cannot be dialled"):
+        await start(store, 0, 2, advertise="0.0.0.0")
 
 
 @on_both_loops

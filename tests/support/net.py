@@ -1,9 +1,11 @@
 """Stand-ins for links, and a harness that runs a test on both loops and checks that it leaves nothing."""
 
 import asyncio
+import contextlib
 import gc
 import inspect
 import os
+import resource
 import socket
 
 import pytest
@@ -17,6 +19,16 @@ from aiocoll_transports.net.waiting import Backoff
 
 def descriptors():
     return len(os.listdir("/proc/self/fd"))
+
+
+@contextlib.contextmanager
+def no_descriptors():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def free_port():

@@ -12,6 +12,7 @@ import asyncio
 import contextlib
 import errno
 import os
+import resource
 import socket
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
@@ -24,7 +25,7 @@ from aiocoll_transports.net.credentials import Credentials
 from aiocoll_transports.net.handshake import Hello, Purpose
 from aiocoll_transports.net.listener import Listener
 from aiocoll_transports.net.site import Site
-from aiocoll_transports.net.sockets import describe, listen_on, stop_keepalive
+from aiocoll_transports.net.sockets import EXHAUSTED, describe, listen_on, stop_keepalive
 from aiocoll_transports.net.waiting import Tasks, deadline, race
 from aiocoll_transports.protocol.connector import LinkOwner
 
@@ -186,6 +187,11 @@ class SocketConnector:
             except ConnectionRefusedError as error:
                 raise _refused(peer.tcp, error) from None
             except OSError as error:
+                if error.errno in EXHAUSTED:  # Our own trouble, for which the peer must not be blamed.
+                    raise TransportError(
+                        f"cannot link to {peer.tcp}: {describe(error)}; a peer takes two descriptors, and "
+                        f"`ulimit -n` allows {resource.getrlimit(resource.RLIMIT_NOFILE)[0]}"
+                    ) from None
                 raise OSError(error.errno, f"cannot reach {peer.tcp}: {describe(error)}") from None
 
     async def _open(self, peer: Card, purpose: Purpose, ticket: int, undo: contextlib.ExitStack) -> Channel:

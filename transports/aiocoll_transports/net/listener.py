@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import errno
 import socket
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from aiocoll_transports.net import handshake
 from aiocoll_transports.net.channel import Channel
 from aiocoll_transports.net.credentials import Credentials
 from aiocoll_transports.net.fork import close_in_children
-from aiocoll_transports.net.sockets import tune
+from aiocoll_transports.net.sockets import EXHAUSTED, tune
 from aiocoll_transports.net.waiting import Tasks, deadline
 
 MAX_PENDING = 128
@@ -20,7 +19,6 @@ HANDSHAKE_TIMEOUT = 10.0
 _ACCEPTS_PER_TURN = 16
 _FAIR_CHANCE = 1.0  # Seconds that are enough for a handshake whose dialler is paying attention.
 _PAUSE = 0.02
-_EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
 
 Handler = Callable[[Channel, handshake.Hello], Awaitable[None]]
 
@@ -93,7 +91,7 @@ class Listener:
             try:
                 sock, _ = self._sock.accept()
             except OSError as error:
-                if error.errno in _EXHAUSTED and not attempt and not self._evict(silent_for=_FAIR_CHANCE):
+                if error.errno in EXHAUSTED and not attempt and not self._evict(silent_for=_FAIR_CHANCE):
                     self._pause()
                 return
             self._greet(close_in_children(sock))

@@ -1,10 +1,16 @@
 """Where a process listens for its peers, and the address that it gives them."""
 
-import errno
 import socket
 from typing import NamedTuple, Self
 
-from aiocoll_transports.net.sockets import Endpoint, TcpAddress, listen_on, local_address, resolve
+from aiocoll_transports.net.sockets import (
+    Endpoint,
+    TcpAddress,
+    listen_if_local,
+    listen_on,
+    local_address,
+    resolve,
+)
 
 
 class Site(NamedTuple):
@@ -17,13 +23,12 @@ class Site(NamedTuple):
 
         An advertised address that is not ours is taken to be forwarded to us, as behind a NAT.
         """
-        for endpoint in await resolve(TcpAddress(advertise, 0)) if advertise else ():
-            try:
-                with listen_on(endpoint) as trial:
-                    return cls(endpoint, local_address(trial).host)
-            except OSError as error:
-                if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
-                    raise
+        endpoints = await resolve(TcpAddress(advertise, 0)) if advertise else []
+        if any(endpoint.sockaddr[0] in ("0.0.0.0", "::") for endpoint in endpoints):
+            raise ValueError(f"advertise={advertise!r} cannot be dialled; give one address of this host")
+        if trial := listen_if_local(endpoints):
+            with trial:
+                route = advertise = local_address(trial).host
         return cls((await resolve(TcpAddress(route, 0)))[0], advertise or route)
 
     def listen(self) -> tuple[socket.socket, TcpAddress]:

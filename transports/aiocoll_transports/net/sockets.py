@@ -1,6 +1,7 @@
 """Addresses, and sockets made and tuned the way every part needs them."""
 
 import asyncio
+import errno
 import ipaddress
 import socket
 from typing import Any, NamedTuple
@@ -9,6 +10,11 @@ from aiocoll_transports.net.fork import close_in_children
 
 # The kernel cuts this down to net.core.somaxconn. A whole job may dial one rank while its loop is busy.
 BACKLOG = 65535
+
+# Errors that mean that this process or its host has run out of something.
+EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+# Errors from binding an address that is some other host's.
+_NOT_LOCAL = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 
 
 class Endpoint(NamedTuple):
@@ -80,6 +86,17 @@ def listen_on(endpoint: Endpoint) -> socket.socket:
         sock.close()
         raise
     return sock
+
+
+def listen_if_local(endpoints: list[Endpoint]) -> socket.socket | None:
+    """Listen on the first of `endpoints` that belongs to this host."""
+    for endpoint in endpoints:
+        try:
+            return listen_on(endpoint)
+        except OSError as error:
+            if error.errno not in _NOT_LOCAL:
+                raise
+    return None
 
 
 def local_address(sock: socket.socket) -> TcpAddress:
