@@ -4,7 +4,6 @@ import dataclasses
 import os
 import secrets
 import socket
-from pathlib import Path
 from typing import Any, Self
 
 from aiocoll_transports.net.sockets import TcpAddress, UnixAddress
@@ -74,8 +73,8 @@ def check_text(name: str, value: object) -> str:
 
 def this_machine() -> str:
     try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot}/{os.stat('/proc/thread-self/ns/net').st_ino}"
+        with open("/proc/sys/kernel/random/boot_id", encoding="ascii") as boot:
+            return f"{boot.read().strip()}/{os.stat('/proc/thread-self/ns/net').st_ino}"
     except OSError:
         return socket.gethostname()  # Without /proc. If it misleads, `auto` still falls back to TCP.
 
