@@ -1,0 +1,277 @@
+"""`Operation`, and the shortest way from a call to one."""
+
+import warnings
+from asyncio import CancelledError
+
+cimport cython
+cimport numpy as cnp
+
+from aiocoll.algorithms._group cimport Group, Strand
+from aiocoll_transports.devices.span cimport Pool, Reducer, Span, span_of
+from aiocoll_transports.protocol.ledger cimport Ledger, encode_tag
+from aiocoll_transports.protocol.matching cimport Call
+from aiocoll_transports.reactor cimport Job, Reactor
+
+from types import GenericAlias
+
+from aiocoll_transports.errors import ClosedError
+
+cnp.import_array()
+
+cdef enum:
+    PLANS_KEPT = 1024
+
+cdef object READY = object()
+
+
+@cython.final
+cdef class Operation(Job):
+    """A call under way. It advances whenever the loop runs, and owns its buffers until it ends.
+
+    It is a coroutine to asyncio: await it, or pass it to `create_task`, `gather` or `wait_for`.
+    Cancelling the task that awaits it cancels the call, and the buffers are free when the
+    `CancelledError` comes out.
+    """
+
+    cdef Call call
+    cdef Strand main
+    cdef object result
+    cdef object error
+    cdef list waiters
+    cdef bint finished
+    cdef bint heeded
+    cdef bint yielded
+    cdef object __weakref__
+
+    def __init__(self):
+        raise TypeError("an Operation comes from a call on a context, such as ctx.allreduce(buf)")
+
+    def __class_getitem__(cls, item):
+        return GenericAlias(cls, item)
+
+    def done(self):
+        """Whether the call has ended, for better or worse, and its buffers are free."""
+        if not self.call.pending:
+            self.run()
+        return self.finished
+
+    def cancel(self):
+        """Cancel the call; its peers get `AbortedError`. Returns false if it had ended already."""
+        self.heeded = True
+        if self.call.over:
+            return False
+        self.interrupt(CancelledError())
+        return True
+
+    def __await__(self):
+        return self
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        step = self.advance()
+        if step is not READY:
+            return step
+        self.call.receipt = None
+        raise StopIteration(self.result)
+
+    def send(self, value):
+        return next(self)
+
+    def throw(self, kind, value=None, traceback=None):
+        if isinstance(kind, BaseException):
+            value = kind
+        elif not isinstance(value, BaseException):
+            value = kind() if value is None else kind(value)
+        self.heeded = True
+        self.interrupt(value)
+        if self.finished:
+            raise value
+        self.error = value  # a link still holds a buffer: raise once it has let go
+        return self.wait()
+
+    def close(self):
+        self.heeded = True
+        if not self.reactor.loop.is_closed():
+            self.interrupt(CancelledError())
+
+    def __repr__(self):
+        state = "running" if not self.finished else "done" if self.error is None else "failed"
+        return f"<Operation {self.call.roster.name_of(self.call)}, {state}>"
+
+    @property
+    def __name__(self):
+        return self.call.roster.name_of(self.call)
+
+    def __del__(self):
+        if not self.heeded and self.call is not None:
+            outcome = "" if self.error is None else f", and it failed with {self.error!r}"
+            warnings.warn(f"{self.__name__} was never awaited{outcome}", RuntimeWarning)
+
+    cdef object advance(self):
+        """What to yield to the task, or READY if the result is there for it to take."""
+        self.heeded = True
+        if not self.finished:
+            if not self.reactor.on_own_loop():
+                raise RuntimeError("an Operation must be awaited on the loop of its context")
+            if self.call.pending:
+                self.reactor.drive(self.call)
+                if self.call.pending:
+                    return self.wait()
+            self.run()
+        if not self.yielded and self.reactor.awake and self.reactor.slice_is_over():
+            self.yielded = True
+            return None  # a run of calls that never wait must not starve the loop
+        if self.error is not None:
+            raise self.error
+        return READY
+
+    cdef object wait(self):
+        future = self.reactor.loop.create_future()
+        future._asyncio_future_blocking = True
+        if self.waiters is None:
+            self.waiters = []
+        self.waiters.append(future)
+        self.yielded = True
+        return future
+
+    cdef int interrupt(self, error) except -1:
+        if not self.call.over:
+            self.call.roster.failed_here(self.call, error)
+        elif self.call.receipt is not None:
+            self.call.put_back()
+            self.error = error
+        if not self.call.pending:
+            self.run()
+        return 0
+
+    cdef int run(self) except -1:
+        cdef Call call = self.call
+        if self.finished:
+            return 0
+        self.finished = True
+        if self.error is None:
+            self.error = call.error
+        if self.result is None and self.main is not None:
+            self.result = self.main.result
+        self.main = None
+        (<Ledger>call.roster).retire(call)
+        self.reactor.untrack(call)
+        if call.failed:
+            call.roster.endpoint.flush()  # tell the peers now: the caller may block the loop next
+        if self.waiters is not None:
+            for future in self.waiters:
+                if not future.done():
+                    future.set_result(None)
+                    self.reactor.woke_task = True
+            self.waiters = None
+        return 0
+
+
+@cython.final
+cdef class Plan:
+    """What ranks must agree on for a call, and the coroutine function that carries it out.
+
+    `body` is called with the call's group and `args`.
+    """
+
+    cdef readonly bytes signature
+    cdef readonly object body
+    cdef readonly tuple args
+    cdef readonly Reducer reducer
+    cdef readonly object result
+
+    def __init__(self, str signature, body, *args, Reducer reducer=None, result=None):
+        self.signature = signature.encode("utf-8", "backslashreplace")
+        self.body, self.args, self.reducer, self.result = body, args, reducer, result
+
+
+@cython.final
+cdef class Starter:
+    """Starts the operations of one context."""
+
+    cdef Ledger scope
+    cdef Group everyone
+    cdef dict plans
+    cdef bytes default_tag
+
+    def __init__(self, Ledger scope not None, Pool pool not None, rank, tuple hosts, chunk_size):
+        self.scope = scope
+        self.everyone = Group.__new__(Group)
+        self.everyone.rank, self.everyone.size, self.everyone.hosts = rank, len(hosts), hosts
+        self.everyone.channels, self.everyone.pool, self.everyone.chunk_size = scope.channels, pool, chunk_size
+        self.plans = {}
+        self.default_tag = encode_tag(b"c", 0)
+
+    def check_usable(self):
+        if self.scope.closed:
+            raise ClosedError(self.scope.why_closed)
+        if not self.scope.reactor.on_own_loop():
+            raise RuntimeError(
+                "a context is used from its own event loop only; "
+                "from another thread, go through asyncio.run_coroutine_threadsafe"
+            )
+
+    def start(self, bytes tag, timeout, Plan plan not None):
+        """Start `plan`. The operation gives `plan.result`, or else what the coroutine returns."""
+        return self.launch(tag, timeout, plan, None, plan.result)
+
+    def remember(self, kind, cnp.ndarray array not None, choice, algorithm, Plan plan not None):
+        """Let `repeat` use `plan`, whose body takes a span of the array before its `args`."""
+        if len(self.plans) >= PLANS_KEPT:
+            self.plans.clear()
+        self.plans[kind, array.dtype, (<object>array).shape, choice, algorithm] = plan
+
+    def repeat(self, kind, array, choice, algorithm, tag):
+        """Start an in-place call like one remembered, with nothing checked again. None if there is none."""
+        if (
+            type(array) is not cnp.ndarray
+            or not cnp.PyArray_CHKFLAGS(array, cnp.NPY_ARRAY_C_CONTIGUOUS | cnp.NPY_ARRAY_WRITEABLE)
+            or not (type(choice) is str or type(choice) is int)
+            or type(algorithm) is not str
+            or self.scope.closed
+            or not self.scope.reactor.on_own_loop()
+        ):
+            return None
+        plan = self.plans.get((kind, <object>cnp.PyArray_DESCR(array), array.shape, choice, algorithm))
+        if plan is None:
+            return None
+        encoded = self.default_tag if type(tag) is int and tag == 0 else encode_tag(b"c", tag)
+        return self.launch(encoded, None, <Plan>plan, span_of(array), array)
+
+    cdef Operation launch(self, bytes tag, timeout, Plan plan, Span span, result):
+        cdef Call call = self.scope.open(tag, plan.signature)
+        cdef Operation operation = Operation.__new__(Operation)
+        cdef Strand main
+        cdef Group group
+        operation.reactor, operation.call, operation.result = self.scope.reactor, call, result
+        call.timeout = timeout
+        self.scope.reactor.track(call)
+        try:
+            if call.mailbox is not None and (
+                call.mailbox.arrived or call.early_notes is not None or self.scope.broken is not None
+            ):
+                self.scope.greet(call)
+            if not call.failed:
+                group = self.everyone.copy()
+                group.call, group.reducer = call, plan.reducer
+                main = operation.main = Strand.__new__(Strand)
+                main.reactor, main.call = operation.reactor, call
+                if span is None:
+                    main.coroutine = plan.body(group, *plan.args)
+                elif plan.args:
+                    main.coroutine = plan.body(group, span, *plan.args)
+                else:
+                    main.coroutine = plan.body(group, span)
+                main.run()
+        except BaseException as error:
+            operation.heeded = True
+            call.waiter = operation
+            operation.interrupt(error)
+            raise
+        if call.pending:
+            call.waiter = operation
+        else:
+            operation.run()
+        return operation

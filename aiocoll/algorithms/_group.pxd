@@ -1,0 +1,35 @@
+from libc.stdint cimport uint32_t
+
+from aiocoll_transports.devices.span cimport Pool, Reducer, Span
+from aiocoll_transports.protocol.channel cimport Channel
+from aiocoll_transports.protocol.matching cimport Call
+from aiocoll_transports.reactor cimport Job, Waitable
+
+
+cdef class Group:
+    cdef readonly Py_ssize_t rank
+    cdef readonly Py_ssize_t size
+    cdef readonly Py_ssize_t chunk_size
+    cdef readonly tuple hosts
+    cdef Call call
+    cdef list channels
+    cdef Reducer reducer
+    cdef Pool pool
+
+    cdef Group copy(self)
+    cdef Channel channel(self, Py_ssize_t peer)
+    cdef Waitable checked(self, Waitable work)
+    cdef Waitable post_receive(self, Py_ssize_t peer, Span dst, Span combine, Waitable after)
+    cdef Waitable start_strands(self, list coroutines, object body, list items, Py_ssize_t depth)
+
+
+cdef class Strand(Job):
+    cdef Call call
+    cdef uint32_t number
+    cdef object coroutine
+    cdef object result
+    cdef object body
+    cdef object items
+    cdef Waitable joined
+
+    cdef int step(self) except -1

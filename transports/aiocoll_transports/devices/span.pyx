@@ -1,0 +1,197 @@
+"""Flat typed views of host memory, the reductions between them, and pooled scratch space."""
+
+import numpy as np
+
+cimport cython
+cimport numpy as cnp
+from cpython.ref cimport Py_INCREF
+from cpython.slice cimport PySlice_AdjustIndices, PySlice_Unpack
+
+
+cdef extern from "numpy/arrayobject.h":
+    object new_array "PyArray_NewFromDescr"(
+        void* subtype, cnp.dtype dtype, int ndim, cnp.npy_intp* shape, void* strides, void* data,
+        int flags, void* prototype,
+    )
+
+
+cnp.import_array()
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(32)
+cdef class Span:
+    """A flat, typed run of elements. Slices share its memory and keep it alive."""
+
+    @staticmethod
+    def of(cnp.ndarray array not None):
+        """The elements of a C-contiguous array."""
+        if not cnp.PyArray_IS_C_CONTIGUOUS(array):
+            raise ValueError("a Span needs a C-contiguous array; pass np.ascontiguousarray(array)")
+        if array.dtype.hasobject:
+            raise TypeError("a Span cannot hold Python objects")
+        return span_of(array)
+
+    @property
+    def array(self):
+        """A one-dimensional NumPy view."""
+        cdef cnp.npy_intp count = self.count
+        cdef int flags = cnp.NPY_ARRAY_WRITEABLE if self.writable else 0
+        Py_INCREF(self.dtype)  # NumPy steals the reference
+        view = new_array(<void*>cnp.ndarray, self.dtype, 1, &count, NULL, self.data, flags, NULL)
+        cnp.set_array_base(view, self)
+        return view
+
+    def __len__(self):
+        return self.count
+
+    def __repr__(self):
+        return f"<Span {self.dtype}[{self.count}]>"
+
+    def __getitem__(self, index):
+        cdef Py_ssize_t start, stop, step
+        if type(index) is not slice:
+            raise TypeError(f"a Span takes slices, not {index!r}; use .array for single elements")
+        PySlice_Unpack(index, &start, &stop, &step)
+        if step != 1:
+            raise ValueError(f"a Span's slices have step 1, not {step}")
+        PySlice_AdjustIndices(self.count, &start, &stop, 1)
+        return self.part(start, max(start, stop))
+
+    def split(self, Py_ssize_t parts):
+        """`parts` pieces, cut as `np.array_split` cuts."""
+        if parts < 1:
+            raise ValueError(f"parts must be at least 1, not {parts}")
+        cdef Py_ssize_t each = self.count // parts, longer = self.count % parts, i
+        return [
+            self.part(i * each + min(i, longer), (i + 1) * each + min(i + 1, longer)) for i in range(parts)
+        ]
+
+    def cut(self, counts):
+        """Consecutive pieces of the given lengths."""
+        cdef Py_ssize_t start = 0, count
+        pieces = []
+        for count in counts:
+            if not 0 <= count <= self.count - start:
+                raise ValueError(f"a piece of {count} elements at {start} does not fit {self!r}")
+            pieces.append(self.part(start, start + count))
+            start += count
+        return pieces
+
+    cpdef list segments(self, Py_ssize_t max_bytes):
+        """The fewest near-equal pieces of at most `max_bytes`, or of one element. Never none."""
+        if self.nbytes <= max_bytes or not self.nbytes:
+            return [self]
+        cdef Py_ssize_t most = max(1, max_bytes // self.itemsize)
+        return self.split((self.count + most - 1) // most)
+
+    cdef Span part(self, Py_ssize_t start, Py_ssize_t stop):
+        cdef Span part = self.over(self.owner, self.data + start * self.itemsize, stop - start)
+        part.writable = self.writable
+        return part
+
+    cdef Span over(self, object owner, char* data, Py_ssize_t count):
+        """A span of this type on other memory."""
+        cdef Span span = Span.__new__(Span)
+        span.owner = owner
+        span.data = data
+        span.count = count
+        span.dtype = self.dtype
+        span.itemsize = self.itemsize
+        span.nbytes = count * self.itemsize
+        span.writable = True
+        return span
+
+    cdef bint overlaps(self, Span other) noexcept:
+        return self.data < other.data + other.nbytes and other.data < self.data + self.nbytes
+
+
+cdef Span span_of(cnp.ndarray array):
+    cdef Span span = Span.__new__(Span)
+    span.owner = array
+    span.data = <char*>cnp.PyArray_DATA(array)
+    span.count = cnp.PyArray_SIZE(array)
+    span.dtype = <cnp.dtype>cnp.PyArray_DESCR(array)
+    span.itemsize = cnp.PyArray_ITEMSIZE(array)
+    span.nbytes = span.count * span.itemsize
+    span.writable = cnp.PyArray_ISWRITEABLE(array)
+    return span
+
+
+@cython.final
+cdef class Reducer:
+    """A call's operation: a compiled kernel, or a user's function shaped like a ufunc."""
+
+    def __init__(self, operation):
+        if isinstance(operation, Kernel):
+            self.kernel = operation
+        else:
+            self.function = operation
+
+    cdef int apply(self, Span out, Span a, Span b) except -1:
+        if self.kernel is not None:
+            self.kernel.function(out.data, a.data, b.data, out.nbytes // self.kernel.itemsize)
+        elif out.count:
+            # A function of several steps would spoil an operand that is also its output.
+            result = np.empty(out.count, out.dtype)
+            returned = self.function(a.array, b.array, out=result)
+            np.copyto(out.array, result if returned is None else returned, casting="same_kind")
+        return 0
+
+
+cdef enum:
+    SMALLEST_BLOCK_BITS = 6
+    BLOCK_SIZES = 64
+
+
+@cython.final
+@cython.no_gc
+cdef class Block:
+    """A piece of a pool, which goes back when the last span on it is dropped."""
+
+    cdef Pool pool
+    cdef list home
+    cdef object offset
+
+    def __dealloc__(self):
+        self.home.append(self.offset)
+        self.pool.lent -= 1
+
+
+@cython.final
+@cython.no_gc
+cdef class Pool:
+    """Scratch memory, reserved ahead and touched only on use. Past its size, the heap serves."""
+
+    def __init__(self, Py_ssize_t nbytes):
+        self.arena = np.empty(nbytes, np.uint8)
+        self.free = [[] for _ in range(BLOCK_SIZES)]
+
+    @property
+    def used(self):
+        """How many bytes of the reserve have been cut into blocks."""
+        return self.carved
+
+    cpdef Span take(self, Span like, Py_ssize_t count):
+        cdef Py_ssize_t capacity = cnp.PyArray_SIZE(self.arena)
+        cdef int bits = SMALLEST_BLOCK_BITS
+        if not 0 <= count <= capacity // max(1, like.itemsize):
+            return span_of(np.empty(count, like.dtype))
+        while (<Py_ssize_t>1 << bits) < count * like.itemsize:
+            bits += 1
+        cdef Py_ssize_t size = <Py_ssize_t>1 << bits
+        cdef list home = self.free[bits]
+        if not home:
+            if self.carved + size > capacity and not self.lent:
+                self.carved = 0
+                for blocks in self.free:
+                    blocks.clear()
+            if self.carved + size > capacity:
+                return span_of(np.empty(count, like.dtype))
+            home.append(self.carved)
+            self.carved += size
+        cdef Block block = Block.__new__(Block)
+        block.pool, block.home, block.offset = self, home, home.pop()
+        self.lent += 1
+        return like.over(block, <char*>cnp.PyArray_DATA(self.arena) + <Py_ssize_t>block.offset, count)

@@ -1,0 +1,298 @@
+"""One member of a job: its channels to the others, shared by all its contexts, and who has gone."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+
+from aiocoll_transports.errors import TransportError
+from aiocoll_transports.protocol import notes
+from aiocoll_transports.protocol.channel import Channel
+from aiocoll_transports.protocol.connector import Connector
+from aiocoll_transports.protocol.departures import Departure
+from aiocoll_transports.protocol.ledger import Switchboard
+from aiocoll_transports.protocol.link import Link
+from aiocoll_transports.protocol.notes import Bye, CallNote, Death, Failure, Hello, Leave, Ping, Pong, Refusal
+from aiocoll_transports.protocol.scope import Scope
+from aiocoll_transports.protocol.wording import printable
+from aiocoll_transports.reactor import reactor_for
+
+log = logging.getLogger("aiocoll")
+
+# A member that refuses a dial may have left because another died. That news gets this long to come.
+BLAME_DELAY = 0.1
+FAREWELLS_KEPT = 1024
+
+
+class Endpoint(Switchboard):
+    scopes: dict[int, Scope]
+
+    def __init__(
+        self,
+        member: int,
+        connector: Connector,
+        *,
+        loopback: Callable[[], Link],
+        max_unmatched: int,
+        after_close: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        super().__init__(reactor_for(asyncio.get_running_loop()), max_unmatched)
+        self.member = member
+        self.connector = connector
+        self.closing = False
+        self.forked = False
+        self.departures: dict[int, Departure] = {}
+        self.wanted_channels: dict[Channel, None] = {}
+        """The channels to others that have a link, or are getting one."""
+        self._channels: dict[int, Channel] = {}
+        self._greeted: set[Channel] = set()
+        self._pings: dict[Channel, deque[asyncio.Future[None]]] = {}
+        self._farewells: dict[int, tuple[Leave, list[Channel]]] = {}
+        self._early_leaves: dict[tuple[int, Channel], Departure] = {}
+        self._loopback = loopback
+        self._after_close = after_close
+        self._cleanup: asyncio.Task[None] | None = None
+
+    def channel(self, member: int) -> Channel:
+        channel = self._channels.get(member)
+        if channel is None:
+            channel = self._channels[member] = Channel(self, member)
+        return channel
+
+    def transport_to(self, member: int) -> str:
+        link = self.channel(member).link
+        return link.transport if link else "inproc" if member == self.member else self.connector.route(member)
+
+    def flush(self) -> None:
+        for channel in list(self.wanted_channels):
+            channel.flush()
+
+    async def ping(self, channels: Sequence[Channel]) -> None:
+        """Wait until each of these peers has read all that was sent to it so far, or is gone."""
+        pongs = []
+        for channel in channels:
+            if not channel.closed:
+                pongs.append(self.reactor.loop.create_future())
+                self._pings.setdefault(channel, deque()).append(pongs[-1])
+                channel.send_note(notes.encode(Ping()))
+        for pong in pongs:
+            await pong
+        self.flush()  # our own answers, in case the caller blocks the loop next
+
+    # Contexts
+
+    def open_scope(self, context: int, members: Sequence[int], timeout: float) -> Scope:
+        scope = self.scopes.get(context) or self.scopes.setdefault(context, Scope(self, context))
+        scope.bind(members, timeout)
+        for key in [key for key in self._early_leaves if key[0] == context]:
+            scope.depart(key[1], self._early_leaves.pop(key))
+        for member, departure in self.departures.items():
+            scope.depart(self.channel(member), departure)
+        return scope
+
+    def scope_for(self, context: int) -> Scope | None:
+        """Where frames for `context` go; None if it has been closed."""
+        if context not in self.scopes and context not in self._farewells and not self.closing:
+            self.scopes[context] = Scope(self, context)
+        return self.scopes.get(context)
+
+    def open_scopes(self) -> list[Scope]:
+        return [scope for scope in self.scopes.values() if scope.size]
+
+    def close_scope(self, scope: Scope, reason: str) -> None:
+        """Fail what is left of a context and tell its members. After the last, say goodbye."""
+        if self.scopes.get(scope.context) is not scope:
+            return
+        scope.stop_receiving()
+        leave = Leave(scope.context, reason, scope.broken)
+        for channel in scope.linked_channels():
+            channel.send_note(notes.encode(leave))
+        for call in scope.live_calls():
+            scope.fail_closed(call)
+        self.remove_scope(scope.context)
+        self._farewells[scope.context] = leave, scope.channels
+        if len(self._farewells) > FAREWELLS_KEPT:
+            del self._farewells[next(iter(self._farewells))]
+        if not self.open_scopes():
+            self.closing = True
+            self.connector.close()
+            for channel in self.wanted_channels:
+                channel.send_note(notes.encode(Bye()))
+        self.flush()
+
+    async def wind_down(self, patience: float) -> None:
+        """After the last context: give the links up to `patience` seconds to deliver, then cut them."""
+        loop = self.reactor.loop
+        deadline, pause = loop.time() + patience, 0.0005
+        try:
+            while not all(channel.flushed() for channel in self.wanted_channels if channel.link):
+                if loop.time() >= deadline:
+                    log.warning("closing before a peer has taken all that was sent to it")
+                    break
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, 0.02)
+        finally:
+            cleanup = self.cut()
+        await asyncio.shield(cleanup)
+
+    def cut(self) -> asyncio.Task[None]:
+        """Close every link now, with no farewell. The task ends when nothing is left."""
+        if self._cleanup is None:
+            self.closing = True
+            self.connector.close()
+            for channel in [*self.wanted_channels, self.channel(self.member)]:
+                self._close_channel(channel)
+            for context in list(self.scopes):
+                self.remove_scope(context)
+            self._cleanup = self.reactor.loop.create_task(self._clean_up(), name="aiocoll close")
+        return self._cleanup
+
+    async def _clean_up(self) -> None:
+        await self.connector.wait_closed()
+        if self._after_close is not None:
+            await self._after_close()
+
+    def disown(self) -> None:
+        """In a forked child: make the contexts unusable, and leave the parent's links alone."""
+        self.forked = True
+        for scope in self.scopes.values():
+            scope.closed = True
+            scope.why_closed = "the context belongs to the process that this one was forked from; connect anew"
+        for channel in self.wanted_channels:
+            if channel.link is not None:
+                channel.link.disown()
+
+    # Links
+
+    def dial(self, channel: Channel) -> None:
+        if channel.member == self.member:
+            channel.attach(self._loopback())
+        else:
+            self.wanted_channels[channel] = None
+            self.connector.dial(channel.member)
+
+    def admits(self, member: int) -> bool:
+        channel = self.channel(member)
+        return not self.closing and channel.link is None and not channel.closed
+
+    def attach(self, member: int, link: Link) -> None:
+        if not self.admits(member):
+            link.close()
+            return
+        channel = self.channel(member)
+        self.wanted_channels[channel] = None
+        channel.attach(link)
+        news: list[notes.Note] = [Hello()]
+        news += [Death(lost, gone.story) for lost, gone in self.departures.items() if gone.kind == "died"]
+        news += [leave for leave, members in self._farewells.values() if channel in members]
+        for note in news:
+            channel.send_note(notes.encode(note))
+        channel.flush()
+
+    def dial_failed(self, member: int, error: Exception) -> None:
+        if self.channel(member).link is not None:
+            return
+        if isinstance(error, ConnectionRefusedError):
+            departure = Departure("gone", f"is no longer there: {error}")
+            self.reactor.loop.call_later(BLAME_DELAY, self.lose, member, departure)
+        elif isinstance(error, TransportError):
+            self.lose(member, Departure("unusable", f"cannot be linked to: {error}"))
+        else:
+            self.lose(member, Departure("died", f"cannot be reached: {error}"))
+
+    def on_link_ended(self, channel: Channel, reason: str) -> None:
+        if channel in self._greeted:
+            self.lose(channel.member, Departure("died", f"is lost: {reason}"))
+        else:
+            self.lose(channel.member, Departure("gone", f"is no longer there: {reason}"))
+
+    def lose(self, member: int, departure: Departure) -> None:
+        """Give up a member for good, and fail what needs it."""
+        known = self.departures.get(member)
+        if self._cleanup or self.forked or (known and (known.kind, departure.kind) != ("gone", "died")):
+            return
+        self.departures[member] = departure
+        channel, scopes = self.channel(member), self.open_scopes()
+        for scope in scopes:
+            scope.depart(channel, departure)
+        self.wanted_channels.pop(channel, None)
+        if departure.kind == "died":
+            for other in self.wanted_channels:
+                other.send_note(notes.encode(Death(member, departure.story)))
+        self._close_channel(channel)
+        for scope in scopes:
+            scope.fail_stranded(channel)
+
+    def _close_channel(self, channel: Channel) -> None:
+        self.wanted_channels.pop(channel, None)
+        self._greeted.discard(channel)
+        channel.close()
+        for pong in self._pings.pop(channel, ()):
+            if not pong.done():
+                pong.set_result(None)
+
+    # Notes
+
+    def on_note(self, channel: Channel, data: bytes) -> None:
+        match note := notes.decode(data):
+            case CallNote():
+                scope = self.scope_for(note.context)
+                if scope is not None and not scope.closed:
+                    scope.on_call_note(channel, note)
+            case Refusal():
+                self._on_refusal(channel, note)
+            case Hello():
+                self._greeted.add(channel)
+            case Bye():
+                self.lose(channel.member, Departure("left", "has closed its context"))
+            case Death() if note.member != self.member and len(self.departures) < self.max_unmatched:
+                self.reactor.loop.call_soon(self._on_death, note)
+            case Leave():
+                self._on_leave(channel, note)
+            case Ping():
+                channel.send_note(notes.encode(Pong()))
+            case Pong() if self._pings.get(channel):
+                pong = self._pings[channel].popleft()
+                if not pong.done():
+                    pong.set_result(None)
+
+    def _on_death(self, note: Death) -> None:
+        link = self.channel(note.member).link
+        if link is not None:
+            link.drain()  # its last messages may be here already
+        self.lose(note.member, Departure("died", printable(note.reason)))
+
+    def _on_leave(self, channel: Channel, note: Leave) -> None:
+        departure = Departure("left", printable(note.reason), note.cause)
+        scope = self.scopes.get(note.context)
+        if scope is not None and scope.size:
+            scope.depart(channel, departure)
+            scope.fail_stranded(channel)
+        elif note.context not in self._farewells:
+            self._early_leaves[note.context, channel] = departure
+            if len(self._early_leaves) > self.max_unmatched:
+                del self._early_leaves[next(iter(self._early_leaves))]
+
+    def _on_refusal(self, channel: Channel, note: Refusal) -> None:
+        call = channel.sender_of(note.number)
+        if call is None or (scope := self.scopes.get(call.context)) is None:
+            return
+        failure = note.failure
+        if failure.origin < 0:
+            rank = scope.ranks[channel]
+            failure = Failure(failure.kind, f"rank {rank} {failure.text}", rank, (rank,))
+        scope.fail(call, failure, told_by=channel)
+
+    def refuse_closed(self, channel: Channel, number: int) -> None:
+        self._refuse(channel, number, Failure("lost", "has closed its context", -1))
+
+    def refuse_excess(self, channel: Channel, number: int) -> None:
+        text = (
+            f"already holds {self.max_unmatched} messages of ours that it has not received; "
+            "await some sends before starting more, or raise max_unmatched"
+        )
+        self._refuse(channel, number, Failure("transport", text, -1))
+
+    def _refuse(self, channel: Channel, number: int, failure: Failure) -> None:
+        """Refuse a message for a context in which we may not know our own rank; the sender does."""
+        channel.send_note(notes.encode(Refusal(number, failure)))

@@ -1,0 +1,38 @@
+from libc.stdint cimport uint8_t, uint64_t
+
+from aiocoll_transports.protocol.channel cimport Router
+from aiocoll_transports.protocol.matching cimport Arrival, Call, Roster
+
+
+cdef class Lane:
+    cdef readonly bytes tag
+    cdef public uint64_t next_sequence
+    cdef public dict calls
+
+
+cdef class Ledger(Roster):
+    cdef public uint8_t epoch
+    cdef public bint closed
+    cdef public object broken
+    cdef readonly dict lanes
+    cdef readonly dict messages
+    cdef list history
+    cdef readonly uint64_t calls_made
+    cdef Lane default_lane
+    cdef Py_ssize_t oldest
+    cdef Py_ssize_t tagged_calls
+
+    cpdef Lane lane(self, bytes tag)
+    cpdef Call early_call(self, Lane lane, uint64_t sequence)
+    cpdef Call open(self, bytes tag, bytes signature)
+    cpdef retire(self, Call call)
+
+
+cdef class Switchboard(Router):
+    cdef readonly dict scopes
+    cdef public Py_ssize_t max_unmatched
+    cdef Ledger recent
+    cdef uint64_t arrivals
+
+
+cpdef bytes encode_tag(bytes space, tag)

@@ -1,0 +1,206 @@
+"""The order of calls, and the way from a frame's (context, tag, sequence) to its call."""
+
+from operator import index
+
+cimport cython
+from libc.string cimport memcmp
+
+from aiocoll_transports.protocol.channel cimport Channel, Receiver
+from aiocoll_transports.protocol.frames cimport MAX_TAG, Header
+from aiocoll_transports.protocol.matching cimport Mailbox, new_call
+
+# The first byte of a tag keeps these kinds of call apart.
+COLLECTIVE, MESSAGE, AGREEMENT, UPKEEP = b"c", b"m", b"a", b"u"
+
+cdef bytes DEFAULT_TAG = b"c#0"
+
+cdef enum:
+    HISTORY = 1024
+    CALLS_PER_SWEEP = 1024
+    TAG_TEXT_LIMIT = 256
+
+
+cpdef bytes encode_tag(bytes space, tag):
+    """A user's tag as it travels: by value, and 1 apart from "1"."""
+    cdef bytes text
+    if isinstance(tag, str):
+        text = b"$" + tag.encode("utf-8", "surrogatepass")
+    else:
+        try:
+            text = b"#%d" % index(tag)
+        except TypeError:
+            raise TypeError(f"tag must be an int or a str, not {tag!r}") from None
+    if len(text) - 1 > TAG_TEXT_LIMIT:
+        raise ValueError(f"tag takes {len(text) - 1} bytes and the limit is {TAG_TEXT_LIMIT}; use a shorter one")
+    return space + text
+
+
+def decode_tag(bytes tag):
+    return int(tag[2:]) if tag[1:2] == b"#" else tag[2:].decode("utf-8", "surrogatepass")
+
+
+@cython.final
+cdef class Lane:
+    """The calls of one tag, by sequence number: those under way here, and those only peers have made."""
+
+    def __init__(self, bytes tag):
+        self.tag = tag
+        self.calls = {}
+
+
+cdef class Ledger(Roster):
+    """Numbers one context's calls, and remembers the last few."""
+
+    def __init__(self, reactor, context):
+        super().__init__(reactor, context)
+        self.lanes = {}
+        self.messages = {}
+        self.history = []
+        self.default_lane = self.lane(DEFAULT_TAG)
+
+    cpdef Lane lane(self, bytes tag):
+        cdef Lane lane = self.lanes.get(tag)
+        if lane is None:
+            lane = self.lanes[tag] = Lane(tag)
+        return lane
+
+    def drop_if_unused(self, Lane lane not None):
+        if not lane.next_sequence and not lane.calls and lane is not self.default_lane:
+            del self.lanes[lane.tag]
+
+    cpdef Call early_call(self, Lane lane, uint64_t sequence):
+        """The record of a call that this rank has yet to make."""
+        cdef object key = sequence
+        cdef Call call = lane.calls.get(key) if lane.calls else None
+        if call is None:
+            call = lane.calls[key] = new_call(self, lane.tag, sequence, True)
+        return call
+
+    cpdef Call open(self, bytes tag, bytes signature):
+        """Give a call its place in the order."""
+        cdef Call call
+        cdef Lane lane
+        if tag[0] == ord("m"):
+            call = new_call(self, tag, 0, False)
+            self.messages[call] = None
+        else:
+            lane = self.default_lane if tag == DEFAULT_TAG else self.lane(tag)
+            call = self.early_call(lane, lane.next_sequence)
+            lane.next_sequence += 1
+            if lane is not self.default_lane and tag[0] != ord("u"):
+                self.tagged_calls += 1
+                if self.tagged_calls % CALLS_PER_SWEEP == 0:
+                    self.sweep_due()
+        call.signature, call.epoch, call.started = signature, self.epoch, True
+        self.calls_made += 1
+        return call
+
+    cpdef retire(self, Call call):
+        """Strike off a call that is done, and drop its hold on everything but its story."""
+        if call.watch is not None:
+            call.watch.stop()
+        call.error = call.watch = call.probed = None
+        if call.mailbox is None:
+            del self.messages[call]
+            return
+        cdef Lane lane = self.default_lane if call.tag is self.default_lane.tag else self.lanes[call.tag]
+        del lane.calls[call.sequence]
+        if len(self.history) < HISTORY:
+            self.history.append(call)
+        else:
+            self.history[self.oldest] = call
+            self.oldest = (self.oldest + 1) % HISTORY
+        if call.mailbox.arrived:
+            for channel, number in call.mailbox.discard_all():
+                self.late_offer(channel, number, call.tag, call.sequence)
+
+    def past_calls(self):
+        """The last collective calls to have ended, oldest first."""
+        return self.history[self.oldest:] + self.history[:self.oldest]
+
+    def past_call(self, bytes tag, uint64_t sequence):
+        cdef Call call
+        for call in self.history:
+            if call.sequence == sequence and call.tag == tag:
+                return call
+        return None
+
+    def replace_history(self, list calls not None):
+        self.history, self.oldest = calls, 0
+
+
+cdef class Switchboard(Router):
+    """Routes the messages of all channels to the contexts of one endpoint."""
+
+    def __init__(self, reactor, max_unmatched):
+        self.reactor = reactor
+        self.scopes = {}
+        self.max_unmatched = max_unmatched
+
+    def remove_scope(self, context):
+        self.recent = None
+        self.scopes.pop(context, None)
+
+    cdef Receiver new_receiver(self):
+        cdef Arrival arrival = Arrival.__new__(Arrival)
+        self.arrivals += 1
+        arrival.serial = self.arrivals
+        return arrival
+
+    cdef int route(self, Receiver receiver, const Header* header, const char* envelope) except -1:
+        cdef Arrival arrival = <Arrival>receiver
+        cdef Ledger ledger = self.recent
+        cdef Mailbox mailbox
+        cdef Call call = None
+        cdef Lane lane = None
+        cdef bytes tag
+        cdef const char* signature = envelope + header.tag_length
+        cdef uint64_t sequence = header.sequence
+        arrival.strand = header.strand
+
+        if ledger is None or ledger.context != header.context:
+            ledger = self.recent = self.scope_for(header.context)
+        if ledger is None or ledger.closed:
+            return refuse(arrival, self.refuse_closed)
+
+        tag = DEFAULT_TAG if equal(DEFAULT_TAG, envelope, header.tag_length) else envelope[:header.tag_length]
+        if envelope[0] == ord("m"):
+            mailbox = ledger.mailbox(tag)
+        else:
+            if header.epoch != ledger.epoch:
+                renumbered = ledger.renumber(tag, header.epoch, sequence)
+                if renumbered is None:
+                    return arrival.discard()
+                sequence = renumbered
+            lane = ledger.default_lane if tag is DEFAULT_TAG else ledger.lane(tag)
+            call = lane.calls.get(sequence) if sequence < lane.next_sequence else ledger.early_call(lane, sequence)
+            if call is not None and call.started and not call.failed:
+                if equal(call.signature, signature, header.signature_length):
+                    arrival.signature = call.signature
+                else:
+                    ledger.mismatched(call, arrival.channel, signature[:header.signature_length])
+            if call is None or call.failed:
+                if arrival.awaits_grant:
+                    ledger.late_offer(arrival.channel, arrival.number, tag, sequence)
+                return arrival.discard()
+            mailbox = call.mailbox
+
+        if arrival.signature is None:
+            arrival.signature = signature[:header.signature_length]
+        if mailbox.match(arrival):
+            return 0
+        if arrival.awaits_grant and arrival.channel.unmatched >= self.max_unmatched:
+            mailbox.vacate()
+            ledger.tidy(tag)
+            return refuse(arrival, self.refuse_excess)
+        return mailbox.hold(arrival)
+
+
+cdef inline bint equal(bytes known, const char* text, size_t length) noexcept:
+    return <size_t>len(known) == length and memcmp(<const char*>known, text, length) == 0
+
+
+cdef int refuse(Arrival arrival, tell) except -1:
+    if arrival.awaits_grant:
+        tell(arrival.channel, arrival.number)
+    return arrival.discard()

@@ -1,0 +1,93 @@
+from libc.stdint cimport uint32_t, uint64_t
+
+from aiocoll_transports.devices.kernels cimport Kernel
+from aiocoll_transports.devices.span cimport Span
+from aiocoll_transports.protocol.channel cimport Channel, Party, Receiver, Send, Transfer
+from aiocoll_transports.reactor cimport Reactor
+
+
+cdef class Arrival
+cdef class Call
+cdef class Mailbox
+
+
+cdef class Roster:
+    cdef readonly Reactor reactor
+    cdef readonly uint64_t context
+    cdef public list channels
+    cdef readonly dict departed
+    cdef readonly dict mailboxes
+    cdef readonly uint64_t bytes_sent
+    cdef readonly uint64_t bytes_received
+
+    cdef Mailbox mailbox(self, bytes tag)
+
+
+cdef class Receive(Transfer):
+    cdef Mailbox mailbox
+    cdef Arrival arrival
+    cdef Kernel kernel
+    cdef Span operand
+    cdef bint incoming_first
+    cdef bytes signature
+    cdef object allocate
+
+    cdef int store(self, size_t offset, const char* payload, size_t nbytes) except -1
+
+
+cdef class Arrival(Receiver):
+    cdef uint32_t strand
+    cdef uint64_t serial
+    cdef bytes signature
+    cdef bytearray stash
+    cdef Mailbox mailbox
+    cdef Receive receive
+    cdef bint complete
+
+    cdef int bind(self, Receive receive) except -1
+    cdef int discard(self) except -1
+    cdef int unqueue(self) except -1
+    cdef int put_back(self, Receive receive) except -1
+
+
+cdef class Mailbox:
+    cdef Roster roster
+    cdef bytes tag
+    cdef bint shared
+    cdef list posted
+    cdef list arrived
+
+    cdef bint match(self, Arrival arrival) except -1
+    cdef int hold(self, Arrival arrival) except -1
+    cdef int post(self, Receive receive) except -1
+    cdef int vacate(self) except -1
+    cpdef discard_all(self)
+
+
+cdef class Call(Party):
+    cdef Roster roster
+    cdef Mailbox mailbox
+    cdef readonly bint started
+    cdef readonly bint failed
+    cdef public object failure
+    cdef public object timeout
+    cdef public object watch
+    cdef public dict probed
+    cdef public list early_notes
+    cdef object error
+    cdef list transfers
+    cdef Receive receipt
+    cdef Py_ssize_t activities
+    cdef uint32_t strand
+
+    cdef Send send(self, Channel channel, Span span)
+    cdef Receive receive(self, Channel channel, Span span)
+    cdef int post(self, Receive receive) except -1
+    cdef bint accepts(self, Receive receive, Arrival arrival) except -1
+    cdef int waits_on(self, Channel channel) except -1
+    cdef int leave(self) except -1
+    cdef int put_back(self) except -1
+    cpdef abandon(self, error)
+
+
+cdef Call new_call(Roster roster, bytes tag, uint64_t sequence, bint collective)

@@ -1,0 +1,368 @@
+"""Pairs the messages that arrive with the receives that calls post.
+
+Each collective call has a mailbox of its own, and `send` and `recv` share one per tag. Within a
+mailbox, messages of one peer and strand meet receives in order. A message that finds its receive
+posted lands in place; otherwise it is held, as a copy or as a mere offer, until the receive comes.
+
+Whatever goes wrong is reported to the roster, whose Python subclass decides on the error.
+"""
+
+cimport cython
+from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_FromStringAndSize
+from libc.string cimport memcpy
+
+from aiocoll_transports.protocol.channel cimport OFFERED, WRITTEN
+
+
+cdef class Roster:
+    """What the calls of one context share."""
+
+    def __init__(self, Reactor reactor not None, uint64_t context):
+        self.reactor = reactor
+        self.context = context
+        self.departed = {}
+        self.mailboxes = {}
+
+    cdef Mailbox mailbox(self, bytes tag):
+        cdef Mailbox mailbox = self.mailboxes.get(tag)
+        if mailbox is None:
+            mailbox = self.mailboxes[tag] = new_mailbox(self, tag, True)
+        return mailbox
+
+
+@cython.final
+cdef class Receive(Transfer):
+    cdef int store(self, size_t offset, const char* payload, size_t nbytes) except -1:
+        cdef char* target = self.span.data + offset
+        if self.kernel is None:
+            memcpy(target, payload, nbytes)
+        elif self.incoming_first:
+            self.kernel.function(target, payload, self.operand.data + offset, nbytes // self.kernel.itemsize)
+        else:
+            self.kernel.function(target, self.operand.data + offset, payload, nbytes // self.kernel.itemsize)
+        return 0
+
+    @property
+    def source(self):
+        """The channel that the message came by."""
+        return self.arrival.channel
+
+
+@cython.final
+cdef class Arrival(Receiver):
+    """An incoming message. Its bytes go to its stash if it has one, else to its receive, else nowhere."""
+
+    cdef char* landing(self) noexcept:
+        if self.stash is not None:
+            return PyByteArray_AS_STRING(self.stash) + self.received
+        if self.receive is not None and self.receive.kernel is None:
+            return self.receive.span.data + self.received
+        return NULL
+
+    cdef int absorb(self, const char* payload, size_t nbytes) except -1:
+        if self.stash is not None:
+            memcpy(self.landing(), payload, nbytes)
+        elif self.receive is not None:
+            self.receive.store(self.received, payload, nbytes)
+        return 0
+
+    cdef int progressed(self) except -1:
+        cdef Receive receive = self.receive
+        self.complete = self.received == self.size
+        if receive is not None and self.stash is not None:
+            receive.store(0, PyByteArray_AS_STRING(self.stash), self.received)
+            self.stash = None
+        if self.complete and self.mailbox is None:
+            self.channel.refund(self)
+            if receive is not None:
+                self.receive = None
+                receive.party.transferred(receive, 0, self.size)
+        return 0
+
+    cdef int withdrawn(self) except -1:
+        cdef Receive receive = self.receive
+        cdef Mailbox mailbox = self.mailbox
+        if mailbox is not None:
+            mailbox.arrived.remove(self)
+            self.unqueue()
+            mailbox.vacate()
+            mailbox.roster.tidy(mailbox.tag)
+        self.receive = self.stash = None
+        self.channel.refund(self)
+        if receive is not None:
+            receive.arrival = None
+            (<Call>receive.party).roster.withdrawn(receive.party, self.channel)
+        return 0
+
+    cdef int bind(self, Receive receive) except -1:
+        if not (<Call>receive.party).accepts(receive, self):
+            return self.discard()
+        self.receive, receive.arrival = receive, self
+        if self.awaits_grant:
+            self.channel.grant(self)
+        elif self.channel.frame_receiver is not self:  # in mid-frame the stash may end in half an element
+            self.progressed()
+        return 0
+
+    cdef int discard(self) except -1:
+        self.receive = self.stash = None
+        if self.awaits_grant:
+            self.channel.forget(self)
+        elif self.complete:
+            self.channel.refund(self)
+        return 0
+
+    cdef int unqueue(self) except -1:
+        self.mailbox = None
+        self.channel.unmatched -= self.awaits_grant
+        return 0
+
+    cdef int put_back(self, Receive receive) except -1:
+        """Part from a receive that was cancelled, and wait for another with all that has come."""
+        cdef Mailbox mailbox = (<Call>receive.party).roster.mailbox(receive.party.tag)
+        self.receive = receive.arrival = None
+        if self.stash is None:
+            self.stash = PyByteArray_FromStringAndSize(NULL, self.size)
+            memcpy(PyByteArray_AS_STRING(self.stash), receive.span.data, self.received)
+        if not mailbox.match(self):
+            mailbox.hold(self)
+        return 0
+
+
+cdef Mailbox new_mailbox(Roster roster, bytes tag, bint shared):
+    cdef Mailbox mailbox = Mailbox.__new__(Mailbox)
+    mailbox.roster, mailbox.tag, mailbox.shared = roster, tag, shared
+    mailbox.posted, mailbox.arrived = [], []
+    return mailbox
+
+
+cdef inline bint pairs(Receive receive, Arrival arrival) noexcept:
+    return receive.strand == arrival.strand and (receive.channel is arrival.channel or receive.channel is None)
+
+
+@cython.final
+@cython.freelist(8)
+cdef class Mailbox:
+    cdef bint match(self, Arrival arrival) except -1:
+        cdef Py_ssize_t index
+        cdef Receive receive
+        for index in range(len(self.posted)):
+            receive = <Receive>self.posted[index]
+            if pairs(receive, arrival):
+                del self.posted[index]
+                receive.mailbox = None
+                self.vacate()
+                arrival.bind(receive)
+                return True
+        return False
+
+    cdef int hold(self, Arrival arrival) except -1:
+        cdef Py_ssize_t index = len(self.arrived)
+        while index and (<Arrival>self.arrived[index - 1]).serial > arrival.serial:
+            index -= 1
+        if arrival.stash is None and not arrival.awaits_grant:
+            arrival.stash = PyByteArray_FromStringAndSize(NULL, arrival.size)
+        self.arrived.insert(index, arrival)
+        arrival.mailbox = self
+        arrival.channel.unmatched += arrival.awaits_grant
+        return 0
+
+    cdef int post(self, Receive receive) except -1:
+        cdef Py_ssize_t index
+        cdef Arrival arrival
+        for index in range(len(self.arrived)):
+            arrival = <Arrival>self.arrived[index]
+            if pairs(receive, arrival):
+                del self.arrived[index]
+                arrival.unqueue()
+                self.vacate()
+                return arrival.bind(receive)
+        self.posted.append(receive)
+        receive.mailbox = self
+        return 0
+
+    cdef int vacate(self) except -1:
+        if self.shared and not self.posted and not self.arrived:
+            self.roster.mailboxes.pop(self.tag, None)
+        return 0
+
+    cpdef discard_all(self):
+        """Drop what is held. Returns the offers among it, as (channel, number), for refusing."""
+        cdef Arrival arrival
+        offers = [(arrival.channel, arrival.number) for arrival in self.arrived if arrival.awaits_grant]
+        for arrival in self.arrived:
+            arrival.unqueue()
+            arrival.discard()
+        self.arrived.clear()
+        self.vacate()
+        return offers
+
+
+cdef Call new_call(Roster roster, bytes tag, uint64_t sequence, bint collective):
+    cdef Call call = Call.__new__(Call)
+    call.roster, call.context, call.tag, call.sequence = roster, roster.context, tag, sequence
+    call.transfers = []
+    call.pending = call.activities = 1
+    if collective:
+        call.mailbox = new_mailbox(roster, tag, False)
+    return call
+
+
+@cython.final
+cdef class Call(Party):
+    """One rank's part in one call. Until it has `started`, it only holds what peers sent early.
+
+    It is done when its activities (coroutines and local work) are over or abandoned, and no
+    transfer has a hold on a buffer.
+    """
+
+    cdef Send send(self, Channel channel, Span span):
+        cdef Send send = Send.__new__(Send)
+        send.party, send.channel, send.span, send.strand = self, channel, span, self.strand
+        if self.roster.departed and channel in self.roster.departed:
+            self.stranded(channel)
+            return send
+        send.pending = 1
+        self.pending += 1
+        self.transfers.append(send)
+        channel.submit(send)
+        if send.pending:
+            self.waits_on(channel)
+        return send
+
+    cdef Receive receive(self, Channel channel, Span span):
+        """A receive for the caller to fill in and `post`. With no channel, any sender will do."""
+        cdef Receive receive = Receive.__new__(Receive)
+        receive.party, receive.channel, receive.span, receive.strand = self, channel, span, self.strand
+        return receive
+
+    cdef int post(self, Receive receive) except -1:
+        cdef Channel channel = receive.channel
+        receive.pending = 1
+        self.pending += 1
+        self.transfers.append(receive)
+        if channel is not None:
+            channel.expect()
+        if self.mailbox is not None:
+            self.mailbox.post(receive)
+        else:
+            self.receipt = receive
+            self.roster.mailbox(self.tag).post(receive)
+        if receive.pending:
+            if self.roster.departed and (channel is None or channel in self.roster.departed):
+                self.stranded(channel)
+            else:
+                self.waits_on(channel)
+        return 0
+
+    cdef bint accepts(self, Receive receive, Arrival arrival) except -1:
+        if receive.span is None:
+            try:
+                receive.span = receive.allocate(arrival.signature, arrival.size)
+            except Exception as error:
+                self.roster.cannot_take(self, arrival.channel, arrival.number, error)
+                return False
+        elif receive.signature is not None and receive.signature != arrival.signature:
+            self.roster.misfit(self, arrival.channel, arrival.number, receive.signature, arrival.signature)
+            return False
+        if <size_t>receive.span.nbytes != arrival.size:
+            self.roster.misfit(self, arrival.channel, arrival.number, receive.span.nbytes, arrival.size)
+            return False
+        return True
+
+    cdef int waits_on(self, Channel channel) except -1:
+        if self.probed is not None and channel not in self.probed:
+            self.roster.probe(self, channel)
+        return 0
+
+    cdef int transferred(self, Transfer transfer, size_t sent, size_t received) except -1:
+        if self.transfers[-1] is transfer:
+            self.transfers.pop()
+        else:
+            self.transfers.remove(transfer)
+        if type(transfer) is Receive and transfer.channel is not None:
+            transfer.channel.expected -= 1
+        self.roster.bytes_sent += sent
+        self.roster.bytes_received += received
+        transfer.settle()
+        return self.settle()
+
+    cdef int stranded(self, Channel channel) except -1:
+        self.roster.stranded(self, channel)
+        return 0
+
+    cdef int linger(self) except -1:
+        if not self.failed:
+            self.roster.watch(self)
+        return 0
+
+    cdef int leave(self) except -1:
+        """One activity is over."""
+        self.activities -= 1
+        if not self.activities and not self.failed:
+            self.settle()
+        return 0
+
+    cdef int put_back(self) except -1:
+        """Return the message of a `recv` whose caller will never see it."""
+        cdef Receive receipt = self.receipt
+        self.receipt = None
+        if receipt is not None and receipt.arrival is not None and not self.roster.closed:
+            receipt.arrival.put_back(receipt)
+        return 0
+
+    cpdef abandon(self, error):
+        """Fail with `error`: send and receive no more."""
+        cdef Receive receive
+        self.failed = True
+        self.error = error
+        self.put_back()
+        for transfer in self.transfers[:]:
+            if type(transfer) is Send:
+                (<Send>transfer).channel.drop(<Send>transfer)
+                continue
+            receive = <Receive>transfer
+            if receive.arrival is not None:
+                receive.arrival.discard()
+            elif receive.mailbox is not None:
+                receive.mailbox.posted.remove(receive)
+                receive.mailbox.vacate()
+            self.transferred(receive, 0, 0)
+        if self.activities:
+            self.settle()
+
+    @property
+    def over(self):
+        """Whether the outcome is settled, though a link may yet hold a buffer."""
+        return self.failed or not self.pending
+
+    @property
+    def only_sends(self):
+        """Whether this is a `send`."""
+        return self.mailbox is None and self.receipt is None
+
+    def held_signatures(self):
+        """Who sent each message that this collective has yet to receive, and in what call."""
+        cdef Arrival arrival
+        return [(arrival.channel, arrival.signature) for arrival in self.mailbox.arrived]
+
+    def discard_held(self):
+        self.mailbox.discard_all()
+
+    def awaited(self, bint blocked_only=False):
+        """The channels of unfinished transfers; None stands for any sender.
+
+        With `blocked_only`, just those that cannot finish unless the peer takes a step in this call.
+        """
+        channels = {}
+        for transfer in self.transfers:
+            if type(transfer) is Send:
+                needed = (<Send>transfer).state == OFFERED if blocked_only else (<Send>transfer).state < WRITTEN
+                channel = (<Send>transfer).channel
+            elif (<Receive>transfer).arrival is None:
+                needed, channel = True, (<Receive>transfer).channel
+            else:
+                needed, channel = not blocked_only, (<Receive>transfer).arrival.channel
+            if needed:
+                channels[channel] = None
+        return list(channels)

@@ -1,0 +1,116 @@
+"""What peers tell each other apart from data. Notes are rare, need no credit, and go before data."""
+
+from typing import Annotated, Literal, TypeAlias
+
+import msgspec
+
+from aiocoll_transports import errors
+
+Id: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
+Text: TypeAlias = Annotated[str, msgspec.Meta(max_length=12_000)]
+Tag: TypeAlias = Annotated[bytes, msgspec.Meta(min_length=3, max_length=260)]
+Signature: TypeAlias = Annotated[bytes, msgspec.Meta(max_length=4096)]
+
+
+class Failure(msgspec.Struct, frozen=True, array_like=True):
+    """Why a call failed, in a form that can travel. Ranks are those of the call's context."""
+
+    kind: Literal["aborted", "timeout", "mismatch", "lost", "transport"]
+    text: Text
+    origin: int
+    """The rank that came to this verdict."""
+    ranks: tuple[int, ...] = ()
+    """Who was missing, or is lost."""
+    timeout: float = 0.0
+
+    def error(self, call: str) -> errors.AiocollError:
+        message = f"{call} failed: {self.text}"
+        match self.kind:
+            case "aborted" | "timeout":
+                return errors.AbortedError(message, self.origin)
+            case "mismatch":
+                return errors.MismatchError(message)
+            case "lost":
+                return errors.PeerLostError(message, self.ranks)
+            case "transport":
+                return errors.TransportError(message)
+
+
+class _Note(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    pass
+
+
+class Hello(_Note, frozen=True):
+    """The first frame on a link. From here on, an end without `Bye` is a death."""
+
+
+class Bye(_Note, frozen=True):
+    """The last frame on a link."""
+
+
+class Death(_Note, frozen=True):
+    """A member died or is out of reach. Everyone passes this on, once."""
+
+    member: Id
+    reason: Text
+
+
+class Leave(_Note, frozen=True):
+    """The sender has closed a context, perhaps because of a loss that is the real one to blame."""
+
+    context: Id
+    reason: Text
+    cause: Failure | None = None
+
+
+class Ping(_Note, frozen=True):
+    """Asks for a `Pong`, which shows that all sent before has been read."""
+
+
+class Pong(_Note, frozen=True):
+    pass
+
+
+class Refusal(_Note, frozen=True):
+    """The receiver will not take a message that is still being sent."""
+
+    number: Id
+    failure: Failure
+
+
+class CallNote(_Note, frozen=True):
+    """A note about one collective call."""
+
+    context: Id
+    tag: Tag
+    epoch: Annotated[int, msgspec.Meta(ge=0, le=255)]
+    sequence: Id
+
+
+class Abort(CallNote, frozen=True):
+    failure: Failure
+
+
+class Probe(CallNote, frozen=True):
+    """The sender has waited a while. With `roll_call` it wants an `Answer` even if all is well."""
+
+    signature: Signature
+    roll_call: bool
+
+
+class Answer(CallNote, frozen=True):
+    state: Literal["absent", "present", "ended"]
+    signature: Signature | None = None
+
+
+Note: TypeAlias = Hello | Bye | Death | Leave | Ping | Pong | Refusal | Abort | Probe | Answer
+
+encode = msgspec.msgpack.Encoder().encode
+_decoder: msgspec.msgpack.Decoder[Note] = msgspec.msgpack.Decoder(Note)
+
+
+def decode(data: bytes) -> Note:
+    try:
+        return _decoder.decode(data)
+    except (ValueError, RecursionError) as error:
+        raise errors.TransportError(f"a note that makes no sense ({error})") from None

@@ -1,0 +1,339 @@
+"""One context's calls among its members, and what becomes of them when something goes wrong.
+
+A call that fails here is announced on every open link, and each rank that it fails in turn passes
+that on. A rank with no link to any of them finds out by its probe, which a call sends to each peer
+that it waits on once it has stalled. The peer compares the probe with its own call, now or when it
+makes it; that is also how ranks that wait for each other in different calls find the mismatch.
+"""
+
+import asyncio
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from aiocoll_transports.errors import ClosedError, CollectiveTimeoutError, TransportError
+from aiocoll_transports.protocol import notes
+from aiocoll_transports.protocol.channel import Channel
+from aiocoll_transports.protocol.departures import Departure
+from aiocoll_transports.protocol.ledger import COLLECTIVE, MESSAGE, UPKEEP, Ledger
+from aiocoll_transports.protocol.matching import Call
+from aiocoll_transports.protocol.notes import Abort, Answer, CallNote, Failure, Probe, Refusal
+from aiocoll_transports.protocol.numbering import Numbering
+from aiocoll_transports.protocol.watch import Watch
+from aiocoll_transports.protocol.wording import name_call, name_error, name_ranks, show
+
+if TYPE_CHECKING:
+    from aiocoll_transports.protocol.endpoint import Endpoint
+
+
+class Scope(Ledger):
+    """Until `bind`, a scope only holds what peers have sent to a context that is not yet made here."""
+
+    def __init__(self, endpoint: "Endpoint", context: int) -> None:
+        super().__init__(endpoint.reactor, context)
+        self.endpoint = endpoint
+        self.numbering = Numbering(self)
+        self.rank = self.size = 0
+        self.timeout = math.inf
+        self.why_closed = "the context is closed"
+        self.sweep_due: Callable[[], None] = lambda: None
+        self._unreported_deaths: dict[Channel, None] = {}
+
+    def bind(self, members: Sequence[int], timeout: float) -> None:
+        self.channels = [self.endpoint.channel(member) for member in members]
+        self.rank, self.size = members.index(self.endpoint.member), len(members)
+        self.timeout = timeout
+
+    @cached_property
+    def ranks(self) -> dict[Channel, int]:
+        return {channel: rank for rank, channel in enumerate(self.channels)}
+
+    def live_calls(self) -> Iterator[Call]:
+        """The calls made here that are not over. Failing one on the way is safe."""
+        calls = [call for lane in self.lanes.values() for call in lane.calls.values() if call.started]
+        return (call for call in [*calls, *self.messages] if not call.over)
+
+    def linked_channels(self) -> list[Channel]:
+        """The channels to other members whose link is open, or on its way."""
+        return [
+            channel
+            for channel in self.endpoint.wanted_channels
+            if channel in self.ranks and channel not in self.departed
+        ]
+
+    def link_to_neighbours(self) -> None:
+        """Link to the ranks a power of two away, so that news finds a way round ranks that are busy."""
+        for power in range((self.size - 1).bit_length()):
+            for distance in 2**power, -(2**power):
+                self.channels[(self.rank + distance) % self.size].want()
+
+    def link_to_all(self) -> None:
+        for channel in self.channels:
+            channel.want()
+
+    def timeout_of(self, call: Call) -> float:
+        if call.timeout is not None:
+            return call.timeout
+        return math.inf if call.tag.startswith((MESSAGE, UPKEEP)) else self.timeout
+
+    name_of = staticmethod(name_call)
+
+    # Failing
+
+    def fail(
+        self,
+        call: Call,
+        failure: Failure,
+        error: BaseException | None = None,
+        *,
+        told_by: Channel | None = None,
+        announce: bool = True,
+    ) -> None:
+        if call.over:
+            return
+        call.failure = failure
+        if failure.kind == "lost" and not call.tag.startswith(UPKEEP):
+            self._unreported_deaths = {
+                channel: None for channel in self._unreported_deaths if self.ranks[channel] not in failure.ranks
+            }
+            if call.tag.startswith(COLLECTIVE) and self.broken is None:
+                self.broken = failure
+        if announce and not call.tag.startswith(MESSAGE):
+            abort = notes.encode(Abort(*self._address(call), failure))
+            for channel in self.linked_channels():
+                if channel is not told_by and self.ranks[channel] != failure.origin:
+                    channel.send_note(abort)
+        call.abandon(error or failure.error(name_call(call)))
+
+    def failed_here(self, call: Call, error: BaseException) -> None:
+        """The call was cancelled, or its own code raised."""
+        cancelled = isinstance(error, asyncio.CancelledError | KeyboardInterrupt)
+        what = "cancelled it" if cancelled else f"failed in it with {name_error(error)}"
+        self.fail(call, Failure("aborted", f"rank {self.rank} {what}", self.rank), error)
+
+    def refuse(self, tag: bytes, name: str, error: BaseException) -> None:
+        """Give a call with bad arguments its place in the order, so that peers do not wait for it."""
+        call = self.open(tag, name.encode())
+        early_notes = self._take_early_notes(call)
+        self.failed_here(call, error)
+        for channel, note in early_notes:
+            self._on_call_note(call, channel, note)
+        self.retire(call)
+        self.endpoint.flush()
+
+    def mismatched(self, call: Call, channel: Channel, theirs: bytes) -> None:
+        sides = sorted([(self.rank, call.signature), (self._rank_of(channel), theirs)])
+        text = " but ".join(f"rank {rank} called {show(signature)}" for rank, signature in sides)
+        self.fail(call, Failure("mismatch", text, self.rank))
+
+    def misfit(self, call: Call, channel: Channel, number: int, ours: bytes | int, theirs: bytes | int) -> None:
+        """A message is not of the type and shape, or else the size, of the buffer that it met."""
+        expected, sent = (show(side) if isinstance(side, bytes) else f"{side} bytes" for side in (ours, theirs))
+        text = f"rank {self._rank_of(channel)} sent {sent} but rank {self.rank} expected {expected}"
+        failure = Failure("mismatch", text, self.rank)
+        self.fail(call, failure)
+        if number:
+            channel.send_note(notes.encode(Refusal(number, failure)))
+
+    def cannot_take(self, call: Call, channel: Channel, number: int, error: Exception) -> None:
+        self.failed_here(call, error)
+        if number and call.failure:
+            channel.send_note(notes.encode(Refusal(number, call.failure)))
+
+    def withdrawn(self, call: Call, channel: Channel) -> None:
+        """The sender gave up a message that had met its receive."""
+        if channel in self.departed:
+            self.stranded(call, channel)
+        else:
+            rank = self._rank_of(channel)
+            self.fail(call, Failure("aborted", f"rank {rank} gave up sending", rank))
+
+    # Members that go
+
+    def depart(self, channel: Channel, departure: Departure) -> None:
+        """Record that a member is gone. `fail_stranded` must follow."""
+        known = self.departed.get(channel)
+        if channel in self.ranks and known is None:
+            self.departed[channel] = departure
+        elif known is not None and known.kind == "gone" and departure.kind == "died":
+            self.departed[channel] = departure
+        else:
+            return
+        if departure.kind == "died":
+            self._unreported_deaths[channel] = None
+            if self.broken is None:
+                self.broken = self._loss([channel])
+
+    def fail_stranded(self, channel: Channel) -> None:
+        """Fail the calls that cannot end without this member: after a death, all collectives."""
+        if channel not in self.departed:
+            return
+        died = self.departed[channel].kind == "died"
+        for call in self.live_calls():
+            awaited = call.awaited()
+            if died and call.tag.startswith((COLLECTIVE, UPKEEP)):
+                self.fail(call, self._loss([channel]), announce=False)
+            elif channel in awaited or (died and None in awaited):
+                self.stranded(call, channel)
+            elif None in awaited:
+                self.stranded(call, None)
+
+    def stranded(self, call: Call, channel: Channel | None) -> None:
+        """`call` needs a member that is gone. A `recv` from anyone hears of each death once."""
+        if channel is None:
+            lost = list(self._unreported_deaths or (self.departed if len(self.departed) == self.size - 1 else ()))
+            if lost:
+                self.fail(call, self._loss(lost))
+        elif call.tag.startswith(MESSAGE):
+            self.fail(call, self._loss([channel]))
+        else:
+            self.fail(call, self.broken or self.departed[channel].cause or self._loss([channel]))
+
+    def _loss(self, channels: list[Channel]) -> Failure:
+        ranks = tuple(self.ranks[channel] for channel in channels)
+        departure = self.departed[channels[0]]
+        text = f"{name_ranks(ranks)} {departure.story}"
+        return Failure("transport" if departure.kind == "unusable" else "lost", text, self.rank, ranks)
+
+    def stop_receiving(self) -> None:
+        """The first step of closing: fail every call but the sends, and refuse what peers offer."""
+        self.closed = True
+        for call in self.live_calls():
+            if not call.only_sends:
+                self.fail_closed(call)
+        for mailbox in list(self.mailboxes.values()):
+            for channel, number in mailbox.discard_all():
+                self.endpoint.refuse_closed(channel, number)
+        for lane in self.lanes.values():
+            for call in lane.calls.values():
+                self._take_early_notes(call)
+                call.discard_held()
+
+    def fail_closed(self, call: Call) -> None:
+        failure = Failure("lost", f"rank {self.rank} closed its context", self.rank, (self.rank,))
+        broken = self.broken
+        self.fail(call, failure, ClosedError(f"{name_call(call)} failed: {self.why_closed}"))
+        self.broken = broken
+
+    # Probes and notes
+
+    def watch(self, call: Call) -> None:
+        call.watch = Watch(self, call)
+
+    def probe(self, call: Call, channel: Channel, *, roll_call: bool = False) -> None:
+        if call.probed is not None:
+            call.probed[channel] = None
+        channel.send_note(notes.encode(Probe(*self._address(call), call.signature, roll_call)))
+
+    def greet(self, call: Call) -> None:
+        """Hold a call that has just been made against what came before it."""
+        early_notes = self._take_early_notes(call)
+        if self.broken is not None and call.tag.startswith((COLLECTIVE, UPKEEP)):
+            self.fail(call, self.broken)
+        for channel, signature in call.held_signatures():
+            if signature != call.signature and channel in self.ranks:
+                self.mismatched(call, channel, signature)
+        for channel, note in early_notes:
+            self._on_call_note(call, channel, note)
+
+    def on_call_note(self, channel: Channel, note: CallNote) -> None:
+        sequence = self.renumber(note.tag, note.epoch, note.sequence)
+        if sequence is None:
+            return
+        lane = self.lane(note.tag)
+        if sequence < lane.next_sequence:
+            call = lane.calls.get(sequence) or self.past_call(note.tag, sequence)
+            if call is not None:
+                self._on_call_note(call, channel, note)
+            elif isinstance(note, Probe):
+                channel.send_note(notes.encode(Answer(self.context, note.tag, self.epoch, sequence, "ended")))
+            return
+        if isinstance(note, Probe) and note.roll_call:
+            channel.send_note(notes.encode(Answer(self.context, note.tag, self.epoch, sequence, "absent")))
+        if channel.unmatched < self.endpoint.max_unmatched:
+            call = self.early_call(lane, sequence)
+            channel.unmatched += 1
+            if call.early_notes is None:
+                call.early_notes = []
+            call.early_notes.append((channel, note))
+        else:
+            self.tidy(note.tag)
+
+    def _take_early_notes(self, call: Call) -> list[tuple[Channel, CallNote]]:
+        early_notes, call.early_notes = call.early_notes or [], None
+        for channel, _ in early_notes:
+            channel.unmatched -= 1
+        return early_notes
+
+    def _on_call_note(self, call: Call, channel: Channel, note: CallNote) -> None:
+        if channel not in self.ranks:
+            return
+        match note:
+            case Abort(failure=failure):
+                self._on_abort(call, channel, failure)
+            case Probe() if call.failure is not None:
+                channel.send_note(notes.encode(Abort(*self._address(call), call.failure)))
+            case Probe() if call.over:
+                channel.send_note(notes.encode(Answer(*self._address(call), "ended", call.signature)))
+            case Probe(signature=signature) if signature != call.signature:
+                self.mismatched(call, channel, signature)
+            case Probe(roll_call=True):
+                channel.send_note(notes.encode(Answer(*self._address(call), "present")))
+            case Answer() if not call.over:
+                self._on_answer(call, channel, note)
+
+    def _on_abort(self, call: Call, channel: Channel, failure: Failure) -> None:
+        error = None
+        # A rank that waited too, and would have waited no longer, has timed out rather than been let down.
+        if failure.kind == "timeout" and self.rank not in failure.ranks and self.timeout_of(call) <= failure.timeout:
+            error = CollectiveTimeoutError(f"{name_call(call)} failed: {failure.text}", failure.ranks)
+        self.fail(call, failure, error, told_by=channel)
+
+    def _on_answer(self, call: Call, channel: Channel, answer: Answer) -> None:
+        rank = self.ranks[channel]
+        if call.watch is not None:
+            call.watch.answered(rank, answer.state != "absent")
+        if answer.signature not in (None, call.signature):
+            self.mismatched(call, channel, answer.signature)
+        elif answer.state == "ended":
+            if call.probed is not None:
+                call.probed.pop(channel, None)
+            # All that the peer sent came before its answer, so a wait that remains is in vain.
+            if channel in call.awaited(blocked_only=True):
+                self.fail(call, self._ended_without(rank))
+
+    def _ended_without(self, rank: int) -> Failure:
+        return Failure("aborted", f"rank {rank} has ended the call without doing its part", rank)
+
+    def late_offer(self, channel: Channel, number: int, tag: bytes, sequence: int) -> None:
+        """Answer the offer of a message for a call that is over here."""
+        call = self.lanes[tag].calls.get(sequence) or self.past_call(tag, sequence)
+        if call is not None and call.failure is not None:
+            channel.send_note(notes.encode(Refusal(number, call.failure)))
+        else:
+            signature = call.signature if call else None
+            channel.send_note(notes.encode(Answer(self.context, tag, self.epoch, sequence, "ended", signature)))
+
+    # Bookkeeping
+
+    def renumber(self, tag: bytes, epoch: int, sequence: int) -> int | None:
+        return self.numbering.translate(tag, epoch, sequence)
+
+    def tidy(self, tag: bytes) -> None:
+        """Forget the records that were kept only for messages or notes that have gone again."""
+        if lane := self.lanes.get(tag):
+            newest = next(reversed(lane.calls.values()), None)
+            if newest and not (newest.started or newest.early_notes or newest.held_signatures()):
+                del lane.calls[newest.sequence]
+            self.drop_if_unused(lane)
+        if not self.size and not self.mailboxes and not any(lane.calls for lane in self.lanes.values()):
+            self.endpoint.remove_scope(self.context)
+
+    def _address(self, call: Call) -> tuple[int, bytes, int, int]:
+        return self.context, call.tag, self.epoch, call.sequence
+
+    def _rank_of(self, channel: Channel) -> int:
+        if channel not in self.ranks:
+            raise TransportError("a message to a context that it is no member of")
+        return self.ranks[channel]

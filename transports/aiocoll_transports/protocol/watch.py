@@ -1,0 +1,119 @@
+"""The timers of a call that has had to wait: probes, the roll call, the log line and the deadline."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from aiocoll_transports.errors import CollectiveTimeoutError
+from aiocoll_transports.protocol.ledger import MESSAGE, UPKEEP
+from aiocoll_transports.protocol.matching import Call
+from aiocoll_transports.protocol.notes import Failure
+from aiocoll_transports.protocol.wording import name_call, name_ranks
+
+if TYPE_CHECKING:
+    from aiocoll_transports.protocol.scope import Scope
+
+log = logging.getLogger("aiocoll")
+
+PROBE_AFTER = 0.05
+LOOK_AROUND_AFTER = 0.25
+LOG_AFTER = 30.0
+# A roll call links this rank to all others, so it is held only shortly before its result is needed.
+ROLL_CALL_LEAD = 1.0
+# Peers get this long to answer even if that is past a very short deadline.
+ROLL_CALL_GRACE = 0.1
+# Long enough for the loop to poll once, in case it was blocked while the call's data came.
+LAST_LOOK = 0.001
+
+
+class Watch:
+    def __init__(self, scope: "Scope", call: Call) -> None:
+        self._scope = scope
+        self._call = call
+        self._loop = scope.reactor.loop
+        self._started = self._loop.time()
+        self._timer: asyncio.TimerHandle | None = None
+        self._roll_called_at = math.inf
+        self._has_made_call = {scope.rank: True}
+        self.timeout = scope.timeout_of(call)
+
+        steps: list[tuple[float, Callable[[], None]]] = [(self.timeout, self._near_deadline)]
+        if not call.tag.startswith(MESSAGE):
+            steps.append((PROBE_AFTER, self._probe))
+            if not call.tag.startswith(UPKEEP):
+                roll_call_at = max(self.timeout / 2, min(self.timeout, LOG_AFTER) - ROLL_CALL_LEAD)
+                steps.insert(0, (min(roll_call_at, LOG_AFTER - ROLL_CALL_LEAD), self._call_roll))
+                steps += [(LOOK_AROUND_AFTER, scope.link_to_neighbours), (LOG_AFTER, self._log)]
+        elif None in call.awaited():
+            steps.append((PROBE_AFTER, scope.link_to_all))
+        self._steps = sorted((step for step in steps if step[0] < math.inf), key=lambda step: step[0])
+        self._set_timer()
+
+    def stop(self) -> None:
+        self._steps.clear()
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def answered(self, rank: int, has_made_call: bool) -> None:
+        self._has_made_call[rank] = has_made_call
+
+    def missing(self) -> list[int]:
+        scope = self._scope
+        if self._call.tag.startswith(MESSAGE):
+            awaited = self._call.awaited()
+            if None in awaited:
+                return [rank for rank in range(scope.size) if rank != scope.rank]
+            return [scope.ranks[channel] for channel in awaited if channel]
+        return [rank for rank in range(scope.size) if not self._has_made_call.get(rank)]
+
+    def _set_timer(self) -> None:
+        if self._steps:
+            delay = self._started + self._steps[0][0] - self._loop.time()
+            self._timer = self._loop.call_later(max(0, delay), self._take_step)
+
+    def _take_step(self) -> None:
+        _, step = self._steps.pop(0)
+        if not self._call.over and not self._scope.endpoint.forked:
+            step()
+            self._set_timer()
+
+    def _probe(self) -> None:
+        if self._call.probed is None:
+            self._call.probed = {}
+        for channel in self._call.awaited():
+            if channel and channel not in self._call.probed:
+                self._scope.probe(self._call, channel)
+
+    def _call_roll(self) -> None:
+        self._roll_called_at = self._loop.time()
+        for rank, channel in enumerate(self._scope.channels):
+            if rank != self._scope.rank:
+                self._scope.probe(self._call, channel, roll_call=True)
+
+    def _log(self) -> None:
+        log.warning(
+            "rank %d has waited %g s in %s: %s", self._scope.rank, LOG_AFTER, name_call(self._call), self._blame()
+        )
+
+    def _near_deadline(self) -> None:
+        expiry = self._loop.time() + LAST_LOOK
+        if self._roll_called_at < math.inf and len(self._has_made_call) < self._scope.size:
+            expiry = max(expiry, self._roll_called_at + ROLL_CALL_GRACE)
+        self._steps = [(expiry - self._started, self._expire)]
+
+    def _expire(self) -> None:
+        scope, missing, blame = self._scope, self.missing(), self._blame()
+        text = f"rank {scope.rank} timed out after {self.timeout:g} s: {blame}"
+        failure = Failure("timeout", text, scope.rank, tuple(missing), self.timeout)
+        message = f"{name_call(self._call)} timed out after {self.timeout:g} s: {blame}"
+        scope.fail(self._call, failure, CollectiveTimeoutError(message, missing))
+
+    def _blame(self) -> str:
+        missing = self.missing()
+        if self._call.tag.startswith(MESSAGE):
+            return f"it waited for {name_ranks(missing)}" if missing else "the link is too slow"
+        if missing:
+            return f"{name_ranks(missing)} did not make the call, or did not answer"
+        return "every rank has made the call, so it may only need more time"

@@ -1,0 +1,65 @@
+from libc.stdint cimport int64_t
+
+
+cdef class Reactor
+
+
+cdef class Job:
+    cdef readonly Reactor reactor
+    cdef Job next_job
+    cdef bint queued
+
+    cdef int run(self) except -1
+    cdef int schedule(self) except -1
+
+
+cdef class Waitable:
+    cdef Py_ssize_t pending
+    cdef Job waiter
+    cdef Waitable parent
+
+    cdef int adopt(self, Waitable child) except -1
+    cdef int settle(self) except -1
+    cdef int linger(self) except -1
+
+
+cdef class Source:
+    cdef readonly Reactor reactor
+    cdef bint listed
+
+    cdef int poll(self) except -1
+    cdef bint expecting(self) noexcept
+    cdef int arm(self) except -1
+    cdef void disarm(self) noexcept
+
+
+cdef class Reactor:
+    cdef readonly object loop
+    cdef public int64_t slice_ns
+    cdef public int64_t spin_ns
+    cdef public bint crowded
+    cdef Job first_job
+    cdef Job last_job
+    cdef list sources
+    cdef list unfinished
+    cdef int64_t slice_end
+    cdef bint awake
+    cdef bint driving
+    cdef bint spun_in_vain
+    cdef bint woke_task
+    cdef unsigned long thread
+    cdef object __weakref__
+
+    cdef bint on_own_loop(self) except -1
+    cdef int wake(self) except -1
+    cdef int attend(self, Source source) except -1
+    cdef int signal(self, Source source) except -1
+    cdef int track(self, Waitable work) except -1
+    cdef int untrack(self, Waitable work) except -1
+    cdef bint slice_is_over(self) noexcept
+    cdef int drive(self, Waitable goal) except -1
+    cdef int _begin_slice(self) except -1
+    cdef int _round(self) except -1
+    cdef bint _expecting(self) noexcept
+    cdef int _sleep(self) except -1
+    cpdef _turn(self)

@@ -1,0 +1,265 @@
+"""Runs the library's work on an event loop: try first, spin briefly, then sleep on descriptors.
+
+One reactor serves all contexts of a loop, so that waiting for one of them advances the others.
+Work comes in slices. While a slice lasts the reactor is awake: it polls its sources itself, and
+peers need not signal them. A callback queued at the start of the slice ends it, and either starts
+the next one or arms the sources and leaves the loop to sleep.
+"""
+
+from asyncio import _get_running_loop
+from weakref import WeakValueDictionary
+
+cimport cython
+from cpython.pythread cimport PyThread_get_thread_ident
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+
+
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
+
+
+cdef enum:
+    SLICE_NS = 400_000
+    SPIN_NS = 100_000
+    # Past this the peer may be waiting for our core, so the rest of the spin offers it.
+    SELFISH_SPIN_NS = 10_000
+
+cdef object reactors = WeakValueDictionary()
+
+
+def reactor_for(loop):
+    """The reactor of `loop`. It lives as long as a context uses it."""
+    reactor = reactors.get(id(loop))
+    if reactor is None:
+        reactor = reactors[id(loop)] = Reactor(loop)
+    return reactor
+
+
+cdef inline int64_t now_ns() noexcept:
+    cdef timespec now
+    clock_gettime(CLOCK_MONOTONIC, &now)
+    return now.tv_sec * 1_000_000_000 + now.tv_nsec
+
+
+cdef class Job:
+    """Something to run soon, from the reactor rather than from the code that noticed the need."""
+
+    cdef int run(self) except -1:
+        raise NotImplementedError
+
+    cdef int schedule(self) except -1:
+        cdef Reactor reactor = self.reactor
+        if self.queued:
+            return 0
+        self.queued = True
+        if reactor.last_job is None:
+            reactor.first_job = self
+        else:
+            reactor.last_job.next_job = self
+        reactor.last_job = self
+        return reactor.wake()
+
+
+cdef class Waitable:
+    """Work that an algorithm can await, with no future or task. Done when `pending` reaches zero."""
+
+    cdef int adopt(self, Waitable child) except -1:
+        """Be done no sooner than `child`."""
+        if child.pending:
+            child.parent = self
+            self.pending += 1
+        return 0
+
+    cdef int settle(self) except -1:
+        cdef Waitable parent
+        self.pending -= 1
+        if self.pending:
+            return 0
+        if self.waiter is not None:
+            self.waiter.schedule()
+            self.waiter = None
+        if self.parent is not None:
+            parent, self.parent = self.parent, None
+            parent.settle()
+        return 0
+
+    cdef int linger(self) except -1:
+        """Called if tracked work outlasts its slice: only such work pays for timers."""
+        return 0
+
+    def __await__(self):
+        return self
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.pending:
+            return self
+        raise StopIteration
+
+
+cdef class Source:
+    """Something that the reactor polls while awake, and that signals it otherwise."""
+
+    cdef int poll(self) except -1:
+        """Do a bounded amount of what can be done now. Returns whether anything was."""
+        return False
+
+    cdef bint expecting(self) noexcept:
+        """Whether some call waits on this source, so that spinning on it may pay."""
+        return False
+
+    cdef int arm(self) except -1:
+        """Arrange to be signalled. Returns false if there is work already."""
+        return True
+
+    cdef void disarm(self) noexcept:
+        pass
+
+
+@cython.final
+cdef class Reactor:
+    def __init__(self, loop):
+        self.loop = loop
+        self.slice_ns = SLICE_NS
+        self.spin_ns = SPIN_NS
+        self.sources = []
+        self.unfinished = []
+        self.thread = PyThread_get_thread_ident()
+
+    cdef bint on_own_loop(self) except -1:
+        # Asking asyncio costs a system call, so ask only when the thread is another than last time.
+        if PyThread_get_thread_ident() != self.thread:
+            if _get_running_loop() is not self.loop:
+                return False
+            self.thread = PyThread_get_thread_ident()
+        return True
+
+    cdef int wake(self) except -1:
+        if not self.awake:
+            self.loop.call_soon(self._turn)
+            self._begin_slice()
+        return 0
+
+    cdef int attend(self, Source source) except -1:
+        """Poll `source` from now until the reactor sleeps with nothing expected of it."""
+        if not source.listed:
+            source.listed = True
+            source.disarm()
+            self.sources.append(source)
+        return self.wake()
+
+    cdef int signal(self, Source source) except -1:
+        """From a descriptor's callback: serve `source` without losing a turn of the loop."""
+        cdef bint was_awake = self.awake
+        self.awake = True
+        self.attend(source)
+        if not was_awake:
+            self._turn()
+        return 0
+
+    cdef int track(self, Waitable work) except -1:
+        self.unfinished.append(work)
+        return self.wake()
+
+    cdef int untrack(self, Waitable work) except -1:
+        if self.unfinished and self.unfinished[-1] is work:
+            self.unfinished.pop()
+        return 0
+
+    cdef bint slice_is_over(self) noexcept:
+        return now_ns() > self.slice_end
+
+    cdef int drive(self, Waitable goal) except -1:
+        """Work until `goal` is done, the slice is over, or a short spin has brought nothing.
+
+        Returns whether there may be more to do at once.
+        """
+        cdef int64_t now = now_ns()
+        cdef int64_t last_progress = now
+        cdef bint progressed
+        if self.driving:
+            return True
+        self.wake()
+        self.driving = True
+        try:
+            while now <= self.slice_end:
+                progressed = self._round()
+                if self.woke_task or (goal is not None and not goal.pending):
+                    return True
+                now = now_ns()
+                if progressed:
+                    last_progress = now
+                    self.spun_in_vain = False
+                elif self.spun_in_vain or not self._expecting():
+                    return False
+                elif now - last_progress >= self.spin_ns:
+                    self.spun_in_vain = True
+                    return False
+                elif self.crowded or now - last_progress > SELFISH_SPIN_NS:
+                    sched_yield()
+            return True
+        finally:
+            self.driving = False
+
+    cdef int _begin_slice(self) except -1:
+        self.awake = True
+        self.woke_task = False
+        self.slice_end = now_ns() + self.slice_ns
+        for source in self.sources:
+            (<Source>source).disarm()
+        return 0
+
+    cdef int _round(self) except -1:
+        """Poll each source, then run the jobs that are due. Jobs that those queue wait a round."""
+        cdef bint progressed = False
+        cdef Job job, last
+        for source in self.sources:
+            progressed |= (<Source>source).poll()
+        last = self.last_job
+        while self.first_job is not None:
+            job = self.first_job
+            self.first_job, job.next_job = job.next_job, None
+            if self.first_job is None:
+                self.last_job = None
+            job.queued = False
+            job.run()
+            progressed = True
+            if job is last or self.slice_is_over():
+                break
+        return progressed
+
+    cdef bint _expecting(self) noexcept:
+        for source in self.sources:
+            if (<Source>source).expecting():
+                return True
+        return False
+
+    cdef int _sleep(self) except -1:
+        """Arm all sources. Returns false if one of them has work after all."""
+        cdef Source source
+        for source in self.sources:
+            if not source.arm():
+                return False
+        for source in self.sources:
+            source.listed = source.expecting()
+        self.sources = [source for source in self.sources if source.listed]
+        self.awake = self.spun_in_vain = False
+        return True
+
+    cpdef _turn(self):
+        cdef bint asleep = False
+        cdef Waitable work
+        self._begin_slice()
+        try:
+            busy = self.drive(None)
+            unfinished, self.unfinished = self.unfinished, []
+            for work in unfinished:
+                if work.pending:
+                    work.linger()
+            asleep = not busy and self.first_job is None and self._sleep()
+        finally:
+            self.woke_task = False
+            if not asleep:
+                self.loop.call_soon(self._turn)
