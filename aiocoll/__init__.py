@@ -1,1 +1,48 @@
-"""Collective communications for asyncio."""
+"""Collective communications for asyncio: `await ctx.allreduce(buf)`."""
+
+import logging as _logging
+
+from aiocoll._calls.messages import Message
+from aiocoll._connect import connect, local_group
+from aiocoll._context import Context
+from aiocoll._operation import Operation
+from aiocoll._run import run
+from aiocoll._spawn import spawn
+from aiocoll._stats import Stats
+from aiocoll.rendezvous import Store, StoreServer, serve_store
+from aiocoll_transports.errors import (
+    AbortedError,
+    AiocollError,
+    ClosedError,
+    CollectiveTimeoutError,
+    InternalError,
+    MismatchError,
+    PeerLostError,
+    RendezvousError,
+    TransportError,
+)
+
+__all__ = [
+    "AbortedError",
+    "AiocollError",
+    "ClosedError",
+    "CollectiveTimeoutError",
+    "Context",
+    "InternalError",
+    "Message",
+    "MismatchError",
+    "Operation",
+    "PeerLostError",
+    "RendezvousError",
+    "Stats",
+    "Store",
+    "StoreServer",
+    "TransportError",
+    "connect",
+    "local_group",
+    "run",
+    "serve_store",
+    "spawn",
+]
+
+_logging.getLogger(__name__).addHandler(_logging.NullHandler())

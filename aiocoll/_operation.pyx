@@ -2,6 +2,7 @@
 
 import warnings
 from asyncio import CancelledError
+from types import GenericAlias
 
 cimport cython
 cimport numpy as cnp
@@ -11,8 +12,6 @@ from aiocoll_transports.devices.span cimport Pool, Reducer, Span, span_of
 from aiocoll_transports.protocol.ledger cimport Ledger, encode_tag
 from aiocoll_transports.protocol.matching cimport Call
 from aiocoll_transports.reactor cimport Job, Reactor
-
-from types import GenericAlias
 
 from aiocoll_transports.errors import ClosedError
 
@@ -187,6 +186,11 @@ cdef class Plan:
         self.body, self.args, self.reducer, self.result = body, args, reducer, result
 
 
+cdef inline bint is_plain(choice, algorithm) noexcept:
+    """Whether these arguments can be a key: hashable, and equal only to what means the same."""
+    return (type(choice) is str or type(choice) is int) and type(algorithm) is str
+
+
 @cython.final
 cdef class Starter:
     """Starts the operations of one context."""
@@ -219,6 +223,8 @@ cdef class Starter:
 
     def remember(self, kind, cnp.ndarray array not None, choice, algorithm, Plan plan not None):
         """Let `repeat` use `plan`, whose body takes a span of the array before its `args`."""
+        if not is_plain(choice, algorithm):
+            return
         if len(self.plans) >= PLANS_KEPT:
             self.plans.clear()
         self.plans[kind, array.dtype, (<object>array).shape, choice, algorithm] = plan
@@ -228,8 +234,7 @@ cdef class Starter:
         if (
             type(array) is not cnp.ndarray
             or not cnp.PyArray_CHKFLAGS(array, cnp.NPY_ARRAY_C_CONTIGUOUS | cnp.NPY_ARRAY_WRITEABLE)
-            or not (type(choice) is str or type(choice) is int)
-            or type(algorithm) is not str
+            or not is_plain(choice, algorithm)
             or self.scope.closed
             or not self.scope.reactor.on_own_loop()
         ):

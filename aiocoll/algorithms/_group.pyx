@@ -105,6 +105,9 @@ cdef class Group:
         self.call.post(receive)
         return self.checked(receive)
 
+    def _source_of(self, Receive receive not None):
+        return self.call.roster.ranks[receive.arrival.channel]
+
     cdef Group copy(self):
         cdef Group group = Group.__new__(Group)
         group.rank, group.size, group.hosts, group.channels = self.rank, self.size, self.hosts, self.channels

@@ -6,6 +6,7 @@ peers need not signal them. A callback queued at the start of the slice ends it,
 the next one or arms the sources and leaves the loop to sleep.
 """
 
+import os
 from asyncio import _get_running_loop
 from weakref import WeakValueDictionary
 
@@ -127,6 +128,13 @@ cdef class Reactor:
         self.sources = []
         self.unfinished = []
         self.thread = PyThread_get_thread_ident()
+
+    def pace(self, *, bint shares_loop, ranks_on_machine):
+        """Suit the spin to a new context's neighbours: it must not keep the awaited rank from running."""
+        if shares_loop:
+            self.spin_ns = 0
+        if ranks_on_machine > len(os.sched_getaffinity(0)):
+            self.crowded = True
 
     cdef bint on_own_loop(self) except -1:
         # Asking asyncio costs a system call, so ask only when the thread is another than last time.

@@ -122,18 +122,25 @@ class Endpoint(Switchboard):
 
     async def wind_down(self, patience: float) -> None:
         """After the last context: give the links up to `patience` seconds to deliver, then cut them."""
-        loop = self.reactor.loop
-        deadline, pause = loop.time() + patience, 0.0005
         try:
-            while not all(channel.flushed() for channel in self.wanted_channels if channel.link):
-                if loop.time() >= deadline:
-                    log.warning("closing before a peer has taken all that was sent to it")
-                    break
-                await asyncio.sleep(pause)
-                pause = min(2 * pause, 0.02)
+            if not await self.wait_until(self._flushed, patience):
+                log.warning("closing before a peer has taken all that was sent to it")
         finally:
             cleanup = self.cut()
         await asyncio.shield(cleanup)
+
+    async def wait_until(self, condition: Callable[[], bool], patience: float) -> bool:
+        """For closing only: the kernel does not signal that a peer has acknowledged all our bytes."""
+        deadline, pause = self.reactor.loop.time() + patience, 0.001
+        while not condition():
+            if self.reactor.loop.time() >= deadline:
+                return False
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, 0.02)
+        return True
+
+    def _flushed(self) -> bool:
+        return all(channel.flushed() for channel in self.wanted_channels if channel.link)
 
     def cut(self) -> asyncio.Task[None]:
         """Close every link now, with no farewell. The task ends when nothing is left."""

@@ -42,11 +42,6 @@ cdef class Receive(Transfer):
             self.kernel.function(target, self.operand.data + offset, payload, nbytes // self.kernel.itemsize)
         return 0
 
-    @property
-    def source(self):
-        """The channel that the message came by."""
-        return self.arrival.channel
-
 
 @cython.final
 cdef class Arrival(Receiver):

@@ -1,0 +1,93 @@
+"""`send`, `recv` and `sendrecv`. A message's signature is its type and shape."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aiocoll._buffers import describe, parse, view, wrap_like
+from aiocoll._calls.arguments import Array, check_rank
+from aiocoll._calls.planner import Planner
+from aiocoll._calls.staging import copy, workspace
+from aiocoll._operation import Plan
+from aiocoll.algorithms import Group, Span
+from aiocoll_transports.errors import TransportError
+from aiocoll_transports.protocol.channel import SIGNATURE_LIMIT
+
+
+class Message(NamedTuple):
+    data: Any
+    """The buffer that was passed, or the array that was allocated."""
+    src: int
+
+
+def send(planner: Planner, buf: object, dst: object) -> Plan:
+    array = view(buf, "buf", writable=False)
+    return Plan(_signature(array, "buf"), _send, _packed(array), check_rank(dst, "dst", planner.size))
+
+
+def recv(planner: Planner, buf: object, src: object, like: object) -> Plan:
+    return Plan("", _Reception(planner, buf, "buf", src, like).run)
+
+
+def sendrecv(planner: Planner, sendbuf: object, dst: object, recvbuf: object, src: object, like: object) -> Plan:
+    array = view(sendbuf, "sendbuf", writable=False)
+    dst = check_rank(dst, "dst", planner.size)
+    reception = _Reception(planner, recvbuf, "recvbuf", src, sendbuf if like is None else like)
+    if reception.target is not None and np.may_share_memory(array, reception.target):
+        reception.work = np.empty(reception.target.shape, reception.target.dtype)
+    return Plan(_signature(array, "sendbuf"), reception.run, _packed(array), dst)
+
+
+def _signature(array: Array, argument: str) -> str:
+    text = describe(array.dtype, array.shape)
+    if len(text.encode(errors="backslashreplace")) > SIGNATURE_LIMIT:
+        raise ValueError(
+            f"{argument} has a type that takes more than {SIGNATURE_LIMIT} bytes to describe; "
+            f"send {argument}.view(np.uint8)"
+        )
+    return text
+
+
+def _packed(array: Array) -> Span:
+    # Copied in one go, not in steps: the send must be posted before any later one.
+    return Span.of(array if array.flags.c_contiguous else array.copy())
+
+
+async def _send(group: Group, data: Span, dst: int) -> None:
+    await group.send(dst, data)
+
+
+class _Reception:
+    def __init__(self, planner: Planner, buf: object, argument: str, src: object, like: object) -> None:
+        self.buf, self.like = buf, like
+        self.src = None if src is None else check_rank(src, "src", planner.size)
+        self.target: Array | None = None
+        self.work: Array | None = None
+        self.signature: bytes | None = None
+        if buf is not None:
+            self.target = view(buf, argument, writable=True)
+            self.work = workspace(self.target)
+            self.signature = _signature(self.target, argument).encode(errors="backslashreplace")
+
+    async def run(self, group: Group, outgoing: Span | None = None, dst: int = 0) -> Message:
+        sent = None if outgoing is None else group.send(dst, outgoing)
+        landing = None if self.work is None else Span.of(self.work)
+        received = group._take(self.src, landing, self.signature, self._allocate)
+        await received
+        if sent is not None:
+            await sent
+        if self.target is not None and self.work is not None:
+            await copy(group, self.target, self.work)
+        return Message(self.buf, group._source_of(received) if self.src is None else self.src)
+
+    def _allocate(self, signature: bytes, nbytes: int) -> Span:
+        try:
+            dtype, shape = parse(signature.decode())
+        except ValueError as error:
+            raise TransportError(f"a message came with a type and shape that make no sense: {error}") from None
+        if math.prod(shape) * dtype.itemsize != nbytes:
+            raise TransportError(f"a message of {nbytes} bytes claims to be {describe(dtype, shape):.200}")
+        array = np.empty(shape, dtype)
+        self.buf = wrap_like(array, self.like)
+        return Span.of(array)

@@ -1,0 +1,62 @@
+"""A call's `op` and `accumulate`, checked against its type."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from aiocoll._calls.arguments import Array
+from aiocoll._calls.staging import steps
+from aiocoll.algorithms import Group
+from aiocoll_transports.devices import kernels
+from aiocoll_transports.devices.span import Reducer
+
+Op: TypeAlias = str | Callable[..., object]
+
+_FLOAT32 = np.dtype(np.float32)
+_HALF_TYPES = ("float16", "bfloat16")
+
+
+class Reduction(NamedTuple):
+    name: str
+    reducer: Reducer
+    dtype: np.dtype[Any]
+    """The type in which partial results are kept and sent."""
+    accumulate: str | None
+    """That type's name, where it is not the buffer's."""
+    averages: bool
+
+    async def finish(self, group: Group, total: Array, contributions: int) -> None:
+        """Turn the contiguous reduction of so many buffers into the result."""
+        if self.averages and contributions > 1:
+            for (part,) in steps(total.reshape(-1)):
+                kernels.divide(part, contributions)
+                await group._breathe()
+
+
+def check_reduction(op: object, dtype: np.dtype[Any], accumulate: Any = None) -> Reduction:
+    if isinstance(op, str):
+        name = op.strip().lower()
+    elif callable(op):
+        name = f"<{getattr(op, '__name__', type(op).__name__)}>"
+    else:
+        raise TypeError(f"op={op!r:.80} is neither a name such as 'sum' nor a function op(a, b, out=…)")
+    # The sum of float16 values overflows long before their mean does.
+    widens = _asks_for_float32(accumulate, dtype) or (name == "avg" and dtype == np.float16)
+    working = _FLOAT32 if widens else dtype
+    reducer = Reducer(op if callable(op) else kernels.find(working, name))
+    return Reduction(name, reducer, working, "float32" if widens else None, name == "avg")
+
+
+def _asks_for_float32(accumulate: Any, dtype: np.dtype[Any]) -> bool:
+    if accumulate is None:
+        return False
+    # Torch's types print as "torch.float32", and NumPy's scalar types have names.
+    name = str(getattr(accumulate, "__name__", accumulate)).strip().lower().removeprefix("torch.")
+    if name == dtype.name:
+        return False
+    if name != "float32":
+        raise ValueError(f"accumulate={accumulate!r:.80} is not supported; give 'float32', or leave it out")
+    if dtype.name not in _HALF_TYPES or not dtype.isnative:
+        raise TypeError(f"accumulate='float32' is for float16 and bfloat16, not {dtype}; leave it out")
+    return True

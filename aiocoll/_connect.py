@@ -1,0 +1,171 @@
+"""Forming a group: across processes with `connect`, or on one loop with `local_group`."""
+
+import asyncio
+import contextlib
+import dataclasses
+import secrets
+from collections.abc import AsyncIterator, Coroutine, Generator, Hashable, Sequence
+from types import TracebackType
+from typing import Any, Unpack
+
+from aiocoll._context import Context
+from aiocoll._member import Member
+from aiocoll._settings import Duration, Options, Settings, resolve
+from aiocoll.rendezvous import Store, serve_store
+from aiocoll.rendezvous._meet import meet
+from aiocoll_transports.errors import RendezvousError, TransportError
+from aiocoll_transports.inproc.connector import Hub, InprocConnector
+from aiocoll_transports.net.waiting import DeadlineError, deadline
+
+ROOT_CONTEXT = 0
+
+
+class Connecting(Coroutine[Any, Any, Context]):
+    """What `connect` gives: await it for a context to close yourself, or enter it with `async with`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._coroutine = _connect(settings)
+
+    def __await__(self) -> Generator[Any, None, Context]:
+        return self._coroutine.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._coroutine.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._coroutine.throw(*error)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    async def __aenter__(self) -> Context:
+        self._context = await self._coroutine
+        return self._context
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        await self._context.__aexit__(kind, error, traceback)
+
+
+def connect(
+    store: str | Store | None = None,
+    *,
+    rank: int | None = None,
+    size: int | None = None,
+    name: str | None = None,
+    transport: str | None = None,
+    token: str | bytes | None = None,
+    timeout: Duration | None = None,
+    connect_timeout: Duration | None = None,
+    **options: Unpack[Options],
+) -> Connecting:
+    """Meet the other ranks at `store`, and give a `Context`, by `await` or by `async with`.
+
+    A setting left out comes from `AIOCOLL_<NAME>` in the environment, as `aiocoll run` sets it, or else
+    has its default: `name="default"`, `transport="auto"`, `timeout=600`, `connect_timeout=120`. With no
+    store and size from anywhere, the context has one rank. Cancelling leaves nothing open.
+    """
+    settings = resolve(store, rank, size, name, transport, token, timeout, connect_timeout, options)
+    if settings.transport == "inproc" and settings.size > 1:
+        raise ValueError("transport='inproc' links ranks of one event loop; make those with local_group")
+    return Connecting(settings)
+
+
+@contextlib.asynccontextmanager
+async def local_group(size: int, **connect_options: Any) -> AsyncIterator[list[Context]]:
+    """`size` contexts of one group on the running loop, by rank. They are closed on leaving."""
+    settings = local_settings(size, connect_options)
+    async with contextlib.AsyncExitStack() as stack:
+        if settings.transport in ("auto", "inproc"):
+            contexts = await link_locally(Hub(), [settings.host] * size, settings)
+        else:
+            token = settings.token or secrets.token_hex()
+            server = await stack.enter_async_context(serve_store(token=token, tls=connect_options.get("tls")))
+            contexts = await _connect_all(dataclasses.replace(settings, store=server.url, token=token))
+        yield await stack.enter_async_context(closing_all(contexts))
+
+
+def local_settings(size: int, connect_options: dict[str, Any]) -> Settings:
+    """The settings of a group inside one process, which a launcher's variables do not concern."""
+    options = dict(connect_options)
+    for given in {"store", "rank"} & options.keys():
+        raise TypeError(f"a local group makes its own {given}; leave out {given}=")
+    named = {key: options.pop(key, None) for key in ("name", "transport", "token", "timeout", "connect_timeout")}
+    return resolve("local", 0, size, **named, options=options, environ={})
+
+
+@contextlib.asynccontextmanager
+async def closing_all(contexts: list[Context]) -> AsyncIterator[list[Context]]:
+    """Closes the contexts side by side, as separate processes would."""
+    everyone, error = list(contexts), None
+    try:
+        yield contexts
+    except BaseException as raised:
+        error = raised
+        raise
+    finally:
+        await asyncio.gather(*(ctx.__aexit__(error and type(error), error, None) for ctx in everyone))
+
+
+async def link_locally(hub: Hub, hosts: Sequence[Hashable], settings: Settings) -> list[Context]:
+    ranks = range(len(hosts))
+    host_of = dict(enumerate(hosts))
+    members = [Member(rank, InprocConnector(hub, rank), host_of, settings) for rank in ranks]
+    contexts = [Context._create(member, ROOT_CONTEXT, ranks) for member in members]
+    try:
+        await asyncio.gather(*(_link_ring(ctx, settings) for ctx in contexts))
+    except BaseException:
+        for ctx in contexts:
+            ctx.abort()
+        raise
+    return contexts
+
+
+async def _connect_all(settings: Settings) -> list[Context]:
+    tasks = [asyncio.create_task(_connect(dataclasses.replace(settings, rank=r))) for r in range(settings.size)]
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            task.cancel()
+        outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(*(ctx.close() for ctx in outcomes if isinstance(ctx, Context)))
+        raise
+
+
+async def _connect(settings: Settings) -> Context:
+    if settings.store is None or settings.transport == "inproc":
+        return (await link_locally(Hub(), [settings.host], settings))[0]
+    meeting = await meet(settings)
+    own = meeting.connector.card
+    member = Member(own.id, meeting.connector, {c.id: c.host for c in meeting.cards}, settings, meeting.close)
+    member.endpoint.reactor.pace(
+        shares_loop=sum(card.process == own.process for card in meeting.cards) > 1,
+        ranks_on_machine=sum(card.machine.split("/")[0] == own.machine.split("/")[0] for card in meeting.cards),
+    )
+    ctx = Context._create(member, ROOT_CONTEXT, [card.id for card in meeting.cards])
+    try:
+        await member.close_with_loop()
+        await _link_ring(ctx, settings)
+    except BaseException as error:
+        await ctx.__aexit__(type(error), error, None)
+        raise
+    return ctx
+
+
+async def _link_ring(ctx: Context, settings: Settings) -> None:
+    """Link to both neighbours. Other links are lazy; these make sure that every death has a witness."""
+    scope = ctx._scope
+    neighbours = sorted({(ctx.rank + 1) % ctx.size, (ctx.rank - 1) % ctx.size} - {ctx.rank})
+    try:
+        async with deadline(settings.connect_timeout):
+            await scope.endpoint.ping([scope.channels[rank] for rank in neighbours])
+    except DeadlineError:
+        raise RendezvousError(
+            f"rank {ctx.rank} met its group, but could not link to its neighbours {neighbours} within "
+            f"connect_timeout={settings.connect_timeout:g} s"
+        ) from None
+    for channel, departure in scope.departed.items():
+        if departure.kind == "unusable":
+            raise TransportError(f"rank {scope.ranks[channel]} {departure.story}")

@@ -1,0 +1,218 @@
+"""`Context`: the calls that users make. Each checks its arguments, takes its place in the order, and starts."""
+
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import Any, Self, TypeAlias, TypeVar, overload
+
+from aiocoll._calls import messages, reducing, spreading
+from aiocoll._calls.arguments import check_rank, check_timeout
+from aiocoll._calls.messages import Message
+from aiocoll._calls.planner import Planner
+from aiocoll._calls.reduction import Op
+from aiocoll._member import Member
+from aiocoll._operation import Operation, Plan, Starter
+from aiocoll._settings import Duration
+from aiocoll._stats import Stats
+from aiocoll._sweep import Sweeper
+from aiocoll_transports.protocol.ledger import COLLECTIVE, MESSAGE, encode_tag
+from aiocoll_transports.protocol.scope import Scope
+from aiocoll_transports.protocol.wording import name_error
+
+Tag: TypeAlias = int | str
+Timeout: TypeAlias = Duration | None
+Buffer = TypeVar("Buffer")
+Out = TypeVar("Out")
+
+
+class Context:
+    """One rank's handle on a group. Get one from `connect`, and use it from that event loop only.
+
+    Each call starts at once and gives an `Operation`. Collectives with the same `tag` pair up across
+    ranks in the order of the calls. `timeout` is in seconds; None means the context's for a collective,
+    and no limit for `send` and `recv`. A call that is cancelled, times out or is refused fails on the
+    peers that wait for it too, and leaves the context usable.
+    """
+
+    _member: Member
+    _scope: Scope
+    _starter: Starter
+    _planner: Planner
+    _sweeper: Sweeper
+
+    def __init__(self) -> None:
+        raise TypeError("a Context comes from aiocoll.connect() or aiocoll.local_group()")
+
+    @classmethod
+    def _create(cls, member: Member, context_id: int, members: Sequence[int]) -> Self:
+        self = cls.__new__(cls)
+        settings = member.settings
+        host_numbers: dict[object, int] = {}
+        hosts = tuple([host_numbers.setdefault(member.hosts[peer], len(host_numbers)) for peer in members])
+        self._member = member
+        self._scope = member.endpoint.open_scope(context_id, members, settings.timeout)
+        self._starter = Starter(self._scope, member.pool, self.rank, hosts, settings.chunk_size)
+        self._planner = Planner(self.rank, hosts, settings, self._starter)
+        self._sweeper = Sweeper(self._scope, self._starter)
+        return self
+
+    @property
+    def rank(self) -> int:
+        return self._scope.rank
+
+    @property
+    def size(self) -> int:
+        return self._scope.size
+
+    def __repr__(self) -> str:
+        return f"<Context rank {self.rank} of {self.size}{', closed' * self._scope.closed}>"
+
+    def transport_to(self, peer: int) -> str:
+        """How bytes travel to `peer`: "shm", "tcp" or "inproc". Before first contact, how they should."""
+        channel = self._scope.channels[check_rank(peer, "peer", self.size)]
+        return self._member.endpoint.transport_to(channel.member)
+
+    def stats(self) -> Stats:
+        scope = self._scope
+        return Stats(calls=scope.calls_made, bytes_sent=scope.bytes_sent, bytes_received=scope.bytes_received)
+
+    # Collectives
+
+    def barrier(self, *, tag: Tag = 0, timeout: Timeout = None, algorithm: str = "auto") -> Operation[None]:
+        """Wait until every rank has made this call."""
+        return self._collective(spreading.barrier, tag, timeout, algorithm)
+
+    def broadcast(
+        self, buf: Buffer, root: int = 0, *, tag: Tag = 0, timeout: Timeout = None, algorithm: str = "auto"
+    ) -> Operation[Buffer]:
+        """Fill every rank's `buf` with the root's, and give `buf`."""
+        if timeout is None and (repeated := self._starter.repeat("broadcast", buf, root, algorithm, tag)):
+            return repeated
+        return self._collective(spreading.broadcast, tag, timeout, buf, root, algorithm)
+
+    @overload
+    def allreduce(
+        self,
+        buf: Buffer,
+        op: Op = ...,
+        *,
+        out: None = None,
+        accumulate: Any = ...,
+        tag: Tag = ...,
+        timeout: Timeout = ...,
+        algorithm: str = ...,
+    ) -> Operation[Buffer]: ...
+
+    @overload
+    def allreduce(
+        self,
+        buf: object,
+        op: Op = ...,
+        *,
+        out: Out,
+        accumulate: Any = ...,
+        tag: Tag = ...,
+        timeout: Timeout = ...,
+        algorithm: str = ...,
+    ) -> Operation[Out]: ...
+
+    def allreduce(
+        self,
+        buf: object,
+        op: Op = "sum",
+        *,
+        out: object = None,
+        accumulate: Any = None,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+    ) -> Operation[Any]:
+        """Reduce every rank's `buf`, element by element. All ranks get the same bits.
+
+        The result replaces `buf`, or goes to `out` and leaves `buf` as it was; that buffer is given back.
+        `accumulate="float32"` keeps 16-bit floats in float32 until the end.
+        """
+        if (
+            out is None
+            and timeout is None
+            and accumulate is None
+            and (repeated := self._starter.repeat("allreduce", buf, op, algorithm, tag))
+        ):
+            return repeated
+        return self._collective(reducing.allreduce, tag, timeout, buf, op, out, accumulate, algorithm)
+
+    # Messages
+
+    def send(self, buf: object, dst: int, *, tag: Tag = 0, timeout: Timeout = None) -> Operation[None]:
+        """Send `buf` to rank `dst`. Ends once `buf` may be reused, which may be only after the `recv`."""
+        return self._message(messages.send, tag, timeout, buf, dst)
+
+    def recv(
+        self,
+        buf: object = None,
+        src: int | None = None,
+        *,
+        like: object = None,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+    ) -> Operation[Message]:
+        """Receive the next message of this tag from `src`, or from anyone. Cancelling loses no message.
+
+        `buf` must have the sender's shape and type. Without it an array is allocated, of `like`'s kind.
+        """
+        return self._message(messages.recv, tag, timeout, buf, src, like)
+
+    def sendrecv(
+        self,
+        sendbuf: object,
+        dst: int,
+        recvbuf: object = None,
+        src: int | None = None,
+        *,
+        like: object = None,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+    ) -> Operation[Message]:
+        """`send` and `recv` at once, which cannot deadlock. The buffers may be the same."""
+        return self._message(messages.sendrecv, tag, timeout, sendbuf, dst, recvbuf, src, like)
+
+    # Closing
+
+    async def close(self) -> None:
+        """Deliver what was sent, waiting up to `close_timeout` for that, and leave the group.
+
+        Other unfinished calls fail with `ClosedError`. Cancelling this turns it into `abort`.
+        """
+        await self._close("has closed its context", self._member.settings.close_timeout)
+
+    def abort(self) -> None:
+        """Leave the group at once. Unfinished calls fail with `ClosedError`, and sent data may be lost."""
+        self._member.abort(self._scope, "has aborted its context")
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            await self.close()
+        else:
+            await self._close(f"has left after {name_error(error)}", 0)
+
+    async def _close(self, story: str, patience: float) -> None:
+        await self._member.close(self._scope, story, patience)
+        await self._sweeper.wait_closed()
+
+    def _collective(self, plan_call: Callable[..., Plan], tag: Tag, timeout: Timeout, *args: object) -> Operation[Any]:
+        self._starter.check_usable()
+        encoded = encode_tag(COLLECTIVE, tag)
+        try:
+            seconds, plan = check_timeout(timeout), plan_call(self._planner, *args)
+        except BaseException as error:
+            self._scope.refuse(encoded, plan_call.__name__, error)
+            raise
+        return self._starter.start(encoded, seconds, plan)
+
+    def _message(self, plan_call: Callable[..., Plan], tag: Tag, timeout: Timeout, *args: object) -> Operation[Any]:
+        self._starter.check_usable()
+        return self._starter.start(encode_tag(MESSAGE, tag), check_timeout(timeout), plan_call(self._planner, *args))

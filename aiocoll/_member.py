@@ -1,0 +1,94 @@
+"""This process's place in one job: what a context shares with all that are derived from it."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Mapping
+
+from aiocoll._settings import Settings
+from aiocoll_transports.devices.span import Pool
+from aiocoll_transports.inproc.link import InprocLink
+from aiocoll_transports.net.fork import close_in_children
+from aiocoll_transports.protocol.connector import Connector
+from aiocoll_transports.protocol.endpoint import Endpoint
+from aiocoll_transports.protocol.scope import Scope
+
+# How long a rank that is failing tries to get its farewell out.
+HURRIED_CLOSE = 0.25
+
+
+class Member:
+    def __init__(
+        self,
+        member_id: int,
+        connector: Connector,
+        hosts: Mapping[int, Hashable],
+        settings: Settings,
+        release: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        """`hosts` gives each member's host by its id. `release` is awaited once all links are closed."""
+        self.id = member_id
+        self.hosts = hosts
+        self.settings = settings
+        self.pool = Pool(settings.pool_size)
+        self.endpoint = Endpoint(
+            member_id,
+            connector,
+            loopback=InprocLink.loopback,
+            max_unmatched=settings.max_unmatched,
+            after_close=self._after_close,
+        )
+        self._release = release
+        self._loop_watch: AsyncGenerator[None, None] | None = None
+        self._fork_guard = close_in_children(_ForkGuard(self.endpoint))
+        connector.start(self.endpoint)
+
+    async def close_with_loop(self) -> None:
+        """Have contexts that are still open closed when the loop shuts down, lest peers see a death."""
+
+        # Runners close unfinished async generators last of all, and unlike a task this one is not
+        # in the way of a program that waits for all its tasks.
+        async def watch() -> AsyncGenerator[None, None]:
+            try:
+                yield
+            finally:
+                if self._loop_watch is not None:
+                    self._loop_watch = None
+                    for scope in self.endpoint.open_scopes():
+                        await self.close(scope, "has ended its event loop", self.settings.close_timeout)
+
+        self._loop_watch = watch()
+        await anext(self._loop_watch)
+
+    async def close(self, scope: Scope, story: str, patience: float) -> None:
+        """Close one context, after giving its sends `patience` seconds. Cancelling it cuts that short."""
+        endpoint, loop = self.endpoint, self.endpoint.reactor.loop
+        if endpoint.forked:
+            return
+        deadline = loop.time() + patience
+        try:
+            if not scope.closed:
+                scope.stop_receiving()
+            await endpoint.wait_until(lambda: not any(scope.live_calls()), patience)
+        except asyncio.CancelledError:
+            self.abort(scope, story)
+            raise
+        endpoint.close_scope(scope, story)
+        if endpoint.closing:
+            await endpoint.wind_down(max(deadline - loop.time(), HURRIED_CLOSE))
+
+    def abort(self, scope: Scope, story: str) -> None:
+        if not self.endpoint.forked:
+            self.endpoint.close_scope(scope, story)
+            if self.endpoint.closing:
+                self.endpoint.cut()
+
+    async def _after_close(self) -> None:
+        watch, self._loop_watch = self._loop_watch, None
+        if watch is not None:
+            await watch.aclose()
+        if self._release is not None:
+            await self._release()
+
+
+class _ForkGuard:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.close = endpoint.disown

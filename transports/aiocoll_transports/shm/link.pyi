@@ -1,0 +1,9 @@
+from socket import socket
+
+from aiocoll_transports.protocol.link import Link
+from aiocoll_transports.shm.segment import Segment
+
+SEGMENT_SIZE: int
+
+class ShmLink(Link):
+    def __init__(self, socket: socket, segment: Segment) -> None: ...
