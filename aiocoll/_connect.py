@@ -91,7 +91,9 @@ def local_settings(size: int, connect_options: dict[str, Any]) -> Settings:
     options = dict(connect_options)
     for given in {"store", "rank"} & options.keys():
         raise TypeError(f"a local group makes its own {given}; leave out {given}=")
-    named = {key: options.pop(key, None) for key in ("name", "transport", "token", "timeout", "connect_timeout")}
+    named = {
+        key: options.pop(key, None) for key in ("name", "transport", "token", "timeout", "connect_timeout")
+    }
     return resolve("local", 0, size, **named, options=options, environ={})
 
 
@@ -105,7 +107,9 @@ async def closing_all(contexts: list[Context]) -> AsyncIterator[list[Context]]:
         error = raised
         raise
     finally:
-        await asyncio.gather(*(ctx.__aexit__(error and type(error), error, None) for ctx in everyone))
+        await asyncio.gather(
+            *(ctx.__aexit__(type(error) if error else None, error, None) for ctx in everyone)
+        )
 
 
 async def link_locally(hub: Hub, hosts: Sequence[Hashable], settings: Settings) -> list[Context]:
@@ -123,7 +127,9 @@ async def link_locally(hub: Hub, hosts: Sequence[Hashable], settings: Settings) 
 
 
 async def _connect_all(settings: Settings) -> list[Context]:
-    tasks = [asyncio.create_task(_connect(dataclasses.replace(settings, rank=r))) for r in range(settings.size)]
+    tasks = [
+        asyncio.create_task(_connect(dataclasses.replace(settings, rank=r))) for r in range(settings.size)
+    ]
     try:
         return await asyncio.gather(*tasks)
     except BaseException:
@@ -142,7 +148,9 @@ async def _connect(settings: Settings) -> Context:
     member = Member(own.id, meeting.connector, {c.id: c.host for c in meeting.cards}, settings, meeting.close)
     member.endpoint.reactor.pace(
         shares_loop=sum(card.process == own.process for card in meeting.cards) > 1,
-        ranks_on_machine=sum(card.machine.split("/")[0] == own.machine.split("/")[0] for card in meeting.cards),
+        ranks_on_machine=sum(
+            card.machine.split("/")[0] == own.machine.split("/")[0] for card in meeting.cards
+        ),
     )
     ctx = Context._create(member, ROOT_CONTEXT, [card.id for card in meeting.cards])
     try:

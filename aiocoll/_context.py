@@ -1,4 +1,4 @@
-"""`Context`: the calls that users make. Each checks its arguments, takes its place in the order, and starts."""
+"""`Context`: the calls that users make. Each is checked, takes its place in the order, and starts."""
 
 from collections.abc import Callable, Sequence
 from types import TracebackType
@@ -203,7 +203,9 @@ class Context:
         await self._member.close(self._scope, story, patience)
         await self._sweeper.wait_closed()
 
-    def _collective(self, plan_call: Callable[..., Plan], tag: Tag, timeout: Timeout, *args: object) -> Operation[Any]:
+    def _collective(
+        self, plan_call: Callable[..., Plan], tag: Tag, timeout: Timeout, *args: object
+    ) -> Operation[Any]:
         self._starter.check_usable()
         encoded = encode_tag(COLLECTIVE, tag)
         try:
@@ -213,6 +215,10 @@ class Context:
             raise
         return self._starter.start(encoded, seconds, plan)
 
-    def _message(self, plan_call: Callable[..., Plan], tag: Tag, timeout: Timeout, *args: object) -> Operation[Any]:
+    def _message(
+        self, plan_call: Callable[..., Plan], tag: Tag, timeout: Timeout, *args: object
+    ) -> Operation[Any]:
         self._starter.check_usable()
-        return self._starter.start(encode_tag(MESSAGE, tag), check_timeout(timeout), plan_call(self._planner, *args))
+        return self._starter.start(
+            encode_tag(MESSAGE, tag), check_timeout(timeout), plan_call(self._planner, *args)
+        )

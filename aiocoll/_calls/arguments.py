@@ -21,7 +21,9 @@ def check_rank(value: Any, argument: str, size: int) -> int:
     except TypeError:
         raise TypeError(f"{argument}={value!r:.80} is not a rank; give an int from 0 to {size - 1}") from None
     if not 0 <= rank < size:
-        raise ValueError(f"{argument}={rank} is out of range; the ranks of this context go from 0 to {size - 1}")
+        raise ValueError(
+            f"{argument}={rank} is out of range; the ranks of this context go from 0 to {size - 1}"
+        )
     return rank
 
 
@@ -34,15 +36,15 @@ def output_view(out: object, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Ar
     if array.dtype != dtype or array.shape != shape:
         kind = TypeError if array.dtype != dtype else ValueError
         raise kind(
-            f"out is {describe(array.dtype, array.shape):.200} but the result is {describe(dtype, shape):.200}; "
-            "pass an out of that type and shape, or none"
+            f"out is {describe(array.dtype, array.shape):.200} but the result is "
+            f"{describe(dtype, shape):.200}; pass an out of that type and shape, or none"
         )
     return array
 
 
 def overlap(a: Array, b: Array) -> bool:
     try:
-        return bool(np.shares_memory(a, b, max_work=_OVERLAP_EFFORT))
+        return bool(np.shares_memory(a, b, max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 

@@ -30,7 +30,9 @@ def recv(planner: Planner, buf: object, src: object, like: object) -> Plan:
     return Plan("", _Reception(planner, buf, "buf", src, like).run)
 
 
-def sendrecv(planner: Planner, sendbuf: object, dst: object, recvbuf: object, src: object, like: object) -> Plan:
+def sendrecv(
+    planner: Planner, sendbuf: object, dst: object, recvbuf: object, src: object, like: object
+) -> Plan:
     array = view(sendbuf, "sendbuf", writable=False)
     dst = check_rank(dst, "dst", planner.size)
     reception = _Reception(planner, recvbuf, "recvbuf", src, sendbuf if like is None else like)
@@ -85,7 +87,9 @@ class _Reception:
         try:
             dtype, shape = parse(signature.decode())
         except ValueError as error:
-            raise TransportError(f"a message came with a type and shape that make no sense: {error}") from None
+            raise TransportError(
+                f"a message came with a type and shape that make no sense: {error}"
+            ) from None
         if math.prod(shape) * dtype.itemsize != nbytes:
             raise TransportError(f"a message of {nbytes} bytes claims to be {describe(dtype, shape):.200}")
         array = np.empty(shape, dtype)

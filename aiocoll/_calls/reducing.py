@@ -10,7 +10,9 @@ from aiocoll.algorithms import Group, Span
 from aiocoll.algorithms._selection import Algorithm
 
 
-def allreduce(planner: Planner, buf: object, op: object, out: object, accumulate: object, algorithm: object) -> Plan:
+def allreduce(
+    planner: Planner, buf: object, op: object, out: object, accumulate: object, algorithm: object
+) -> Plan:
     source = target = view(buf, "buf", writable=out is None)
     if out is not None:
         target = output_view(out, source.dtype, source.shape)
@@ -26,9 +28,13 @@ def allreduce(planner: Planner, buf: object, op: object, out: object, accumulate
     )
     if reduction.accumulate is None:
         direct = (_average, chosen, reduction) if reduction.averages else (chosen.run,)
-        planner.starter.remember("allreduce", source, op, algorithm, Plan(signature, *direct, reducer=reduction.reducer))
+        planner.starter.remember(
+            "allreduce", source, op, algorithm, Plan(signature, *direct, reducer=reduction.reducer)
+        )
     result = buf if out is None else out
-    return Plan(signature, _allreduce, chosen, reduction, source, target, reducer=reduction.reducer, result=result)
+    return Plan(
+        signature, _allreduce, chosen, reduction, source, target, reducer=reduction.reducer, result=result
+    )
 
 
 async def _average(group: Group, buf: Span, algorithm: Algorithm, reduction: Reduction) -> None:
@@ -36,7 +42,9 @@ async def _average(group: Group, buf: Span, algorithm: Algorithm, reduction: Red
     await reduction.finish(group, buf.array, group.size)
 
 
-async def _allreduce(group: Group, algorithm: Algorithm, reduction: Reduction, source: Array, target: Array) -> None:
+async def _allreduce(
+    group: Group, algorithm: Algorithm, reduction: Reduction, source: Array, target: Array
+) -> None:
     work = workspace(target, reduction.dtype)
     await copy(group, work, source)
     await algorithm.run(group, Span.of(work))

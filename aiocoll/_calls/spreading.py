@@ -18,7 +18,9 @@ def broadcast(planner: Planner, buf: object, root: object, algorithm: object) ->
     root = check_rank(root, "root", planner.size)
     array = view(buf, "buf", writable=planner.rank != root)
     chosen = planner.choose("broadcast", algorithm, array.nbytes)
-    signature = planner.signature("broadcast", describe(array.dtype, array.shape), root=root, algorithm=chosen.name)
+    signature = planner.signature(
+        "broadcast", describe(array.dtype, array.shape), root=root, algorithm=chosen.name
+    )
     planner.starter.remember("broadcast", array, root, algorithm, Plan(signature, chosen.run, root))
     return Plan(signature, _broadcast, chosen, array, root, result=buf)
 

@@ -30,4 +30,6 @@ async def allgather(group: Group, pieces: list[Span]) -> None:
     """P−1 steps. Fills every piece from the rank whose number it has."""
     rank, size = group.rank, group.size
     for step in range(size - 1):
-        await group.exchange((rank + 1) % size, pieces[rank - step], (rank - 1) % size, pieces[rank - step - 1])
+        await group.exchange(
+            (rank + 1) % size, pieces[rank - step], (rank - 1) % size, pieces[rank - step - 1]
+        )

@@ -9,7 +9,11 @@ from aiocoll._context import Context
 
 
 async def run_ranks(
-    fn: Callable[[Context], Awaitable[Any]], size: int, *, return_exceptions: bool = False, **connect_options: Any
+    fn: Callable[[Context], Awaitable[Any]],
+    size: int,
+    *,
+    return_exceptions: bool = False,
+    **connect_options: Any,
 ) -> list[Any]:
     """Run `await fn(ctx)` for each rank of a new `local_group`, side by side, and give the results by rank.
 

@@ -17,3 +17,6 @@ class Departure(NamedTuple):
     """Completes a sentence that begins "rank 3"."""
     cause: Failure | None = None
     """The loss that made it leave."""
+
+    def supersedes(self, known: "Departure | None") -> bool:
+        return known is None or (known.kind, self.kind) == ("gone", "died")

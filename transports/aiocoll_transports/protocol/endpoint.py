@@ -164,7 +164,9 @@ class Endpoint(Switchboard):
         self.forked = True
         for scope in self.scopes.values():
             scope.closed = True
-            scope.why_closed = "the context belongs to the process that this one was forked from; connect anew"
+            scope.why_closed = (
+                "the context belongs to the process that this one was forked from; connect anew"
+            )
         for channel in self.wanted_channels:
             if channel.link is not None:
                 channel.link.disown()
@@ -215,8 +217,7 @@ class Endpoint(Switchboard):
 
     def lose(self, member: int, departure: Departure) -> None:
         """Give up a member for good, and fail what needs it."""
-        known = self.departures.get(member)
-        if self._cleanup or self.forked or (known and (known.kind, departure.kind) != ("gone", "died")):
+        if self._cleanup or self.forked or not departure.supersedes(self.departures.get(member)):
             return
         self.departures[member] = departure
         channel, scopes = self.channel(member), self.open_scopes()

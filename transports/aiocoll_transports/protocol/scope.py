@@ -95,7 +95,9 @@ class Scope(Ledger):
         call.failure = failure
         if failure.kind == "lost" and not call.tag.startswith(UPKEEP):
             self._unreported_deaths = {
-                channel: None for channel in self._unreported_deaths if self.ranks[channel] not in failure.ranks
+                channel: None
+                for channel in self._unreported_deaths
+                if self.ranks[channel] not in failure.ranks
             }
             if call.tag.startswith(COLLECTIVE) and self.broken is None:
                 self.broken = failure
@@ -127,9 +129,13 @@ class Scope(Ledger):
         text = " but ".join(f"rank {rank} called {show(signature)}" for rank, signature in sides)
         self.fail(call, Failure("mismatch", text, self.rank))
 
-    def misfit(self, call: Call, channel: Channel, number: int, ours: bytes | int, theirs: bytes | int) -> None:
+    def misfit(
+        self, call: Call, channel: Channel, number: int, ours: bytes | int, theirs: bytes | int
+    ) -> None:
         """A message is not of the type and shape, or else the size, of the buffer that it met."""
-        expected, sent = (show(side) if isinstance(side, bytes) else f"{side} bytes" for side in (ours, theirs))
+        expected, sent = (
+            show(side) if isinstance(side, bytes) else f"{side} bytes" for side in (ours, theirs)
+        )
         text = f"rank {self._rank_of(channel)} sent {sent} but rank {self.rank} expected {expected}"
         failure = Failure("mismatch", text, self.rank)
         self.fail(call, failure)
@@ -153,13 +159,9 @@ class Scope(Ledger):
 
     def depart(self, channel: Channel, departure: Departure) -> None:
         """Record that a member is gone. `fail_stranded` must follow."""
-        known = self.departed.get(channel)
-        if channel in self.ranks and known is None:
-            self.departed[channel] = departure
-        elif known is not None and known.kind == "gone" and departure.kind == "died":
-            self.departed[channel] = departure
-        else:
+        if channel not in self.ranks or not departure.supersedes(self.departed.get(channel)):
             return
+        self.departed[channel] = departure
         if departure.kind == "died":
             self._unreported_deaths[channel] = None
             if self.broken is None:
@@ -182,7 +184,9 @@ class Scope(Ledger):
     def stranded(self, call: Call, channel: Channel | None) -> None:
         """`call` needs a member that is gone. A `recv` from anyone hears of each death once."""
         if channel is None:
-            lost = list(self._unreported_deaths or (self.departed if len(self.departed) == self.size - 1 else ()))
+            lost = list(
+                self._unreported_deaths or (self.departed if len(self.departed) == self.size - 1 else ())
+            )
             if lost:
                 self.fail(call, self._loss(lost))
         elif call.tag.startswith(MESSAGE):
@@ -286,7 +290,11 @@ class Scope(Ledger):
     def _on_abort(self, call: Call, channel: Channel, failure: Failure) -> None:
         error = None
         # A rank that waited too, and would have waited no longer, has timed out rather than been let down.
-        if failure.kind == "timeout" and self.rank not in failure.ranks and self.timeout_of(call) <= failure.timeout:
+        if (
+            failure.kind == "timeout"
+            and self.rank not in failure.ranks
+            and self.timeout_of(call) <= failure.timeout
+        ):
             error = CollectiveTimeoutError(f"{name_call(call)} failed: {failure.text}", failure.ranks)
         self.fail(call, failure, error, told_by=channel)
 
@@ -313,7 +321,9 @@ class Scope(Ledger):
             channel.send_note(notes.encode(Refusal(number, call.failure)))
         else:
             signature = call.signature if call else None
-            channel.send_note(notes.encode(Answer(self.context, tag, self.epoch, sequence, "ended", signature)))
+            channel.send_note(
+                notes.encode(Answer(self.context, tag, self.epoch, sequence, "ended", signature))
+            )
 
     # Bookkeeping
 

@@ -94,7 +94,11 @@ class Watch:
 
     def _log(self) -> None:
         log.warning(
-            "rank %d has waited %g s in %s: %s", self._scope.rank, LOG_AFTER, name_call(self._call), self._blame()
+            "rank %d has waited %g s in %s: %s",
+            self._scope.rank,
+            LOG_AFTER,
+            name_call(self._call),
+            self._blame(),
         )
 
     def _near_deadline(self) -> None:

@@ -19,7 +19,9 @@ def name_ranks(ranks: Iterable[int]) -> str:
             runs[-1][1] = rank
         else:
             runs.append([rank, rank])
-    text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs[:_RANKS_SHOWN])
+    text = ", ".join(
+        str(first) if first == last else f"{first}-{last}" for first, last in runs[:_RANKS_SHOWN]
+    )
     return f"rank{'s' * (len(ordered) > 1)} {text}{', …' * (len(runs) > _RANKS_SHOWN)}"
 
 

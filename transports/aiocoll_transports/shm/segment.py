@@ -22,7 +22,9 @@ class Segment:
             if created_here:
                 os.ftruncate(fd, SEGMENT_SIZE)
                 fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEALS)
-            elif fcntl.fcntl(fd, fcntl.F_GET_SEALS) & _SEALS != _SEALS or os.fstat(fd).st_size != SEGMENT_SIZE:
+            elif (
+                fcntl.fcntl(fd, fcntl.F_GET_SEALS) & _SEALS != _SEALS or os.fstat(fd).st_size != SEGMENT_SIZE
+            ):
                 raise OSError(errno.EINVAL, "the peer's shared memory is unsealed or of the wrong size")
             self.memory = mmap.mmap(fd, SEGMENT_SIZE)
         except BaseException:
