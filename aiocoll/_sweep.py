@@ -12,8 +12,8 @@ import numpy as np
 from aiocoll._operation import Plan, Starter
 from aiocoll.algorithms import Group, Span
 from aiocoll.algorithms._barrier import dissemination
-from aiocoll.algorithms._broadcast import binomial
-from aiocoll.algorithms._recursive_doubling import recursive_doubling
+from aiocoll.algorithms._doubling import allreduce
+from aiocoll.algorithms._trees import broadcast_binomial
 from aiocoll_transports.devices import kernels
 from aiocoll_transports.devices.span import Reducer
 from aiocoll_transports.errors import AiocollError, TransportError
@@ -60,15 +60,15 @@ class Sweeper:
         numbering = self._scope.numbering
         proposal = _SEPARATOR.join(numbering.tags()[:_MOST_TAGS]) if group.rank == 0 else b""
         length = np.array([len(proposal)], np.uint64)
-        await binomial(group, Span.of(length), 0)
+        await broadcast_binomial(group, Span.of(length), 0)
         if length[0] > _MOST_BYTES:
             raise TransportError(f"rank 0 proposed {length[0]} bytes of tags")
         text = np.frombuffer(proposal, np.uint8) if group.rank == 0 else np.empty(length[0], np.uint8)
-        await binomial(group, Span.of(text), 0)
+        await broadcast_binomial(group, Span.of(text), 0)
 
         tags = text.tobytes().split(_SEPARATOR)
         floors = np.array(numbering.floors(tags), np.uint64)
-        await recursive_doubling(group, Span.of(floors))
+        await allreduce(group, Span.of(floors))
         numbering.prepare(dict(zip(tags, floors.tolist(), strict=True)))
         await dissemination(group)
         numbering.apply()

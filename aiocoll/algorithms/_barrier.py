@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from aiocoll.algorithms import _direct
 from aiocoll.algorithms._group import Group
 from aiocoll_transports.devices.span import Span
 
@@ -15,3 +16,14 @@ async def dissemination(group: Group) -> None:
     while distance < size:
         await group.exchange((rank + distance) % size, NOTHING, (rank - distance) % size, NOTHING)
         distance *= 2
+
+
+async def all_to_all(group: Group) -> None:
+    """1 step. Each rank tells every other that it has come."""
+    await _direct.allgather_pieces(group, [NOTHING] * group.size)
+
+
+async def all_to_one(group: Group) -> None:
+    """2 steps. Each rank tells rank 0 that it has come, and rank 0 tells all when they have."""
+    await _direct.gather(group, NOTHING, None if group.rank else [NOTHING] * group.size, 0)
+    await _direct.broadcast(group, NOTHING, 0)

@@ -1,35 +1,82 @@
-"""Algorithms in which each rank sends only to the next."""
+"""Algorithms in which each rank sends only to the next one of a ring, which enters each host once."""
 
+from collections.abc import Awaitable, Sequence
+from functools import partial
+
+from aiocoll.algorithms._blocks import abreast, share_size
 from aiocoll.algorithms._group import Group
+from aiocoll.algorithms._topology import tour
 from aiocoll_transports.devices.span import Span
 
 
-async def ring_chunked(group: Group, buf: Span) -> None:
-    """2(P−1) steps, 2S(P−1)/P bytes: the least that an allreduce can send.
+async def allreduce(group: Group, buf: Span) -> None:
+    """P−1 steps, (P−1)·S bytes. Whole buffers go round.
 
-    The buffer goes block by block, two at a time, and a block is gathered while it is still in cache.
+    Reducing them as they come would give each rank an order, and so a rounding, of its own.
+    They are kept instead, and reduced in the order of the ranks.
     """
 
-    async def allreduce_block(block: Span) -> None:
-        pieces = block.split(group.size)
-        await reduce_scatter_in_place(group, pieces)
-        await allgather(group, pieces)
+    async def allreduce_segment(segment: Span) -> None:
+        everyones = group.scratch(segment, len(segment) * group.size).split(group.size)
+        await group.local(everyones[group.rank], segment)
+        await allgather_pieces(group, everyones)
+        await group.local(segment, everyones[0])
+        for operand in everyones[1:]:
+            await group.local(segment, segment, operand)
 
-    await group.pipeline(buf.segments(group.chunk_size * group.size), allreduce_block)
+    await group.pipeline(buf.segments(share_size(group)), allreduce_segment)
 
 
-async def reduce_scatter_in_place(group: Group, pieces: list[Span]) -> None:
-    """P−1 steps. Leaves the reduction of everyone's `pieces[rank]` there, and spoils the other pieces."""
+async def allreduce_chunked(group: Group, buf: Span) -> None:
+    """2(P−1) steps, 2S(P−1)/P bytes: the least that an allreduce can send. Two blocks are in flight."""
+    await group.pipeline(buf.segments(group.chunk_size * group.size), partial(allreduce_block, group))
+
+
+async def reduce_scatter(group: Group, src: Span, counts: Sequence[int], dst: Span) -> None:
+    """P−1 steps, S(P−1)/P bytes. Each piece goes round once, and ends with its owner."""
+
+    def reduce_segments(segments: list[Span]) -> Awaitable[None]:
+        return reduce_pieces(group, segments[:-1], segments[-1])
+
+    await abreast(group, [*src.cut(counts), dst], reduce_segments, group.chunk_size)
+
+
+async def allgather(group: Group, buf: Span, counts: Sequence[int]) -> None:
+    """P−1 steps, (P−1)·S bytes. Each piece goes round once, starting from its owner."""
+    await abreast(group, buf.cut(counts), partial(allgather_pieces, group), group.chunk_size)
+
+
+async def allreduce_block(group: Group, block: Span) -> None:
+    pieces = block.split(group.size)
+    await reduce_pieces(group, pieces)
+    await allgather_pieces(group, pieces)
+
+
+async def reduce_pieces(group: Group, pieces: list[Span], dst: Span | None = None) -> None:
+    """Reduce everyone's `pieces[rank]` into `dst`; with none, in place, spoiling the other pieces."""
     rank, size = group.rank, group.size
+    if size == 1 and dst is not None:
+        await group.local(dst, pieces[0])
+    ranks, places = tour(group.hosts)
+    place = places[rank]
+    before, after = ranks[place - 1], ranks[place + 1 - size]
+    outgoing = pieces[before]
+    for step in range(2, size + 1):
+        piece = total = pieces[ranks[place - step]]
+        if dst is not None:
+            total = dst if step == size else group.scratch(piece)
+        await group.exchange(after, outgoing, before, total, piece)
+        outgoing = total
+
+
+async def allgather_pieces(group: Group, pieces: list[Span]) -> None:
+    """Fill every piece from the rank whose number it has."""
+    rank, size = group.rank, group.size
+    ranks, places = tour(group.hosts)
+    place = places[rank]
+    before, after = ranks[place - 1], ranks[place + 1 - size]
+    outgoing = pieces[rank]
     for step in range(1, size):
-        incoming = pieces[rank - step - 1]
-        await group.exchange((rank + 1) % size, pieces[rank - step], (rank - 1) % size, incoming, incoming)
-
-
-async def allgather(group: Group, pieces: list[Span]) -> None:
-    """P−1 steps. Fills every piece from the rank whose number it has."""
-    rank, size = group.rank, group.size
-    for step in range(size - 1):
-        await group.exchange(
-            (rank + 1) % size, pieces[rank - step], (rank - 1) % size, pieces[rank - step - 1]
-        )
+        incoming = pieces[ranks[place - step]]
+        await group.exchange(after, outgoing, before, incoming)
+        outgoing = incoming

@@ -1,20 +1,23 @@
-"""Which algorithms there are, and which one `auto` takes."""
+"""From a call's `algorithm=` to a coroutine function, and which one `auto` takes."""
 
 import math
-from collections.abc import Callable, Coroutine
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from aiocoll.algorithms._barrier import dissemination
-from aiocoll.algorithms._broadcast import binomial, pipeline
-from aiocoll.algorithms._recursive_doubling import recursive_doubling
-from aiocoll.algorithms._ring import ring_chunked
+from aiocoll.algorithms._registry import ALGORITHMS, Body, normalise
 
 KiB = 1024
+MiB = 1024 * KiB
+
+Layout: TypeAlias = Literal["one host", "shared hosts", "a host each"]
 
 
 class Algorithm(NamedTuple):
     name: str
-    run: Callable[..., Coroutine[Any, Any, None]]
+    """With its settings, as ranks compare it: "bcube(base=3)"."""
+    run: Body
 
 
 class Situation(NamedTuple):
@@ -24,38 +27,90 @@ class Situation(NamedTuple):
     ranks: int
     hosts: int
 
+    @property
+    def layout(self) -> Layout:
+        return "one host" if self.hosts == 1 else "shared hosts" if self.hosts < self.ranks else "a host each"
+
 
 class Rule(NamedTuple):
     algorithm: str
     max_bytes: float = math.inf
     max_ranks: float = math.inf
+    layout: Layout | None = None
 
+    def fits(self, situation: Situation) -> bool:
+        return (
+            situation.nbytes <= self.max_bytes
+            and situation.ranks <= self.max_ranks
+            and self.layout in (None, situation.layout)
+        )
 
-ALGORITHMS: dict[str, dict[str, Callable[..., Coroutine[Any, Any, None]]]] = {
-    "allreduce": {"recursive_doubling": recursive_doubling, "ring_chunked": ring_chunked},
-    "barrier": {"dissemination": dissemination},
-    "broadcast": {"binomial": binomial, "pipeline": pipeline},
-}
 
 # The first rule that fits wins.
 AUTO = {
-    "allreduce": [Rule("recursive_doubling", max_bytes=64 * KiB), Rule("ring_chunked")],
-    "barrier": [Rule("dissemination")],
+    "allreduce": [
+        Rule("recursive_doubling", max_bytes=64 * KiB),
+        Rule("direct", layout="one host", max_ranks=16),
+        Rule("hierarchical", layout="shared hosts"),
+        Rule("halving_doubling", max_bytes=512 * KiB),
+        Rule("ring_chunked"),
+    ],
+    "reduce_scatter": [
+        Rule("direct", layout="one host", max_ranks=16),
+        Rule("halving_doubling", max_bytes=256 * KiB),
+        Rule("ring"),
+    ],
+    "allgather": [
+        Rule("direct", layout="one host", max_ranks=16),
+        Rule("bruck", max_bytes=256 * KiB),
+        Rule("ring"),
+    ],
     "broadcast": [Rule("binomial", max_bytes=512 * KiB), Rule("pipeline")],
+    "reduce": [Rule("binomial", max_bytes=512 * KiB), Rule("pipeline")],
+    "scan": [Rule("recursive_doubling", max_bytes=256 * KiB), Rule("pipeline")],
+    "gather": [Rule("all_to_one")],
+    "scatter": [Rule("one_to_all")],
+    "alltoall": [Rule("direct", layout="one host"), Rule("direct", max_bytes=1 * MiB), Rule("pairwise")],
+    "barrier": [Rule("dissemination")],
 }
 
 
-def choose(collective: str, algorithm: object, situation: Situation) -> Algorithm:
+def _check_base(base: Any) -> int:
+    if base is None:
+        return 2
+    if isinstance(base, bool) or not hasattr(base, "__index__"):
+        raise TypeError(f"base={base!r:.80} is not an integer; give the ranks in each of bcube's groups")
+    if not 2 <= operator.index(base) < 1 << 31:
+        raise ValueError(f"base={base!r:.80} is out of range; give a number of ranks, at least 2")
+    return operator.index(base)
+
+
+# An algorithm's own settings. Each check turns what the caller gave, or None, into the value to use.
+SETTINGS: dict[tuple[str, str], dict[str, Callable[[Any], object]]] = {
+    ("allreduce", "bcube"): {"base": _check_base},
+}
+
+
+def choose(collective: str, algorithm: object, situation: Situation, **settings: object) -> Algorithm:
+    """A setting that is None counts as not given."""
     known = ALGORITHMS[collective]
-    name = algorithm.strip().lower().replace("-", "_") if isinstance(algorithm, str) else None
+    name = normalise(algorithm) if isinstance(algorithm, str) else None
     if name == "auto":
-        name = next(
-            rule.algorithm
-            for rule in AUTO[collective]
-            if situation.nbytes <= rule.max_bytes and situation.ranks <= rule.max_ranks
-        )
+        name = next(rule.algorithm for rule in AUTO[collective] if rule.fits(situation))
     if name is None or name not in known:
         raise (TypeError if name is None else ValueError)(
             f"algorithm={algorithm!r:.80} is not known for {collective}; choose from auto, {', '.join(known)}"
         )
-    return Algorithm(name, known[name])
+    checks = SETTINGS.get((collective, name), {})
+    for setting, value in settings.items():
+        if value is not None and setting not in checks:
+            takers = [other for other in known if setting in SETTINGS.get((collective, other), ())]
+            raise ValueError(
+                f"{setting}={value!r:.80} means nothing to algorithm={algorithm!r:.80}; leave it out"
+                + "".join(f", or pass algorithm={taker!r}" for taker in takers)
+            )
+    if not checks:
+        return Algorithm(name, known[name])
+    bound = {setting: check(settings.get(setting)) for setting, check in checks.items()}
+    shown = ", ".join(f"{setting}={value}" for setting, value in bound.items())
+    return Algorithm(f"{name}({shown})", partial(known[name], **bound))

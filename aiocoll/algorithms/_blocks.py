@@ -1,0 +1,36 @@
+"""How large buffers are cut, so that scratch stays bounded and a block is used while it is in cache."""
+
+from collections.abc import Awaitable, Callable
+
+from aiocoll.algorithms._group import Group
+from aiocoll_transports.devices.span import Span
+
+MOST_CHUNKS = 16
+
+
+def block_size(group: Group) -> int:
+    """Bytes in a block that may be held or sent as a whole: a chunk for each rank, up to a limit."""
+    return group.chunk_size * min(group.size, MOST_CHUNKS)
+
+
+def share_size(group: Group) -> int:
+    """One rank's bytes of such a block."""
+    return max(1, block_size(group) // group.size)
+
+
+def abreast(
+    group: Group, spans: list[Span], body: Callable[[list[Span]], Awaitable[None]], max_bytes: int
+) -> Awaitable[None]:
+    """Await `body` on the first segments of all `spans`, on the second ones, and so on, two at a time.
+
+    The longest span sets the number of segments, so it must be equally long on all ranks.
+    """
+    longest = max(spans, key=len)
+    rounds = min(len(longest), -(-longest.nbytes // max_bytes))
+    if rounds <= 1:
+        return body(spans)
+
+    def segments(k: int) -> list[Span]:
+        return [span[len(span) * k // rounds : len(span) * (k + 1) // rounds] for span in spans]
+
+    return group.pipeline(range(rounds), lambda k: body(segments(k)))

@@ -1,0 +1,116 @@
+"""Algorithms that send each byte straight to the rank that needs it.
+
+A rank serves its peers starting from itself, so that they do not all turn to the same one at once.
+"""
+
+from collections.abc import Awaitable, Sequence
+from functools import partial
+
+from aiocoll.algorithms._blocks import abreast
+from aiocoll.algorithms._group import Group
+from aiocoll_transports.devices.span import Span
+
+
+async def allreduce(group: Group, buf: Span) -> None:
+    """2 steps, 2S(P−1)/P bytes. Each rank reduces one piece of everyone's buffer, and hands it to all."""
+    if buf.nbytes > group.chunk_size * group.size and len(buf) > 1:
+        await group.pipeline(buf.segments(group.chunk_size * group.size), partial(allreduce, group))
+    else:
+        pieces = buf.split(group.size)
+        await reduce_pieces(group, pieces, pieces[group.rank])
+        await allgather_pieces(group, pieces)
+
+
+async def reduce_scatter(group: Group, src: Span, counts: Sequence[int], dst: Span) -> None:
+    """1 step, S(P−1)/P bytes."""
+
+    def reduce_segments(segments: list[Span]) -> Awaitable[None]:
+        return reduce_pieces(group, segments[:-1], segments[-1])
+
+    await abreast(group, [*src.cut(counts), dst], reduce_segments, group.chunk_size)
+
+
+async def allgather(group: Group, buf: Span, counts: Sequence[int]) -> None:
+    """1 step, (P−1)·S bytes."""
+    await abreast(group, buf.cut(counts), partial(allgather_pieces, group), group.chunk_size)
+
+
+async def broadcast(group: Group, buf: Span, root: int) -> None:
+    """1 step; the root sends (P−1)·S bytes."""
+    size = group.size
+    if buf.nbytes > group.chunk_size and len(buf) > 1:
+        await group.pipeline(buf, partial(broadcast, group, root=root))
+    elif group.rank != root:
+        await group.recv(root, buf)
+    else:
+        sends = []
+        for step in range(1, size):
+            sends.append(group.send((root + step) % size, buf))
+        for sent in sends:
+            await sent
+
+
+async def gather(group: Group, src: Span, pieces: Sequence[Span] | None, root: int) -> None:
+    """1 step; each rank but the root sends its S bytes."""
+    if pieces is None:
+        await group.send(root, src)
+        return
+    receives = [group.recv(peer, piece) for peer, piece in enumerate(pieces) if peer != root]
+    await group.local(pieces[root], src)
+    for received in receives:
+        await received
+
+
+async def scatter(group: Group, pieces: Sequence[Span] | None, dst: Span, root: int) -> None:
+    """1 step; the root sends (P−1)·S bytes."""
+    if pieces is None:
+        await group.recv(root, dst)
+        return
+    sends = [group.send(peer, piece) for peer, piece in enumerate(pieces) if peer != root]
+    await group.local(dst, pieces[root])
+    for sent in sends:
+        await sent
+
+
+async def alltoall(group: Group, outgoing: Sequence[Span], incoming: Sequence[Span]) -> None:
+    """1 step, S(P−1)/P bytes."""
+    rank, size = group.rank, group.size
+    exchanges = [swap(group, outgoing, incoming, distance) for distance in range(1, size)]
+    await group.local(incoming[rank], outgoing[rank])
+    for exchanged in exchanges:
+        await exchanged
+
+
+async def alltoall_pairwise(group: Group, outgoing: Sequence[Span], incoming: Sequence[Span]) -> None:
+    """P−1 steps, S(P−1)/P bytes. With one sender at a time for each rank, no link is swamped."""
+    await group.local(incoming[group.rank], outgoing[group.rank])
+    for distance in range(1, group.size):
+        await swap(group, outgoing, incoming, distance)
+
+
+def swap(group: Group, outgoing: Sequence[Span], incoming: Sequence[Span], distance: int) -> Awaitable[None]:
+    """Send to the rank so far ahead, and receive from the one so far behind."""
+    to, frm = (group.rank + distance) % group.size, (group.rank - distance) % group.size
+    return group.exchange(to, outgoing[to], frm, incoming[frm])
+
+
+async def reduce_pieces(group: Group, pieces: list[Span], dst: Span) -> None:
+    """Reduce everyone's `pieces[rank]` into `dst`, which may be that piece. The others stay as they are."""
+    rank, size = group.rank, group.size
+    total = pieces[rank]
+    if size == 1:
+        await group.local(dst, total)
+    sends = [group.send(peer % size, pieces[peer % size]) for peer in range(rank + 1, rank + size)]
+    # One receive at a time: the order of the operands must not depend on who is quickest.
+    for distance in range(1, size):
+        await group.recv((rank - distance) % size, dst, total)
+        total = dst
+    for sent in sends:
+        await sent
+
+
+async def allgather_pieces(group: Group, pieces: list[Span]) -> None:
+    """Fill every piece from the rank whose number it has."""
+    outgoing = [pieces[group.rank]] * group.size
+    for exchanged in [swap(group, outgoing, pieces, distance) for distance in range(1, group.size)]:
+        await exchanged
