@@ -1,7 +1,5 @@
 """Collective communications for asyncio: `await ctx.allreduce(buf)`."""
 
-import logging as _logging
-
 from aiocoll._calls.messages import Message
 from aiocoll._connect import connect, local_group
 from aiocoll._context import Context
@@ -44,5 +42,3 @@ __all__ = [
     "serve_store",
     "spawn",
 ]
-
-_logging.getLogger(__name__).addHandler(_logging.NullHandler())

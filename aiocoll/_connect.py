@@ -142,7 +142,9 @@ async def _connect_all(settings: Settings) -> list[Context]:
 
 async def _connect(settings: Settings) -> Context:
     if settings.store is None or settings.transport == "inproc":
-        return (await link_locally(Hub(), [settings.host], settings))[0]
+        (ctx,) = await link_locally(Hub(), [settings.host], settings)
+        await ctx._member.close_with_loop()
+        return ctx
     meeting = await meet(settings)
     own = meeting.connector.card
     member = Member(own.id, meeting.connector, {c.id: c.host for c in meeting.cards}, settings, meeting.close)

@@ -53,6 +53,7 @@ class Member:
                 if self._loop_watch is not None:
                     self._loop_watch = None
                     for scope in self.endpoint.open_scopes():
+                        scope.why_closed = "the context was closed when its event loop ended; connect anew"
                         await self.close(scope, "has ended its event loop", self.settings.close_timeout)
 
         self._loop_watch = watch()

@@ -114,6 +114,8 @@ cdef class Operation(Job):
         if not self.finished:
             if not self.reactor.on_own_loop():
                 raise RuntimeError("an Operation must be awaited on the loop of its context")
+            if (<Ledger>self.call.roster).closed and self.call.roster.endpoint.forked:
+                raise ClosedError(self.call.roster.why_closed)
             if self.call.pending:
                 self.reactor.drive(self.call)
                 if self.call.pending:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 
 from aiocoll_transports.errors import TransportError
-from aiocoll_transports.protocol import notes
+from aiocoll_transports.protocol import notes, probes
 from aiocoll_transports.protocol.channel import Channel
 from aiocoll_transports.protocol.connector import Connector
 from aiocoll_transports.protocol.departures import Departure
@@ -170,6 +170,7 @@ class Endpoint(Switchboard):
         for channel in self.wanted_channels:
             if channel.link is not None:
                 channel.link.disown()
+        self.wanted_channels.clear()
 
     # Links
 
@@ -246,7 +247,7 @@ class Endpoint(Switchboard):
             case CallNote():
                 scope = self.scope_for(note.context)
                 if scope is not None and not scope.closed:
-                    scope.on_call_note(channel, note)
+                    probes.on_note(scope, channel, note)
             case Refusal():
                 self._on_refusal(channel, note)
             case Hello():

@@ -1,9 +1,7 @@
 """One context's calls among its members, and what becomes of them when something goes wrong.
 
 A call that fails here is announced on every open link, and each rank that it fails in turn passes
-that on. A rank with no link to any of them finds out by its probe, which a call sends to each peer
-that it waits on once it has stalled. The peer compares the probe with its own call, now or when it
-makes it; that is also how ranks that wait for each other in different calls find the mismatch.
+that on. A rank with no link to any of them finds out by `probes`.
 """
 
 import asyncio
@@ -12,13 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from aiocoll_transports.errors import ClosedError, CollectiveTimeoutError, TransportError
-from aiocoll_transports.protocol import notes
+from aiocoll_transports.errors import ClosedError, TransportError
+from aiocoll_transports.protocol import notes, probes
 from aiocoll_transports.protocol.channel import Channel
 from aiocoll_transports.protocol.departures import Departure
 from aiocoll_transports.protocol.ledger import COLLECTIVE, MESSAGE, UPKEEP, Ledger
 from aiocoll_transports.protocol.matching import Call
-from aiocoll_transports.protocol.notes import Abort, Answer, CallNote, Failure, Probe, Refusal
+from aiocoll_transports.protocol.notes import Abort, Failure, Refusal
 from aiocoll_transports.protocol.numbering import Numbering
 from aiocoll_transports.protocol.watch import Watch
 from aiocoll_transports.protocol.wording import name_call, name_error, name_ranks, show
@@ -102,7 +100,7 @@ class Scope(Ledger):
             if call.tag.startswith(COLLECTIVE) and self.broken is None:
                 self.broken = failure
         if announce and not call.tag.startswith(MESSAGE):
-            abort = notes.encode(Abort(*self._address(call), failure))
+            abort = notes.encode(Abort(*probes.address(self, call), failure))
             for channel in self.linked_channels():
                 if channel is not told_by and self.ranks[channel] != failure.origin:
                     channel.send_note(abort)
@@ -117,10 +115,8 @@ class Scope(Ledger):
     def refuse(self, tag: bytes, name: str, error: BaseException) -> None:
         """Give a call with bad arguments its place in the order, so that peers do not wait for it."""
         call = self.open(tag, name.encode())
-        early_notes = self._take_early_notes(call)
         self.failed_here(call, error)
-        for channel, note in early_notes:
-            self._on_call_note(call, channel, note)
+        self.greet(call)
         self.retire(call)
         self.endpoint.flush()
 
@@ -197,7 +193,9 @@ class Scope(Ledger):
     def _loss(self, channels: list[Channel]) -> Failure:
         ranks = tuple(self.ranks[channel] for channel in channels)
         departure = self.departed[channels[0]]
-        text = f"{name_ranks(ranks)} {departure.story}"
+        text = f"rank {ranks[0]} {departure.story}"
+        if len(ranks) > 1:
+            text += f" (also gone: {name_ranks(ranks[1:])})"
         return Failure("transport" if departure.kind == "unusable" else "lost", text, self.rank, ranks)
 
     def stop_receiving(self) -> None:
@@ -211,7 +209,7 @@ class Scope(Ledger):
                 self.endpoint.refuse_closed(channel, number)
         for lane in self.lanes.values():
             for call in lane.calls.values():
-                self._take_early_notes(call)
+                probes.take_early_notes(call)
                 call.discard_held()
 
     def fail_closed(self, call: Call) -> None:
@@ -220,110 +218,14 @@ class Scope(Ledger):
         self.fail(call, failure, ClosedError(f"{name_call(call)} failed: {self.why_closed}"))
         self.broken = broken
 
-    # Probes and notes
+    # Waiting
 
     def watch(self, call: Call) -> None:
         call.watch = Watch(self, call)
 
-    def probe(self, call: Call, channel: Channel, *, roll_call: bool = False) -> None:
-        if call.probed is not None:
-            call.probed[channel] = None
-        channel.send_note(notes.encode(Probe(*self._address(call), call.signature, roll_call)))
-
-    def greet(self, call: Call) -> None:
-        """Hold a call that has just been made against what came before it."""
-        early_notes = self._take_early_notes(call)
-        if self.broken is not None and call.tag.startswith((COLLECTIVE, UPKEEP)):
-            self.fail(call, self.broken)
-        for channel, signature in call.held_signatures():
-            if signature != call.signature and channel in self.ranks:
-                self.mismatched(call, channel, signature)
-        for channel, note in early_notes:
-            self._on_call_note(call, channel, note)
-
-    def on_call_note(self, channel: Channel, note: CallNote) -> None:
-        sequence = self.renumber(note.tag, note.epoch, note.sequence)
-        if sequence is None:
-            return
-        lane = self.lane(note.tag)
-        if sequence < lane.next_sequence:
-            call = lane.calls.get(sequence) or self.past_call(note.tag, sequence)
-            if call is not None:
-                self._on_call_note(call, channel, note)
-            elif isinstance(note, Probe):
-                channel.send_note(notes.encode(Answer(self.context, note.tag, self.epoch, sequence, "ended")))
-            return
-        if isinstance(note, Probe) and note.roll_call:
-            channel.send_note(notes.encode(Answer(self.context, note.tag, self.epoch, sequence, "absent")))
-        if channel.unmatched < self.endpoint.max_unmatched:
-            call = self.early_call(lane, sequence)
-            channel.unmatched += 1
-            if call.early_notes is None:
-                call.early_notes = []
-            call.early_notes.append((channel, note))
-        else:
-            self.tidy(note.tag)
-
-    def _take_early_notes(self, call: Call) -> list[tuple[Channel, CallNote]]:
-        early_notes, call.early_notes = call.early_notes or [], None
-        for channel, _ in early_notes:
-            channel.unmatched -= 1
-        return early_notes
-
-    def _on_call_note(self, call: Call, channel: Channel, note: CallNote) -> None:
-        if channel not in self.ranks:
-            return
-        match note:
-            case Abort(failure=failure):
-                self._on_abort(call, channel, failure)
-            case Probe() if call.failure is not None:
-                channel.send_note(notes.encode(Abort(*self._address(call), call.failure)))
-            case Probe() if call.over:
-                channel.send_note(notes.encode(Answer(*self._address(call), "ended", call.signature)))
-            case Probe(signature=signature) if signature != call.signature:
-                self.mismatched(call, channel, signature)
-            case Probe(roll_call=True):
-                channel.send_note(notes.encode(Answer(*self._address(call), "present")))
-            case Answer() if not call.over:
-                self._on_answer(call, channel, note)
-
-    def _on_abort(self, call: Call, channel: Channel, failure: Failure) -> None:
-        error = None
-        # A rank that waited too, and would have waited no longer, has timed out rather than been let down.
-        if (
-            failure.kind == "timeout"
-            and self.rank not in failure.ranks
-            and self.timeout_of(call) <= failure.timeout
-        ):
-            error = CollectiveTimeoutError(f"{name_call(call)} failed: {failure.text}", failure.ranks)
-        self.fail(call, failure, error, told_by=channel)
-
-    def _on_answer(self, call: Call, channel: Channel, answer: Answer) -> None:
-        rank = self.ranks[channel]
-        if call.watch is not None:
-            call.watch.answered(rank, answer.state != "absent")
-        if answer.signature not in (None, call.signature):
-            self.mismatched(call, channel, answer.signature)
-        elif answer.state == "ended":
-            if call.probed is not None:
-                call.probed.pop(channel, None)
-            # All that the peer sent came before its answer, so a wait that remains is in vain.
-            if channel in call.awaited(blocked_only=True):
-                self.fail(call, self._ended_without(rank))
-
-    def _ended_without(self, rank: int) -> Failure:
-        return Failure("aborted", f"rank {rank} has ended the call without doing its part", rank)
-
-    def late_offer(self, channel: Channel, number: int, tag: bytes, sequence: int) -> None:
-        """Answer the offer of a message for a call that is over here."""
-        call = self.lanes[tag].calls.get(sequence) or self.past_call(tag, sequence)
-        if call is not None and call.failure is not None:
-            channel.send_note(notes.encode(Refusal(number, call.failure)))
-        else:
-            signature = call.signature if call else None
-            channel.send_note(
-                notes.encode(Answer(self.context, tag, self.epoch, sequence, "ended", signature))
-            )
+    probe = probes.probe
+    greet = probes.greet
+    late_offer = probes.late_offer
 
     # Bookkeeping
 
@@ -339,9 +241,6 @@ class Scope(Ledger):
             self.drop_if_unused(lane)
         if not self.size and not self.mailboxes and not any(lane.calls for lane in self.lanes.values()):
             self.endpoint.remove_scope(self.context)
-
-    def _address(self, call: Call) -> tuple[int, bytes, int, int]:
-        return self.context, call.tag, self.epoch, call.sequence
 
     def _rank_of(self, channel: Channel) -> int:
         if channel not in self.ranks:

@@ -1,6 +1,7 @@
 """The timers of a call that has had to wait: probes, the roll call, the log line and the deadline."""
 
 import asyncio
+import bisect
 import logging
 import math
 from collections.abc import Callable
@@ -28,6 +29,10 @@ ROLL_CALL_GRACE = 0.1
 LAST_LOOK = 0.001
 
 
+def _lead(moment: float) -> float:
+    return min(moment / 2, ROLL_CALL_LEAD)
+
+
 class Watch:
     def __init__(self, scope: "Scope", call: Call) -> None:
         self._scope = scope
@@ -36,28 +41,27 @@ class Watch:
         self._started = self._loop.time()
         self._timer: asyncio.TimerHandle | None = None
         self._roll_called_at = math.inf
-        self._has_made_call = {scope.rank: True}
+        self.answers = {scope.rank: "ended"}
+        """What each rank last said of the call. This one need not be asked."""
         self.timeout = scope.timeout_of(call)
 
-        steps: list[tuple[float, Callable[[], None]]] = [(self.timeout, self._near_deadline)]
+        self._steps: list[tuple[float, Callable[[], None]]] = []
         if not call.tag.startswith(MESSAGE):
-            steps.append((PROBE_AFTER, self._probe))
+            self._plan(PROBE_AFTER, self._probe)
             if not call.tag.startswith(UPKEEP):
-                roll_call_at = max(self.timeout / 2, min(self.timeout, LOG_AFTER) - ROLL_CALL_LEAD)
-                steps.insert(0, (min(roll_call_at, LOG_AFTER - ROLL_CALL_LEAD), self._call_roll))
-                steps += [(LOOK_AROUND_AFTER, scope.link_to_neighbours), (LOG_AFTER, self._log)]
+                self._plan(LOOK_AROUND_AFTER, scope.link_to_neighbours)
+                self._plan(self.timeout - _lead(self.timeout), self._call_roll)
+                if self.timeout > LOG_AFTER:
+                    self._plan(LOG_AFTER - _lead(LOG_AFTER), self._prepare_log)
         elif None in call.awaited():
-            steps.append((PROBE_AFTER, scope.link_to_all))
-        self._steps = sorted((step for step in steps if step[0] < math.inf), key=lambda step: step[0])
+            self._plan(PROBE_AFTER, scope.link_to_all)
+        self._plan(self.timeout, self._near_deadline)
         self._set_timer()
 
     def stop(self) -> None:
         self._steps.clear()
         if self._timer is not None:
             self._timer.cancel()
-
-    def answered(self, rank: int, has_made_call: bool) -> None:
-        self._has_made_call[rank] = has_made_call
 
     def missing(self) -> list[int]:
         scope = self._scope
@@ -66,7 +70,11 @@ class Watch:
             if None in awaited:
                 return [rank for rank in range(scope.size) if rank != scope.rank]
             return [scope.ranks[channel] for channel in awaited if channel]
-        return [rank for rank in range(scope.size) if not self._has_made_call.get(rank)]
+        return [rank for rank in range(scope.size) if self.answers.get(rank, "absent") == "absent"]
+
+    def _plan(self, waited: float, step: Callable[[], None]) -> None:
+        if waited < math.inf:
+            bisect.insort(self._steps, (waited, step), key=lambda planned: planned[0])
 
     def _set_timer(self) -> None:
         if self._steps:
@@ -88,22 +96,24 @@ class Watch:
 
     def _call_roll(self) -> None:
         self._roll_called_at = self._loop.time()
+        # A rank that was present at an earlier roll call may have frozen since.
+        self.answers = {rank: state for rank, state in self.answers.items() if state == "ended"}
         for rank, channel in enumerate(self._scope.channels):
-            if rank != self._scope.rank:
+            if rank not in self.answers:
                 self._scope.probe(self._call, channel, roll_call=True)
 
+    def _prepare_log(self) -> None:
+        # Counted from now: if our own loop was blocked, the peers must still get time to answer.
+        self._call_roll()
+        self._plan(self._roll_called_at - self._started + _lead(LOG_AFTER), self._log)
+
     def _log(self) -> None:
-        log.warning(
-            "rank %d has waited %g s in %s: %s",
-            self._scope.rank,
-            LOG_AFTER,
-            name_call(self._call),
-            self._blame(),
-        )
+        scope, name = self._scope, name_call(self._call)
+        log.warning("rank %d has waited %g s in %s: %s", scope.rank, LOG_AFTER, name, self._blame())
 
     def _near_deadline(self) -> None:
         expiry = self._loop.time() + LAST_LOOK
-        if self._roll_called_at < math.inf and len(self._has_made_call) < self._scope.size:
+        if self._roll_called_at < math.inf and len(self.answers) < self._scope.size:
             expiry = max(expiry, self._roll_called_at + ROLL_CALL_GRACE)
         self._steps = [(expiry - self._started, self._expire)]
 

@@ -38,7 +38,8 @@ def name_call(call: Call) -> str:
     tag = decode_tag(call.tag)
     suffix = "" if tag == 0 else f" with tag {tag!r}"
     if call.tag.startswith(MESSAGE):
-        return (f"send of {show(call.signature)}" if call.signature else "recv") + suffix
+        kind = "send" if call.only_sends else "sendrecv"
+        return (f"{kind} of {show(call.signature)}" if call.signature else "recv") + suffix
     return f"{show(call.signature).partition('(')[0]} #{call.sequence % CALLS_PER_GENERATION}{suffix}"
 
 

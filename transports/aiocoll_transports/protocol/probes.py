@@ -1,0 +1,129 @@
+"""How ranks compare notes on one collective call, when its data does not tell them enough.
+
+A call that has stalled sends a probe to each peer that it waits on. The peer holds it against its own
+call, now or when it makes it. That is how a rank hears of a failure that no link announced to it, how
+ranks that wait for each other in different calls find the mismatch, and who is missing at a timeout.
+"""
+
+from typing import TYPE_CHECKING
+
+from aiocoll_transports.errors import CollectiveTimeoutError
+from aiocoll_transports.protocol import notes
+from aiocoll_transports.protocol.channel import Channel
+from aiocoll_transports.protocol.ledger import COLLECTIVE, UPKEEP
+from aiocoll_transports.protocol.matching import Call
+from aiocoll_transports.protocol.notes import Abort, Answer, CallNote, Failure, Probe, Refusal
+from aiocoll_transports.protocol.wording import name_call
+
+if TYPE_CHECKING:
+    from aiocoll_transports.protocol.scope import Scope
+
+
+def address(scope: "Scope", call: Call) -> tuple[int, bytes, int, int]:
+    """The fields with which a `CallNote` about `call` begins."""
+    return scope.context, call.tag, scope.epoch, call.sequence
+
+
+def probe(scope: "Scope", call: Call, channel: Channel, *, roll_call: bool = False) -> None:
+    if call.probed is not None:
+        call.probed[channel] = None
+    channel.send_note(notes.encode(Probe(*address(scope, call), call.signature, roll_call)))
+
+
+def greet(scope: "Scope", call: Call) -> None:
+    """Hold a call that has just been made against what came before it."""
+    early_notes = take_early_notes(call)
+    if scope.broken is not None and call.tag.startswith((COLLECTIVE, UPKEEP)):
+        scope.fail(call, scope.broken)
+    for channel, signature in call.held_signatures():
+        if signature != call.signature and channel in scope.ranks:
+            scope.mismatched(call, channel, signature)
+    for channel, note in early_notes:
+        _hold_against(scope, call, channel, note)
+
+
+def take_early_notes(call: Call) -> list[tuple[Channel, CallNote]]:
+    early_notes, call.early_notes = call.early_notes or [], None
+    for channel, _ in early_notes:
+        channel.unmatched -= 1
+    return early_notes
+
+
+def on_note(scope: "Scope", channel: Channel, note: CallNote) -> None:
+    sequence = scope.renumber(note.tag, note.epoch, note.sequence)
+    if sequence is None:
+        return
+    lane = scope.lane(note.tag)
+    if sequence < lane.next_sequence:
+        call = lane.calls.get(sequence) or scope.past_call(note.tag, sequence)
+        if call is not None:
+            _hold_against(scope, call, channel, note)
+        elif isinstance(note, Probe):
+            channel.send_note(notes.encode(Answer(scope.context, note.tag, scope.epoch, sequence, "ended")))
+        return
+    if isinstance(note, Probe) and note.roll_call:
+        channel.send_note(notes.encode(Answer(scope.context, note.tag, scope.epoch, sequence, "absent")))
+    if channel.unmatched < scope.endpoint.max_unmatched:
+        call = scope.early_call(lane, sequence)
+        channel.unmatched += 1
+        if call.early_notes is None:
+            call.early_notes = []
+        call.early_notes.append((channel, note))
+    else:
+        scope.tidy(note.tag)
+
+
+def late_offer(scope: "Scope", channel: Channel, number: int, tag: bytes, sequence: int) -> None:
+    """Answer the offer of a message for a call that is over here."""
+    call = scope.lanes[tag].calls.get(sequence) or scope.past_call(tag, sequence)
+    if call is not None and call.failure is not None:
+        channel.send_note(notes.encode(Refusal(number, call.failure)))
+    else:
+        signature = call.signature if call else None
+        channel.send_note(notes.encode(Answer(scope.context, tag, scope.epoch, sequence, "ended", signature)))
+
+
+def _hold_against(scope: "Scope", call: Call, channel: Channel, note: CallNote) -> None:
+    if channel not in scope.ranks:
+        return
+    match note:
+        case Abort(failure=failure):
+            _on_abort(scope, call, channel, failure)
+        case Probe() if call.failure is not None:
+            channel.send_note(notes.encode(Abort(*address(scope, call), call.failure)))
+        case Probe() if call.over:
+            channel.send_note(notes.encode(Answer(*address(scope, call), "ended", call.signature)))
+        case Probe(signature=signature) if signature != call.signature:
+            scope.mismatched(call, channel, signature)
+        case Probe(roll_call=True):
+            channel.send_note(notes.encode(Answer(*address(scope, call), "present")))
+        case Answer() if not call.over:
+            _on_answer(scope, call, channel, note)
+
+
+def _on_abort(scope: "Scope", call: Call, channel: Channel, failure: Failure) -> None:
+    error = None
+    # A rank that waited too, and would have waited no longer, has timed out rather than been let down.
+    if (
+        failure.kind == "timeout"
+        and scope.rank not in failure.ranks
+        and scope.timeout_of(call) <= failure.timeout
+    ):
+        error = CollectiveTimeoutError(f"{name_call(call)} failed: {failure.text}", failure.ranks)
+    scope.fail(call, failure, error, told_by=channel)
+
+
+def _on_answer(scope: "Scope", call: Call, channel: Channel, answer: Answer) -> None:
+    rank = scope.ranks[channel]
+    if call.watch is not None:
+        call.watch.answers[rank] = answer.state
+    if answer.signature not in (None, call.signature):
+        scope.mismatched(call, channel, answer.signature)
+    elif answer.state == "ended":
+        if call.probed is not None:
+            call.probed.pop(channel, None)
+        # All that the peer sent came before its answer, so a wait that remains is in vain.
+        if channel in call.awaited(blocked_only=True):
+            scope.fail(
+                call, Failure("aborted", f"rank {rank} has ended the call without doing its part", rank)
+            )
