@@ -1,0 +1,176 @@
+"""Real processes that are killed, frozen, busy or forked."""
+
+import asyncio
+import multiprocessing
+import os
+import random
+import signal
+import time
+
+import numpy as np
+import pytest
+
+import aiocoll
+from aiocoll_transports.protocol import watch
+from support.groups import LARGE, PATIENCE, assert_same, assert_usable, between_processes, total, values
+
+HUGE = 5 * LARGE
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+async def pids_of(ctx):
+    return (await ctx.allreduce(np.eye(ctx.size, dtype=int)[ctx.rank] * os.getpid())).tolist()
+
+
+def signal_self_soon(number):
+    """At some point of the transfer that follows, whatever this process is doing then."""
+    signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), number))
+    signal.setitimer(signal.ITIMER_REAL, random.uniform(0.001, 0.05))
+
+
+async def allreduce_until_it_fails(ctx, victim, signal_number, **keywords):
+    mine, out, expected = values(ctx.rank, HUGE), np.empty(HUGE), total(ctx.size, HUGE)
+    await ctx.barrier()
+    if ctx.rank == victim:
+        signal_self_soon(signal_number)
+    while True:
+        assert np.array_equal(await ctx.allreduce(mine, out=out, **keywords), expected)
+
+
+async def assert_lost(operation, victim):
+    with pytest.raises(aiocoll.PeerLostError, match=f"rank {victim} ") as caught:
+        await operation
+    assert caught.value.ranks == [victim]
+
+
+def assert_survivors_passed(outcomes, victim):
+    assert "SIGKILL" in str(outcomes.pop(victim))
+    for outcome in outcomes:
+        if outcome is not None:
+            raise outcome
+
+
+@between_processes
+@pytest.mark.parametrize("victim", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
+def test_a_kill_in_mid_allreduce(transport, victim):
+    async def rank(ctx):
+        await assert_lost(allreduce_until_it_fails(ctx, victim, signal.SIGKILL), victim)
+        later = ctx.barrier()
+        assert later.done()
+        await assert_lost(later, victim)
+        await assert_lost(ctx.send(0, victim), victim)
+        survivors = [peer for peer in range(ctx.size) if peer != victim]
+        for peer in survivors:
+            assert (await ctx.sendrecv(ctx.rank, peer, src=peer)).data == peer
+
+    outcomes = aiocoll.spawn(rank, 4, transport=transport, timeout=PATIENCE, return_exceptions=True)
+    assert_survivors_passed(outcomes, victim)
+
+
+@between_processes
+def test_a_kill_before_first_contact_while_the_neighbours_are_not_listening(transport):
+    async def rank(ctx):
+        if ctx.rank == 2:
+            die()
+        if ctx.rank == 0:
+            await assert_lost(ctx.recv(src=2, timeout=PATIENCE), 2)
+        else:
+            time.sleep(0.3)
+        await assert_lost(ctx.barrier(), 2)
+
+    outcomes = aiocoll.spawn(rank, 4, transport=transport, timeout=PATIENCE, return_exceptions=True)
+    assert_survivors_passed(outcomes, 2)
+
+
+@between_processes
+def test_each_rank_frozen_in_mid_allreduce_is_missing_and_not_dead(transport):
+    async def rank(ctx):
+        pids = await pids_of(ctx)
+        for victim in range(ctx.size):
+            try:
+                with pytest.raises((aiocoll.CollectiveTimeoutError, aiocoll.AbortedError)) as caught:
+                    await allreduce_until_it_fails(ctx, victim, signal.SIGSTOP, tag=f"#{victim}", timeout=0.4)
+            finally:
+                if ctx.rank == (victim + 1) % ctx.size:
+                    os.kill(pids[victim], signal.SIGCONT)
+            if ctx.rank != victim:
+                assert victim in caught.value.missing
+            await assert_usable(ctx)
+
+    aiocoll.spawn(rank, 3, transport=transport, timeout=PATIENCE)
+
+
+def test_a_rank_that_froze_after_the_log_line_is_missing_at_the_deadline():
+    async def rank(ctx):
+        watch.LOG_AFTER = 0.05
+        watch.ROLL_CALL_LEAD = 0.2
+        pids = await pids_of(ctx)
+        if ctx.rank == 0:
+            with pytest.raises(aiocoll.CollectiveTimeoutError) as caught:
+                await ctx.barrier(tag="stuck", timeout=0.8)
+            os.kill(pids[1], signal.SIGCONT)
+            assert caught.value.missing == [1, 2]
+        elif ctx.rank == 1:
+            stuck = ctx.barrier(tag="stuck")
+            await asyncio.sleep(0.1)
+            os.kill(pids[1], signal.SIGSTOP)
+            stuck.cancel()
+        await assert_usable(ctx)
+
+    aiocoll.spawn(rank, 3, timeout=PATIENCE)
+
+
+@pytest.mark.slow
+@between_processes
+def test_a_rank_that_blocks_its_loop_in_mid_transfer_is_not_dead(transport):
+    async def rank(ctx):
+        operation = ctx.allreduce(values(ctx.rank, 4 * HUGE))
+        if ctx.rank == 1:
+            await asyncio.sleep(0.002)
+            assert not operation.done()
+            time.sleep(4)
+        assert_same(await operation, total(ctx.size, 4 * HUGE))
+
+    aiocoll.spawn(rank, 3, transport=transport, liveness_timeout=1)
+
+
+def in_a_fork(target):
+    child = multiprocessing.get_context("fork").Process(target=target)
+    child.start()
+    return child
+
+
+@between_processes
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_cannot_use_the_context_harm_its_parent_or_hide_its_death(transport):
+    async def misuse(ctx, under_way):
+        for call in ctx.barrier, lambda: ctx.allreduce(values(0, 100)), lambda: under_way:
+            with pytest.raises(aiocoll.ClosedError, match="forked"):
+                await call()
+        under_way.cancel()
+        ctx.abort()
+        await ctx.close()
+
+    async def rank(ctx):
+        await assert_usable(ctx)
+        if ctx.rank == 1:
+            await ctx.recv(src=0)
+        under_way = ctx.allreduce(values(ctx.rank, LARGE))
+        if ctx.rank == 0:
+            child = in_a_fork(lambda: asyncio.run(misuse(ctx, under_way)))
+            child.join()
+            assert child.exitcode == 0
+            await ctx.send(0, 1)
+        assert_same(await under_way, total(2, LARGE))
+        if ctx.rank == 0:
+            await ctx.send(in_a_fork(lambda: time.sleep(2 * PATIENCE)).pid, 1)
+            die()
+        orphan = int((await ctx.recv(src=0)).data)
+        await assert_lost(ctx.barrier(), 0)
+        os.kill(orphan, signal.SIGKILL)
+
+    outcomes = aiocoll.spawn(rank, 2, transport=transport, timeout=PATIENCE, return_exceptions=True)
+    assert_survivors_passed(outcomes, 0)
