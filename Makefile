@@ -1,5 +1,6 @@
 # make demo     train a small network on 4 ranks
 # make test     run the tests; SLOW=1 adds the slow ones, ARGS="-k shm" goes to pytest
+# make test-sanitizers   run the compiled core's tests on a separate build with ASan and UBSan
 # make lint     check style, types and the direction of imports
 # make bench    race against Gloo, Open MPI and MPICH; ARGS="--rounds 5" goes to the race
 # Each installs what it needs into $(VENV), and rebuilds the compiled core if its sources changed.
@@ -16,7 +17,7 @@ NATIVE := $(shell find aiocoll transports -name '*.pyx' -o -name '*.px[di]' -o -
 LISTED := $(BIN)/python -c 'import functools, sys, tomllib; \
 	print(*functools.reduce(dict.get, sys.argv[1:], tomllib.load(open("pyproject.toml", "rb"))), sep="\n")'
 
-.PHONY: demo test lint bench build clean
+.PHONY: demo test test-sanitizers lint bench build clean
 .NOTPARALLEL:
 
 demo: build $(VENV)/extra-examples
@@ -24,6 +25,19 @@ demo: build $(VENV)/extra-examples
 
 test: build $(VENV)/extra-test
 	$(BIN)/pytest -q -n 2 $(if $(filter-out 0 false,$(SLOW)),,-m "not slow") $(ARGS)
+
+# Python is not built with the sanitizers, so their libraries are preloaded, and what it keeps until
+# exit is not counted as leaked. Its allocator and Cython's free lists would hide freed objects.
+SANITIZED := build/sanitized
+test-sanitizers: build $(VENV)/extra-test
+	AIOCOLL_CFLAGS="-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -DCYTHON_USE_FREELISTS=0" \
+		$(BIN)/python setup.py --quiet build --build-base $(SANITIZED) --build-lib $(SANITIZED)/lib \
+		$$(find transports -name '*.h' -newer $(SANITIZED)/built -printf --force -quit 2>/dev/null)
+	@touch $(SANITIZED)/built
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libubsan.so)" \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
+		PYTHONMALLOC=malloc PYTHONPATH=$(abspath $(SANITIZED))/lib \
+		$(BIN)/pytest -q --capture=sys -m "not slow" tests/links tests/protocol tests/test_kernels.py $(ARGS)
 
 lint: build $(VENV)/extra-lint
 	$(BIN)/ruff check .

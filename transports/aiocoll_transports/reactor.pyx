@@ -187,12 +187,14 @@ cdef class Reactor:
         cdef int64_t now = now_ns()
         cdef int64_t last_progress = now
         cdef bint progressed
+        cdef bint round_owed = goal is None  # a turn of the loop makes progress, however short its slice
         if self.driving:
             return True
         self.wake()
         self.driving = True
         try:
-            while now <= self.slice_end:
+            while round_owed or now <= self.slice_end:
+                round_owed = False
                 progressed = self._round()
                 if self.woke_task or (goal is not None and not goal.pending):
                     return True

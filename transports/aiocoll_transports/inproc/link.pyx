@@ -46,6 +46,9 @@ cdef class InprocLink(Link):
             self.end("its link was cut")
         return self.closed
 
+    cdef bint expecting(self) noexcept:
+        return False  # the peer is on this loop, so spinning would only keep it from running
+
     cdef int arm(self) except -1:
         return self.closed or not self.peer.closed
 

@@ -98,5 +98,6 @@ cdef class Channel(Sink):
     cdef int _write_urgent(self) except -1
     cdef Py_ssize_t _write_next(self, object queue) except -2
     cdef Py_ssize_t _write_part(self, Send send) except -2
+    cdef int _write(self, Header* header, const char* payload, Send loan) except -1
     cdef int _conclude(self, Send send) except -1
     cdef int _begin_message(self, const Header* header, const char* envelope) except -1

@@ -156,9 +156,9 @@ cdef class Channel(Sink):
         return 0
 
     cdef int submit(self, Send send) except -1:
+        self.expect()
         if len(send.party.tag) > MAX_TAG or len(send.party.signature) > MAX_SIGNATURE:
             raise InternalError("an envelope does not fit a frame")
-        self.expect()
         if self.backlog or self.link is None or self._write_part(send) == NO_ROOM:
             self.fresh.append(send)
             self.backlog += 1
@@ -213,9 +213,7 @@ cdef class Channel(Sink):
             return False
         self.urgent.popleft()
         self.backlog -= 1
-        header.credit, self.owed = self.owed, 0
-        self.charged -= header.credit
-        self.link.write(&header, payload, None)
+        self._write(&header, payload, None)
         return True
 
     cdef Py_ssize_t _write_next(self, object queue) except -2:
@@ -262,8 +260,6 @@ cdef class Channel(Sink):
                 send.number = self.last_number
                 self.sending[send.number] = send
         header.message = send.number
-        header.credit, self.owed = self.owed, 0
-        self.charged -= header.credit
         self.credit -= cost
 
         send.written += header.length
@@ -278,9 +274,20 @@ cdef class Channel(Sink):
             if send.number:
                 del self.sending[send.number]
         send.loans += 1
-        if not self.link.write(header, payload, send):
+        if not self._write(header, payload, send):
             self.returned(send, True)
         return header.length
+
+    cdef int _write(self, Header* header, const char* payload, Send loan) except -1:
+        header.credit, self.owed = self.owed, 0
+        self.charged -= header.credit
+        try:
+            return self.link.write(header, payload, loan)
+        except BaseException as error:  # Ctrl-C, say. Nobody knows how much of the frame went out.
+            self.link.end(f"writing to it failed here with {error!r}")
+            if loan is not None:
+                self.returned(loan, False)
+            raise
 
     cdef int returned(self, object loan, bint sent) except -1:
         cdef Send send = <Send?>loan

@@ -86,6 +86,7 @@ cdef class Deframer:
         """Take the stream's next bytes from memory rather than from a socket."""
         cdef iovec spaces[2]
         cdef size_t fed = 0, nbytes
+        link.check_started()
         try:
             while not link.closed:
                 if self.parse(link):

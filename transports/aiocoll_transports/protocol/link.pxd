@@ -3,7 +3,7 @@ from aiocoll_transports.reactor cimport Job, Source
 
 
 cdef class Sink(Job):
-    cdef Py_ssize_t expected
+    cdef readonly Py_ssize_t expected
 
     cdef int begin(self, const Header* header, const char* envelope) except -1
     cdef char* landing(self) noexcept
@@ -23,6 +23,7 @@ cdef class Link(Source):
     cdef object __weakref__
 
     cdef int open(self, Sink sink) except -1
+    cdef int check_started(self) except -1
     cdef int has_room(self, size_t nbytes, bint urgent) except -1
     cdef int write(self, const Header* head, const char* payload, object loan) except -1
     cdef int pump(self) except -1

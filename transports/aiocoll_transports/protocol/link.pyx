@@ -65,6 +65,11 @@ cdef class Link(Source):
     def start(self):
         """Begin to watch for frames; the sink is there now."""
 
+    cdef int check_started(self) except -1:
+        if self.sink is None:
+            raise RuntimeError("a link can deliver frames only once its `start` has been called")
+        return 0
+
     cdef int has_room(self, size_t nbytes, bint urgent) except -1:
         """Whether a frame of `nbytes` in all can be written. Urgent frames may use a reserve."""
         raise NotImplementedError
@@ -97,12 +102,16 @@ cdef class Link(Source):
 
     cpdef end(self, str reason):
         if not self.closed:
-            self.sink.ended(reason)
-            self.close()
+            try:
+                if self.sink is not None:
+                    self.sink.ended(reason)
+            finally:
+                self.close()
 
     def drain(self):
         """Deliver what has arrived so far, before the peer is given up."""
         cdef int rounds = 0
+        self.check_started()
         while rounds < 100_000 and self.poll():
             rounds += 1
 
@@ -120,6 +129,8 @@ cdef class Link(Source):
 
     cdef int hand_over(self, const Header* header, const char* envelope, const char* payload) except -1:
         self.sink.begin(header, envelope)
+        if self.closed:
+            return 0  # the payload may have gone with the link
         self.sink.absorb(payload, header.length)
         return self.sink.finish()
 
@@ -150,7 +161,8 @@ cdef class FrameLink(Link):
         raise NotImplementedError
 
     def resume(self):
-        self.sink.schedule()
+        if self.sink is not None:
+            self.sink.schedule()
 
     def give_back(self, loan, bint sent=True):
         self.sink.returned(loan, sent)
@@ -161,6 +173,7 @@ cdef class FrameLink(Link):
         cdef const char* envelope = <const char*>frame + sizeof(Header)
         if self.closed:
             return
+        self.check_started()
         try:
             if <size_t>len(frame) < sizeof(Header):
                 raise TransportError("a frame shorter than a header")

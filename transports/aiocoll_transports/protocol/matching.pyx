@@ -301,9 +301,11 @@ cdef class Call(Party):
     cdef int put_back(self) except -1:
         """Return the message of a `recv` whose caller will never see it."""
         cdef Receive receipt = self.receipt
+        # Cython does not keep an attribute alive while its C method runs, and this one is cleared there.
+        cdef Arrival arrival = None if receipt is None else receipt.arrival
         self.receipt = None
-        if receipt is not None and receipt.arrival is not None and not self.roster.closed:
-            receipt.arrival.put_back(receipt)
+        if arrival is not None and not self.roster.closed:
+            arrival.put_back(receipt)
         return 0
 
     cpdef abandon(self, error):
@@ -314,7 +316,8 @@ cdef class Call(Party):
         self.put_back()
         for transfer in self.transfers[:]:
             if type(transfer) is Send:
-                (<Send>transfer).channel.drop(<Send>transfer)
+                if (<Send>transfer).pending:  # a link may answer one recall by giving back several loans
+                    (<Send>transfer).channel.drop(<Send>transfer)
                 continue
             receive = <Receive>transfer
             if receive.arrival is not None:

@@ -255,6 +255,7 @@ cdef class TcpLink(Link):
         cdef ssize_t nbytes
         cdef int frames = 0
         cdef bint has_read = False
+        cdef Deframer deframer = self.deframer  # a frame may close the link, which lets go of it
         if self.kept is not None:
             if self.write_rest():
                 self.kept = None
@@ -262,7 +263,7 @@ cdef class TcpLink(Link):
                 self.sink.schedule()
             progressed = self.rest[0].iov_len + self.rest[1].iov_len < unsent
         while frames < FRAMES_PER_POLL and not self.closed:
-            if self.deframer.parse(self):
+            if deframer.parse(self):
                 progressed = True
                 frames += 1
                 if self.reactor.first_job is not None:
@@ -270,14 +271,14 @@ cdef class TcpLink(Link):
                 continue
             if has_read or not (self.readable or self.sink.expected):
                 break
-            nbytes = self.stream.read(spaces, self.deframer.spaces(self.sink, spaces))
+            nbytes = self.stream.read(spaces, deframer.spaces(self.sink, spaces))
             if nbytes == NOT_NOW:
                 self.readable = False
                 break
             if nbytes == BROKEN:
                 self.end(self.stream.fault or "its connection closed")
                 return True
-            self.deframer.filled(self.sink, nbytes)
+            deframer.filled(self.sink, nbytes)
             progressed = has_read = True
         return progressed
 

@@ -1,0 +1,82 @@
+"""Frames made by hand, and a rank whose only peer is the test."""
+
+import asyncio
+import contextlib
+import struct
+
+import numpy as np
+
+from aiocoll import Context
+from aiocoll._connect import local_settings
+from aiocoll._descriptions import describe
+from aiocoll._member import Member
+from aiocoll_transports.inproc.connector import Hub, InprocConnector
+from aiocoll_transports.protocol import notes
+from aiocoll_transports.protocol.link import FrameLink
+
+EAGER, OFFER, GRANT, DATA, CANCEL, CREDIT, NOTE = range(1, 8)
+HEADER = struct.Struct("<BBHH2xIIIIQQQ")
+
+
+def frame(
+    kind,
+    payload=b"",
+    tag=b"",
+    signature=b"",
+    *,
+    length=None,
+    epoch=0,
+    credit=0,
+    number=0,
+    strand=0,
+    size=0,
+    context=0,
+    sequence=0,
+):
+    length = len(payload) if length is None else length
+    fields = len(tag), len(signature), length, credit, number, strand, size, context, sequence
+    return HEADER.pack(kind, epoch, *fields) + tag + signature + payload
+
+
+def note(content):
+    return frame(NOTE, notes.encode(content))
+
+
+def message(data, number, part, *, offered=False):
+    """The frames of `ctx.send(data, 1)`, with payloads of `part` bytes."""
+    parts = [data[start : start + part] for start in range(0, len(data), part)] or [b""]
+    envelope = b"m#0", describe(np.dtype(np.uint8), (len(data),)).encode()
+    first = frame(
+        OFFER if offered else EAGER,
+        b"" if offered else parts.pop(0),
+        *envelope,
+        number=number,
+        size=len(data),
+    )
+    return [first, *(frame(DATA, payload, number=number) for payload in parts)]
+
+
+class MuteLink(FrameLink):
+    def __init__(self):
+        super().__init__("mute", 64)
+
+    def transmit(self, head, payload, loan):
+        return False
+
+
+@contextlib.asynccontextmanager
+async def victim(link):
+    """Rank 1 of 2, linked to rank 0 by `link`. Nothing may reach the loop's exception handler."""
+    logged = []
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: logged.append(context))
+    member = Member(
+        1, InprocConnector(Hub(), 1), {0: "here", 1: "here"}, local_settings(2, {"pool_size": 4096})
+    )
+    ctx = Context._create(member, 0, [0, 1])
+    member.endpoint.attach(0, link)
+    try:
+        yield ctx
+    finally:
+        ctx.abort()
+        await ctx.close()
+    assert not logged
