@@ -1,12 +1,14 @@
 """What a rank holds for its peers is bounded."""
 
 import asyncio
+import weakref
 
 import numpy as np
 import pytest
 
 from aiocoll import TransportError, local_group
-from support.links import MAX_EAGER, channel_of, check_books, check_delivery, pattern
+from support.frames import MuteLink, victim
+from support.links import MAX_EAGER, channel_of, check_books, check_delivery, pattern, turns
 
 
 async def test_an_offer_past_max_unmatched_is_refused():
@@ -28,3 +30,17 @@ async def check_delivery_to_a_waiting_receive(a, b, data):
     receiving = b.recv(src=0, tag="awaited")
     await a.send(data, 1, tag="awaited")
     assert np.array_equal((await receiving).data, data)
+
+
+async def test_a_cancelled_send_lets_go_of_its_buffer_while_the_link_is_stuck():
+    class StuckLink(MuteLink):
+        def writable(self):
+            return False
+
+    async with victim(StuckLink()) as ctx:
+        data = pattern(100)
+        alive, sending = weakref.ref(data), ctx.send(data, 0)
+        assert sending.cancel()
+        await turns(2)
+        del data, sending
+        assert alive() is None

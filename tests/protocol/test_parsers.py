@@ -10,7 +10,7 @@ import tracemalloc
 import msgspec
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from aiocoll import AiocollError, PeerLostError, TransportError
@@ -248,6 +248,7 @@ def record(whole):
     first_word=st.none() | st.sampled_from([1, 8, 64, MiB, MiB + 64, 2**63, 2**64 - 64]),
     controls=st.binary(max_size=300),
 )
+@example(records=record(frame(CREDIT)), first_word=MiB, controls=b"")  # one record that follows itself
 def test_a_scribbled_ring_does_no_harm(run, records, first_word, controls):
     async def main():
         near, far = socket.socketpair()

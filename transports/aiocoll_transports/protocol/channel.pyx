@@ -300,6 +300,7 @@ cdef class Channel(Sink):
 
     cdef int _conclude(self, Send send) except -1:
         self.expected -= 1
+        send.span = None  # a dropped send stays in its queue for as long as the link has no room
         return send.party.transferred(send, send.written, 0)
 
     # Incoming

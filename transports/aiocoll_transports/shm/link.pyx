@@ -6,6 +6,7 @@ the peer's death.
 
 cimport cython
 from libc.errno cimport EAGAIN, EINTR, errno
+from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
 from aiocoll_transports.protocol.frames cimport Header, envelope_length
@@ -21,11 +22,12 @@ cdef extern from "<sys/socket.h>" nogil:
 
 
 cdef extern from "ring.h" nogil:
-    enum: RING_LINE, RING_WORD
+    enum: RING_CAPACITY, RING_LINE, RING_WORD
     ctypedef struct ring_t:
         pass
     ctypedef struct cursor_t:
         ring_t* ring
+        uint64_t position
     bint ring_has_room(cursor_t* writer, size_t nbytes)
     char* ring_reserve(cursor_t* writer, size_t nbytes)
     bint ring_publish(cursor_t* writer, size_t nbytes)
@@ -62,6 +64,7 @@ cdef class ShmLink(Link):
     cdef cursor_t writer
     cdef size_t room_wanted
     cdef bint hung_up
+    cdef uint64_t hung_up_at
 
     def __init__(self, socket, segment):
         cdef unsigned char[::1] memory = segment.memory
@@ -87,8 +90,8 @@ cdef class ShmLink(Link):
     def _on_signal(self):
         cdef char signals[64]
         cdef ssize_t count = recv(self.fd, signals, sizeof(signals), MSG_DONTWAIT)
-        if count == 0 or (count < 0 and errno != EAGAIN and errno != EINTR):
-            self.hung_up = True
+        if not self.hung_up and (count == 0 or (count < 0 and errno != EAGAIN and errno != EINTR)):
+            self.hung_up, self.hung_up_at = True, self.reader.position
         self.reactor.signal(self)
 
     cdef void wake_peer(self) noexcept:
@@ -123,6 +126,8 @@ cdef class ShmLink(Link):
                     self.end("its process ended")
                     return True
                 break
+            if self.hung_up and self.reader.position - self.hung_up_at >= RING_CAPACITY:
+                raise TransportError("records that lead round the ring for ever")
             if room < <ptrdiff_t>sizeof(Header):
                 raise TransportError("a record that does not fit the ring")
             record = ring_record(&self.reader)
