@@ -9,12 +9,13 @@ from types import TracebackType
 from typing import Any, Unpack
 
 from aiocoll._context import Context
+from aiocoll._hosts import Hosts, name_hosts
 from aiocoll._member import Member
 from aiocoll._settings import Duration, Options, Settings, resolve
 from aiocoll.rendezvous import Store, serve_store
 from aiocoll.rendezvous._meet import meet
 from aiocoll_transports.errors import RendezvousError, TransportError
-from aiocoll_transports.inproc.connector import Hub, InprocConnector
+from aiocoll_transports.inproc.connector import Hub
 from aiocoll_transports.net.waiting import DeadlineError, deadline
 
 ROOT_CONTEXT = 0
@@ -73,16 +74,22 @@ def connect(
 
 
 @contextlib.asynccontextmanager
-async def local_group(size: int, **connect_options: Any) -> AsyncIterator[list[Context]]:
-    """`size` contexts of one group on the running loop, by rank. They are closed on leaving."""
+async def local_group(
+    size: int, *, hosts: Hosts | None = None, **connect_options: Any
+) -> AsyncIterator[list[Context]]:
+    """`size` contexts of one group on the running loop, by rank. They are closed on leaving.
+
+    `hosts` says which host each rank counts as being on: a list, a dict by rank, or a function of the rank.
+    """
     settings = local_settings(size, connect_options)
+    names = [settings.host] * settings.size if hosts is None else name_hosts(hosts, settings.size)
     async with contextlib.AsyncExitStack() as stack:
         if settings.transport in ("auto", "inproc"):
-            contexts = await link_locally(Hub(), [settings.host] * size, settings)
+            contexts = await link_locally(Hub(), names, settings)
         else:
             token = settings.token or secrets.token_hex()
             server = await stack.enter_async_context(serve_store(token=token, tls=connect_options.get("tls")))
-            contexts = await _connect_all(dataclasses.replace(settings, store=server.url, token=token))
+            contexts = await _connect_all(dataclasses.replace(settings, store=server.url, token=token), names)
         yield await stack.enter_async_context(closing_all(contexts))
 
 
@@ -115,7 +122,7 @@ async def closing_all(contexts: list[Context]) -> AsyncIterator[list[Context]]:
 async def link_locally(hub: Hub, hosts: Sequence[Hashable], settings: Settings) -> list[Context]:
     ranks = range(len(hosts))
     host_of = dict(enumerate(hosts))
-    members = [Member(rank, InprocConnector(hub, rank), host_of, settings) for rank in ranks]
+    members = [Member(rank, hub.connector(rank), host_of, settings) for rank in ranks]
     contexts = [Context._create(member, ROOT_CONTEXT, ranks) for member in members]
     try:
         await asyncio.gather(*(_link_ring(ctx, settings) for ctx in contexts))
@@ -126,9 +133,10 @@ async def link_locally(hub: Hub, hosts: Sequence[Hashable], settings: Settings) 
     return contexts
 
 
-async def _connect_all(settings: Settings) -> list[Context]:
+async def _connect_all(settings: Settings, hosts: Sequence[str | None]) -> list[Context]:
     tasks = [
-        asyncio.create_task(_connect(dataclasses.replace(settings, rank=r))) for r in range(settings.size)
+        asyncio.create_task(_connect(dataclasses.replace(settings, rank=rank, host=host)))
+        for rank, host in enumerate(hosts)
     ]
     try:
         return await asyncio.gather(*tasks)

@@ -19,6 +19,9 @@ class Hub:
         self.pair = pair
         self.owners: dict[int, LinkOwner] = {}
 
+    def connector(self, member: int) -> "InprocConnector":
+        return InprocConnector(self, member)
+
 
 class InprocConnector:
     def __init__(self, hub: Hub, member: int) -> None:

@@ -60,6 +60,7 @@ cdef class Receiver:
 
 cdef class Router:
     cdef readonly Reactor reactor
+    cdef public object gate
 
     cdef Receiver new_receiver(self)
     cdef int route(self, Receiver receiver, const Header* header, const char* envelope) except -1

@@ -1,3 +1,5 @@
+from collections.abc import Callable
+
 from aiocoll_transports.protocol.link import Link
 from aiocoll_transports.protocol.matching import Call
 from aiocoll_transports.reactor import Reactor, Waitable
@@ -15,6 +17,7 @@ class Party(Waitable):
     def signature(self) -> bytes: ...
 
 class Router:
+    gate: Callable[[Channel, int], int] | None
     @property
     def reactor(self) -> Reactor: ...
 

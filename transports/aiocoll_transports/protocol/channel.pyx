@@ -77,7 +77,11 @@ cdef class Receiver:
 
 
 cdef class Router:
-    """The owner of channels. Python subclasses add `dial`, `on_note` and `on_link_ended`."""
+    """The owner of channels. Python subclasses add `dial`, `on_note` and `on_link_ended`.
+
+    Faults are injected by `gate(channel, nbytes)`, which sees each frame just before it is written and
+    gives how many bytes of its payload may go, or -1 to hold the frame back until a `flush`.
+    """
 
     cdef Receiver new_receiver(self):
         raise NotImplementedError
@@ -211,6 +215,8 @@ cdef class Channel(Sink):
         header.length = len(payload)
         if not self.link.has_room(sizeof(Header) + header.length, True):
             return False
+        if self.router.gate is not None and self.router.gate(self, 0) == NO_ROOM:
+            return False
         self.urgent.popleft()
         self.backlog -= 1
         self._write(&header, payload, None)
@@ -247,6 +253,11 @@ cdef class Channel(Sink):
                 header.kind, header.length, cost = OFFER, 0, 0
         if not self.link.has_room(sizeof(Header) + envelope_length(header) + header.length, False):
             return NO_ROOM
+        if self.router.gate is not None:
+            allowed = self.router.gate(self, header.length)
+            if allowed == NO_ROOM:
+                return NO_ROOM
+            header.length = allowed
 
         if send.state == QUEUED:
             header.size, header.strand = size, send.strand

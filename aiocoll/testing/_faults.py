@@ -1,0 +1,110 @@
+"""Kills and stalls a rank, on any transport, by a gate in front of all its links."""
+
+import asyncio
+from collections.abc import Callable
+
+from aiocoll._context import Context
+from aiocoll._member import Member
+from aiocoll._settings import Size
+from aiocoll._units import parse_size
+from aiocoll_transports.protocol.channel import Channel
+
+_HOLD = -1
+_PAYLOAD_UNIT = 16  # a message can be cut only at multiples of this
+
+
+def kill(ctx: Context, after_bytes: Size = 0) -> None:
+    """Make the rank of `ctx` die as by SIGKILL: now, or once it has sent `after_bytes` more of payload.
+
+    Its links close with no farewell, so its peers raise `PeerLostError`. Its own calls, on `ctx` and on
+    every context derived from the same group, raise `ClosedError`.
+    """
+    gate = _gate(ctx)
+    gate.arm(gate.kill, parse_size(after_bytes, "after_bytes"))
+
+
+def stall(ctx: Context, after_bytes: Size = 0) -> None:
+    """Make the rank of `ctx` fall silent until `resume`: now, or once it has sent `after_bytes` more.
+
+    To its peers it is a stopped process: alive, but it sends and answers nothing. Its own code runs on.
+    """
+    gate = _gate(ctx)
+    gate.arm(gate.stall, parse_size(after_bytes, "after_bytes"))
+
+
+def resume(ctx: Context) -> None:
+    """Let a stalled rank send all that it has held back, and call off a stall that has yet to begin."""
+    _gate(ctx).resume()
+
+
+class Gate:
+    """Sees every frame that one member is about to write."""
+
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        self._fuses: dict[Callable[[], None], int] = {}
+        """The faults to come, and the bytes left until each."""
+        self.killed = False
+        self.open = asyncio.Event()
+        self.open.set()
+
+    def __call__(self, channel: Channel, nbytes: int) -> int:
+        if channel.member == self._member.id:
+            return nbytes
+        if self.killed or not self.open.is_set():
+            return _HOLD
+        if not self._fuses:
+            return nbytes
+        fault, left = min(self._fuses.items(), key=lambda fuse: fuse[1])
+        allowed = nbytes if nbytes <= left else left - left % _PAYLOAD_UNIT
+        for other in self._fuses:
+            self._fuses[other] -= allowed
+        if nbytes < left:
+            return nbytes
+        del self._fuses[fault]
+        if fault == self.kill:
+            self.killed = True  # but the channel is in mid-write, so the rest must wait
+            self._member.endpoint.reactor.loop.call_soon(fault)
+        else:
+            fault()
+        return allowed or _HOLD
+
+    def arm(self, fault: Callable[[], None], after_bytes: int) -> None:
+        if after_bytes:
+            self._fuses[fault] = after_bytes
+        else:
+            fault()
+
+    def kill(self) -> None:
+        self.killed = True
+        self.open.set()
+        for scope in self._member.endpoint.open_scopes():
+            scope.why_closed = "this rank was killed by aiocoll.testing.kill"
+            self._member.abort(scope, "was killed")
+
+    def stall(self) -> None:
+        if not self.killed:
+            self.open.clear()
+
+    def resume(self) -> None:
+        self._fuses.pop(self.stall, None)
+        self.open.set()
+        self._member.endpoint.flush()
+
+
+def gate_of(ctx: Context) -> Gate | None:
+    """None unless a fault has been injected into this rank."""
+    gate = ctx._member.endpoint.gate
+    return gate if isinstance(gate, Gate) else None
+
+
+def is_killed(ctx: Context) -> bool:
+    gate = gate_of(ctx)
+    return gate is not None and gate.killed
+
+
+def _gate(ctx: Context) -> Gate:
+    if not isinstance(ctx, Context):
+        raise TypeError(f"ctx={ctx!r:.80} is not a Context; pass the context of the rank, not its number")
+    gate = ctx._member.endpoint.gate = gate_of(ctx) or Gate(ctx._member)
+    return gate
