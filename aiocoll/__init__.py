@@ -1,6 +1,8 @@
 """Collective communications for asyncio: `await ctx.allreduce(buf)`."""
 
 from aiocoll._calls.messages import Message
+from aiocoll._calls.ragged import Ragged
+from aiocoll._calls.replicas import Replicas
 from aiocoll._connect import connect, local_group
 from aiocoll._context import Context
 from aiocoll._operation import Operation
@@ -31,7 +33,9 @@ __all__ = [
     "MismatchError",
     "Operation",
     "PeerLostError",
+    "Ragged",
     "RendezvousError",
+    "Replicas",
     "Stats",
     "Store",
     "StoreServer",

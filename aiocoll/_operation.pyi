@@ -26,6 +26,7 @@ class Plan:
         *args: object,
         reducer: Reducer | None = None,
         result: object = None,
+        discard: Callable[[], None] | None = None,
     ) -> None: ...
 
 @final

@@ -36,6 +36,7 @@ cdef class Operation(Job):
     cdef Strand main
     cdef object result
     cdef object error
+    cdef object discard
     cdef list waiters
     cdef bint finished
     cdef bint heeded
@@ -72,7 +73,7 @@ cdef class Operation(Job):
         step = self.advance()
         if step is not READY:
             return step
-        self.call.receipt = None
+        self.call.receipt = self.discard = None
         raise StopIteration(self.result)
 
     def send(self, value):
@@ -85,6 +86,7 @@ cdef class Operation(Job):
             value = kind() if value is None else kind(value)
         self.heeded = True
         self.interrupt(value)
+        self.give_up_result(value)
         if self.finished:
             raise value
         self.error = value  # a link still holds a buffer: raise once it has let go
@@ -94,6 +96,7 @@ cdef class Operation(Job):
         self.heeded = True
         if not self.reactor.loop.is_closed():
             self.interrupt(CancelledError())
+            self.give_up_result(CancelledError())
 
     def __repr__(self):
         state = "running" if not self.finished else "done" if self.error is None else "failed"
@@ -147,6 +150,15 @@ cdef class Operation(Job):
             self.run()
         return 0
 
+    cdef int give_up_result(self, error) except -1:
+        """Release a result that its caller will never see."""
+        discard, self.discard = self.discard, None
+        if discard is not None:
+            if self.error is None:
+                self.error = error
+            discard()
+        return 0
+
     cdef int run(self) except -1:
         cdef Call call = self.call
         if self.finished:
@@ -160,6 +172,7 @@ cdef class Operation(Job):
         (<Ledger>call.roster).retire(call)
         self.reactor.untrack(call)
         if call.failed:
+            self.give_up_result(self.error)
             call.roster.endpoint.flush()  # tell the peers now: the caller may block the loop next
         if self.waiters is not None:
             for future in self.waiters:
@@ -174,7 +187,8 @@ cdef class Operation(Job):
 cdef class Plan:
     """What ranks must agree on for a call, and the coroutine function that carries it out.
 
-    `body` is called with the call's group and `args`.
+    `body` is called with the call's group and `args`. `discard` is called if the call fails, or is
+    cancelled before its caller has the result.
     """
 
     cdef readonly bytes signature
@@ -182,10 +196,12 @@ cdef class Plan:
     cdef readonly tuple args
     cdef readonly Reducer reducer
     cdef readonly object result
+    cdef readonly object discard
 
-    def __init__(self, str signature, body, *args, Reducer reducer=None, result=None):
+    def __init__(self, str signature, body, *args, Reducer reducer=None, result=None, discard=None):
         self.signature = signature.encode("utf-8", "backslashreplace")
         self.body, self.args, self.reducer, self.result = body, args, reducer, result
+        self.discard = discard
 
 
 cdef inline bint is_plain(choice, algorithm) noexcept:
@@ -253,6 +269,7 @@ cdef class Starter:
         cdef Strand main
         cdef Group group
         operation.reactor, operation.call, operation.result = self.scope.reactor, call, result
+        operation.discard = plan.discard
         call.timeout = timeout
         self.scope.reactor.track(call)
         try:

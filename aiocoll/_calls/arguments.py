@@ -1,12 +1,17 @@
 """Checks that several calls share."""
 
+import math
 import operator
+import reprlib
+from collections.abc import Callable, Iterable, Mapping, Set
+from itertools import islice
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from aiocoll._buffers import describe, view
+from aiocoll._calls.packing import bounds, neighbours_in_memory
 from aiocoll._units import parse_duration
 
 Array: TypeAlias = NDArray[Any]
@@ -31,15 +36,18 @@ def check_timeout(timeout: object) -> float | None:
     return None if timeout is None else parse_duration(timeout, "timeout")
 
 
-def output_view(out: object, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
-    array = view(out, "out", writable=True)
+def output_view(out: object, dtype: np.dtype[Any], shape: tuple[int, ...], argument: str = "out") -> Array:
+    array = view(out, argument, writable=True)
     if array.dtype != dtype or array.shape != shape:
-        kind = TypeError if array.dtype != dtype else ValueError
-        raise kind(
-            f"out is {describe(array.dtype, array.shape):.200} but the result is "
-            f"{describe(dtype, shape):.200}; pass an out of that type and shape, or none"
-        )
+        raise misfit(array, dtype, shape, argument)
     return array
+
+
+def misfit(array: Array, dtype: np.dtype[Any], shape: tuple[Any, ...], argument: str = "out") -> Exception:
+    return (TypeError if array.dtype != dtype else ValueError)(
+        f"{argument} is {describe(array.dtype, array.shape):.200} but the result is "
+        f"{describe(dtype, shape):.200}; pass an out of that type and shape, or none"
+    )
 
 
 def overlap(a: Array, b: Array) -> bool:
@@ -60,3 +68,69 @@ def same_elements(a: Array, b: Array) -> bool:
 def check_same_or_apart(source: Array, target: Array) -> None:
     if overlap(source, target) and not same_elements(source, target):
         raise ValueError("out partly overlaps buf; pass buf itself, or memory apart from it")
+
+
+def check_within_or_apart(source: Array, target: Array, argument: str = "out") -> bool:
+    """Whether `target` and `source` share memory, which they may only if one lies within the other."""
+    if not overlap(source, target):
+        return False
+    (low, high), (other_low, other_high) = bounds(source), bounds(target)
+    if (low - other_low) * (high - other_high) > 0:
+        raise ValueError(
+            f"{argument} partly overlaps buf; pass memory apart from buf, or one as a view of the other"
+        )
+    return True
+
+
+def check_apart(arrays: list[Array], name: Callable[[int], str]) -> None:
+    for first, second in neighbours_in_memory(arrays):
+        if overlap(arrays[first], arrays[second]):
+            raise ValueError(
+                f"{name(first)} and {name(second)} share memory, so they cannot each hold a result; "
+                "pass each buffer once"
+            )
+
+
+def view_of_rows(buf: object) -> Array:
+    array = view(buf, "buf", writable=False)
+    if not array.ndim:
+        raise ValueError("buf is 0-d, so it has no rows to cut into pieces; pass buf.reshape(1)")
+    return array
+
+
+def view_by_rank(buf: object, size: int, uneven_call: str) -> Array:
+    array = view(buf, "buf", writable=False)
+    if array.shape[:1] != (size,):
+        raise ValueError(
+            f"buf is {describe(array.dtype, array.shape):.200} but needs one row for each of {size} ranks; "
+            f"reshape it to ({size}, …), or use {uneven_call}"
+        )
+    return array
+
+
+def check_counts(counts: Any, size: int, rows: int) -> tuple[int, ...]:
+    """`counts` as one number of rows for each rank, which together cut up a buffer of `rows`."""
+    try:
+        if isinstance(counts, Mapping | Set):
+            raise TypeError
+        listed = counts.tolist() if hasattr(counts, "tolist") else counts
+        checked = tuple(map(operator.index, islice(listed, size + 1)))
+    except TypeError:
+        raise TypeError(
+            f"counts={reprlib.repr(counts)} is not a list of ints; give the number of rows for each rank"
+        ) from None
+    if len(checked) != size:
+        fault = f"does not have one entry for each of {size} ranks; give 0 for a rank that gets nothing"
+    elif min(checked) < 0:
+        fault = "has a negative entry; give 0 for a rank that gets nothing"
+    elif sum(checked) != rows:
+        fault = f"adds up to {sum(checked)} but buf has {rows} rows; make them equal (counts are in rows)"
+    else:
+        return checked
+    raise ValueError(f"counts={reprlib.repr(counts)} {fault}")
+
+
+def in_elements(counts: Iterable[int], array: Array) -> list[int]:
+    """Counts of rows like those of `array`, in elements."""
+    width = math.prod(array.shape[1:])
+    return [count * width for count in counts]

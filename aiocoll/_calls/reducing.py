@@ -1,40 +1,165 @@
-"""Calls that reduce."""
+"""Calls that reduce. `sources` and `targets` are lists for the sake of `Replicas`."""
 
-from aiocoll._buffers import describe, view
-from aiocoll._calls.arguments import Array, check_same_or_apart, output_view
+import numpy as np
+
+from aiocoll._buffers import view, wrap_like
+from aiocoll._calls.arguments import (
+    Array,
+    check_counts,
+    check_rank,
+    check_same_or_apart,
+    check_within_or_apart,
+    in_elements,
+    misfit,
+    overlap,
+    same_elements,
+    view_of_rows,
+)
 from aiocoll._calls.planner import Planner
 from aiocoll._calls.reduction import Reduction, check_reduction
-from aiocoll._calls.staging import copy, workspace
+from aiocoll._calls.replicas import Replicas, replica_views
+from aiocoll._calls.staging import contiguous, copy, steps, workspace
 from aiocoll._operation import Plan
 from aiocoll.algorithms import Group, Span
 from aiocoll.algorithms._selection import Algorithm
 
 
 def allreduce(
-    planner: Planner, buf: object, op: object, out: object, accumulate: object, algorithm: object
+    planner: Planner,
+    buf: object,
+    op: object,
+    out: object,
+    accumulate: object,
+    algorithm: object,
+    base: object,
 ) -> Plan:
-    source = target = view(buf, "buf", writable=out is None)
-    if out is not None:
-        target = output_view(out, source.dtype, source.shape)
-        check_same_or_apart(source, target)
-    reduction = check_reduction(op, source.dtype, accumulate)
-    chosen = planner.choose("allreduce", algorithm, source.size * reduction.dtype.itemsize)
-    signature = planner.signature(
-        "allreduce",
-        describe(source.dtype, source.shape),
-        op=reduction.name,
-        accumulate=reduction.accumulate,
-        algorithm=chosen.name,
-    )
-    if reduction.accumulate is None:
+    sources = replica_views(buf, "buf", writable=out is None)
+    targets = _targets(sources, out)
+    reduction = check_reduction(op, sources[0].dtype, accumulate)
+    chosen, signature = _prepare(planner, "allreduce", algorithm, reduction, sources, base)
+    if reduction.accumulate is None and base is None and len(sources) == 1:
         direct = (_average, chosen, reduction) if reduction.averages else (chosen.run,)
         planner.starter.remember(
-            "allreduce", source, op, algorithm, Plan(signature, *direct, reducer=reduction.reducer)
+            "allreduce", sources[0], op, algorithm, Plan(signature, *direct, reducer=reduction.reducer)
         )
-    result = buf if out is None else out
+    args = chosen, reduction, sources, targets, planner.size
     return Plan(
-        signature, _allreduce, chosen, reduction, source, target, reducer=reduction.reducer, result=result
+        signature, reduce_in_place, *args, reducer=reduction.reducer, result=buf if out is None else out
     )
+
+
+def scan(
+    planner: Planner, buf: object, op: object, out: object, accumulate: object, algorithm: object
+) -> Plan:
+    sources = [view(buf, "buf", writable=out is None)]
+    targets = _targets(sources, out)
+    reduction = check_reduction(op, sources[0].dtype, accumulate)
+    chosen, signature = _prepare(planner, "scan", algorithm, reduction, sources)
+    args = chosen, reduction, sources, targets, planner.rank + 1
+    return Plan(
+        signature, reduce_in_place, *args, reducer=reduction.reducer, result=buf if out is None else out
+    )
+
+
+def reduce(
+    planner: Planner,
+    buf: object,
+    root: object,
+    op: object,
+    out: object,
+    accumulate: object,
+    algorithm: object,
+) -> Plan:
+    root = check_rank(root, "root", planner.size)
+    is_root = planner.rank == root
+    sources = [view(buf, "buf", writable=is_root and out is None)]
+    targets = _targets(sources, out) if is_root else []
+    reduction = check_reduction(op, sources[0].dtype, accumulate)
+    chosen, signature = _prepare(planner, "reduce", algorithm, reduction, sources, root=root)
+    result = None if not is_root else buf if out is None else out
+    args = chosen, reduction, sources[0], targets, root
+    return Plan(signature, _reduce, *args, reducer=reduction.reducer, result=result)
+
+
+def reduce_scatter(
+    planner: Planner,
+    buf: object,
+    op: object,
+    counts: object,
+    out: object,
+    accumulate: object,
+    algorithm: object,
+) -> Plan:
+    sources = replica_views(buf, "buf", writable=False)
+    first = view_of_rows(sources[0])
+    each, longer = divmod(len(first), planner.size)
+    even = (each + 1,) * longer + (each,) * (planner.size - longer)
+    rows = even if counts is None else check_counts(counts, planner.size, len(first))
+    shape = (rows[planner.rank], *first.shape[1:])
+    in_use = False
+    if out is not None:
+        targets = _outputs(out, first, shape)
+        aliased = [check_within_or_apart(source, target) for target in targets for source in sources]
+        if aliased[0]:
+            start = sum(rows[: planner.rank])
+            in_use = not same_elements(first[start : start + shape[0]], targets[0])
+    elif isinstance(buf, Replicas):
+        targets = [np.empty(shape, first.dtype) for _ in sources]
+        out = Replicas(map(wrap_like, targets, buf))
+    else:
+        targets = [np.empty(shape, first.dtype)]
+        out = wrap_like(targets[0], buf)
+    reduction = check_reduction(op, first.dtype, accumulate)
+    chosen, signature = _prepare(
+        planner, "reduce_scatter", algorithm, reduction, sources, counts=None if rows == even else rows
+    )
+    args = chosen, reduction, sources, in_elements(rows, first), targets, in_use
+    return Plan(signature, _reduce_scatter, *args, reducer=reduction.reducer, result=out)
+
+
+def _prepare(
+    planner: Planner,
+    collective: str,
+    algorithm: object,
+    reduction: Reduction,
+    sources: list[Array],
+    base: object = None,
+    root: int | None = None,
+    counts: tuple[int, ...] | None = None,
+) -> tuple[Algorithm, str]:
+    return planner.prepare(
+        collective,
+        algorithm,
+        sources[0].size * reduction.dtype.itemsize,
+        sources[0],
+        base,
+        root=root,
+        op=reduction.name,
+        accumulate=reduction.accumulate,
+        counts=counts,
+        # Only a mean depends on how many replicas the other ranks have.
+        replicas=len(sources) if reduction.averages and len(sources) > 1 else None,
+    )
+
+
+def _outputs(out: object, source: Array, shape: tuple[int, ...]) -> list[Array]:
+    targets = replica_views(out, "out", writable=True)
+    if targets[0].dtype != source.dtype or targets[0].shape != shape:
+        raise misfit(targets[0], source.dtype, shape)
+    return targets
+
+
+def _targets(sources: list[Array], out: object) -> list[Array]:
+    if out is None:
+        return sources
+    targets = _outputs(out, sources[0], sources[0].shape)
+    for place, target in enumerate(targets):
+        for index, source in enumerate(sources):
+            if index == place:
+                check_same_or_apart(source, target)
+            elif overlap(source, target):
+                raise ValueError(f"out overlaps buf[{index}]; pass buf itself, or memory apart from it")
+    return targets
 
 
 async def _average(group: Group, buf: Span, algorithm: Algorithm, reduction: Reduction) -> None:
@@ -42,11 +167,63 @@ async def _average(group: Group, buf: Span, algorithm: Algorithm, reduction: Red
     await reduction.finish(group, buf.array, group.size)
 
 
-async def _allreduce(
-    group: Group, algorithm: Algorithm, reduction: Reduction, source: Array, target: Array
+async def reduce_in_place(
+    group: Group,
+    algorithm: Algorithm,
+    reduction: Reduction,
+    sources: list[Array],
+    targets: list[Array],
+    ranks: int,
 ) -> None:
-    work = workspace(target, reduction.dtype)
-    await copy(group, work, source)
+    """Run an algorithm that replaces its buffer with the reduction over so many `ranks`."""
+    work = workspace(targets[0], reduction.dtype)
+    await _combine(group, work, sources)
     await algorithm.run(group, Span.of(work))
-    await reduction.finish(group, work, group.size)
-    await copy(group, target, work)
+    await _deliver(group, reduction, work, ranks * len(sources), targets)
+
+
+async def _reduce(
+    group: Group, algorithm: Algorithm, reduction: Reduction, source: Array, targets: list[Array], root: int
+) -> None:
+    src = await contiguous(group, source, reduction.dtype)
+    if not targets:
+        await algorithm.run(group, src, None, root)
+        return
+    work = workspace(targets[0], reduction.dtype)
+    await algorithm.run(group, src, src if overlap(work, source) else Span.of(work), root)
+    await _deliver(group, reduction, work, group.size, targets)
+
+
+async def _reduce_scatter(
+    group: Group,
+    algorithm: Algorithm,
+    reduction: Reduction,
+    sources: list[Array],
+    counts: list[int],
+    targets: list[Array],
+    in_use: bool,
+) -> None:
+    total = workspace(sources[0], reduction.dtype, in_use=len(sources) > 1)
+    await _combine(group, total, sources)
+    work = workspace(targets[0], reduction.dtype, in_use=in_use)
+    await algorithm.run(group, Span.of(total), counts, Span.of(work))
+    await _deliver(group, reduction, work, group.size * len(sources), targets)
+
+
+async def _combine(group: Group, total: Array, sources: list[Array]) -> None:
+    if total is not sources[0]:
+        await copy(group, total, sources[0])
+    for source in sources[1:]:
+        for part, addend in steps(total, source):
+            span = Span.of(part)
+            await group.local(span, span, await contiguous(group, addend, total.dtype))
+
+
+async def _deliver(
+    group: Group, reduction: Reduction, total: Array, contributions: int, targets: list[Array]
+) -> None:
+    if reduction.averages:
+        await reduction.finish(group, total, contributions)
+    for target in targets:
+        if target is not total:
+            await copy(group, target, total)

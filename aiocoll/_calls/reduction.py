@@ -1,5 +1,6 @@
 """A call's `op` and `accumulate`, checked against its type."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -35,6 +36,20 @@ class Reduction(NamedTuple):
 
 
 def check_reduction(op: object, dtype: np.dtype[Any], accumulate: Any = None) -> Reduction:
+    if type(op) is str and (accumulate is None or type(accumulate) is str):
+        return _named_reduction(op, dtype, accumulate)
+    return _reduction(op, dtype, accumulate)
+
+
+def check_mixed_reduction(op: object, dtype: np.dtype[Any], accumulate: Any) -> Reduction:
+    """For one type among several, where `accumulate` concerns only the 16-bit floats."""
+    if accumulate is not None and dtype.name not in _HALF_TYPES:
+        _asks_for_float32(accumulate, _FLOAT32)
+        accumulate = None
+    return check_reduction(op, dtype, accumulate)
+
+
+def _reduction(op: object, dtype: np.dtype[Any], accumulate: Any) -> Reduction:
     if isinstance(op, str):
         name = op.strip().lower()
     elif callable(op):
@@ -46,6 +61,9 @@ def check_reduction(op: object, dtype: np.dtype[Any], accumulate: Any = None) ->
     working = _FLOAT32 if widens else dtype
     reducer = Reducer(op if callable(op) else kernels.find(working, name))
     return Reduction(name, reducer, working, "float32" if widens else None, name == "avg")
+
+
+_named_reduction = functools.lru_cache(maxsize=256)(_reduction)
 
 
 def _asks_for_float32(accumulate: Any, dtype: np.dtype[Any]) -> bool:

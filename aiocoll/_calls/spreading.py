@@ -1,12 +1,31 @@
-"""Calls that spread one rank's word to all."""
+"""Calls that spread what one rank has: to all alike, or a piece to each."""
 
-from aiocoll._buffers import describe, view
-from aiocoll._calls.arguments import Array, check_rank
+from typing import Any
+
+import numpy as np
+
+from aiocoll._buffers import describe, parse, view, wrap_like
+from aiocoll._calls.arguments import (
+    Array,
+    check_counts,
+    check_rank,
+    check_within_or_apart,
+    in_elements,
+    misfit,
+    output_view,
+    view_by_rank,
+    view_of_rows,
+)
+from aiocoll._calls.objects import share_bytes
 from aiocoll._calls.planner import Planner
+from aiocoll._calls.ragged import Rows, check_claims
+from aiocoll._calls.replicas import Replicas, replica_views
 from aiocoll._calls.staging import contiguous, copy, workspace
+from aiocoll._descriptions import MAX_TEXT
 from aiocoll._operation import Plan
 from aiocoll.algorithms import Group, Span
 from aiocoll.algorithms._selection import Algorithm
+from aiocoll_transports.errors import TransportError
 
 
 def barrier(planner: Planner, algorithm: object) -> Plan:
@@ -16,19 +35,122 @@ def barrier(planner: Planner, algorithm: object) -> Plan:
 
 def broadcast(planner: Planner, buf: object, root: object, algorithm: object) -> Plan:
     root = check_rank(root, "root", planner.size)
-    array = view(buf, "buf", writable=planner.rank != root)
-    chosen = planner.choose("broadcast", algorithm, array.nbytes)
-    signature = planner.signature(
-        "broadcast", describe(array.dtype, array.shape), root=root, algorithm=chosen.name
-    )
-    planner.starter.remember("broadcast", array, root, algorithm, Plan(signature, chosen.run, root))
-    return Plan(signature, _broadcast, chosen, array, root, result=buf)
+    written = planner.rank != root or (isinstance(buf, Replicas) and len(buf) > 1)
+    first, *others = replica_views(buf, "buf", writable=written)
+    chosen, signature = planner.prepare("broadcast", algorithm, first.nbytes, first, root=root)
+    planner.starter.remember("broadcast", first, root, algorithm, Plan(signature, chosen.run, root))
+    return Plan(signature, broadcast_array, chosen, first, root, *others, result=buf)
 
 
-async def _broadcast(group: Group, algorithm: Algorithm, array: Array, root: int) -> None:
+async def broadcast_array(
+    group: Group, algorithm: Algorithm, array: Array, root: int, *replicas: Array
+) -> None:
     if group.rank == root:
         await algorithm.run(group, await contiguous(group, array), root)
     else:
         work = workspace(array)
         await algorithm.run(group, Span.of(work), root)
         await copy(group, array, work)
+    for replica in replicas:
+        await copy(group, replica, array)
+
+
+def scatter(
+    planner: Planner, buf: object, root: object, out: object, like: object, algorithm: object
+) -> Plan:
+    call = _Scatter(planner, root, out, buf if like is None else like, algorithm)
+    signature = planner.signature("scatter", root=call.root, algorithm=call.algorithm.name)
+    if planner.rank != call.root:
+        _check_absent("buf", buf, planner.rank, call.root)
+        return Plan(signature, call.receive_row)
+    source = view_by_rank(buf, planner.size, "scatterv")
+    target = (
+        np.empty(source.shape[1:], source.dtype)
+        if out is None
+        else output_view(out, source.dtype, source.shape[1:])
+    )
+    result = wrap_like(target, call.like) if out is None else out
+    return Plan(
+        signature, call.send, source, None, target, check_within_or_apart(source, target), result=result
+    )
+
+
+def scatterv(
+    planner: Planner, buf: object, counts: object, root: object, out: object, like: object, algorithm: object
+) -> Plan:
+    call = _Scatter(planner, root, out, buf if like is None else like, algorithm)
+    signature = planner.signature("scatterv", root=call.root, algorithm=call.algorithm.name)
+    if planner.rank != call.root:
+        _check_absent("buf", buf, planner.rank, call.root)
+        _check_absent("counts", counts, planner.rank, call.root)
+        return Plan(signature, call.receive_rows)
+    source = view_of_rows(buf)
+    rows = check_counts(counts, planner.size, len(source))
+    target, result = Rows(source.dtype, source.shape[1:], out, call.like).take(rows[call.root])
+    return Plan(
+        signature, call.send, source, rows, target, check_within_or_apart(source, target), result=result
+    )
+
+
+def _check_absent(argument: str, value: object, rank: int, root: int) -> None:
+    if value is not None:
+        raise TypeError(
+            f"{argument} is for the root, rank {root}, but rank {rank} gave a {type(value).__name__}; "
+            "pass None here, and any buffer for the result as out="
+        )
+
+
+class _Scatter:
+    """The root first tells its buffer's type and shape, and for `scatterv` each rank its rows."""
+
+    def __init__(self, planner: Planner, root: object, out: object, like: object, algorithm: object) -> None:
+        self.planner, self.out, self.like = planner, out, like
+        self.root = check_rank(root, "root", planner.size)
+        self.algorithm = planner.choose("scatter", algorithm, 0)
+        self.target = None if out is None else view(out, "out", writable=True)
+
+    async def send(
+        self, group: Group, source: Array, rows: tuple[int, ...] | None, target: Array, in_use: bool
+    ) -> None:
+        description = describe(source.dtype, source.shape).encode()
+        await share_bytes(group, self.planner, description, self.root, MAX_TEXT)
+        data = await contiguous(group, source)
+        if rows is None:
+            pieces = data.split(group.size)
+        else:
+            counts = Span.of(np.array(rows, np.int64)).split(group.size)
+            await self.algorithm.run(group, counts, group.scratch(counts[0]), self.root)
+            pieces = data.cut(in_elements(rows, source))
+        await self._fill(group, target, pieces, in_use)
+
+    async def receive_row(self, group: Group) -> object:
+        dtype, shape = await self._hear_description(group)
+        target = np.empty(shape[1:], dtype) if self.target is None else self.target
+        if target.dtype != dtype or target.shape != shape[1:]:
+            raise misfit(target, dtype, shape[1:])
+        result = wrap_like(target, self.like) if self.out is None else self.out
+        await self._fill(group, target)
+        return result
+
+    async def receive_rows(self, group: Group) -> object:
+        dtype, shape = await self._hear_description(group)
+        rows = Rows(dtype, shape[1:], self.out, self.like)
+        count = np.empty(1, np.int64)
+        await self.algorithm.run(group, None, Span.of(count), self.root)
+        target, result = rows.take(*check_claims(count, shape[0], "rows"))
+        await self._fill(group, target)
+        return result
+
+    async def _hear_description(self, group: Group) -> tuple[np.dtype[Any], tuple[int, ...]]:
+        text = await share_bytes(group, self.planner, b"", self.root, MAX_TEXT)
+        try:
+            return parse(text.decode())
+        except ValueError as error:
+            raise TransportError(f"the root sent a type and shape that make no sense: {error}") from None
+
+    async def _fill(
+        self, group: Group, target: Array, pieces: list[Span] | None = None, in_use: bool = False
+    ) -> None:
+        work = workspace(target, in_use=in_use)
+        await self.algorithm.run(group, pieces, Span.of(work), self.root)
+        await copy(group, target, work)

@@ -12,17 +12,18 @@ from aiocoll_transports.devices import kernels
 _STEP_BYTES = 256 * 1024
 
 
-def workspace(array: Array, dtype: np.dtype[Any] | None = None) -> Array:
+def workspace(array: Array, dtype: np.dtype[Any] | None = None, *, in_use: bool = False) -> Array:
     """`array` if algorithms can use it as it is, else uninitialised memory of its shape."""
-    if array.flags.c_contiguous and (dtype is None or dtype == array.dtype):
+    if array.flags.c_contiguous and (dtype is None or dtype == array.dtype) and not in_use:
         return array
     return np.empty(array.shape, array.dtype if dtype is None else dtype)
 
 
-async def contiguous(group: Group, array: Array) -> Span:
+async def contiguous(group: Group, array: Array, dtype: np.dtype[Any] | None = None) -> Span:
     """The elements of `array` in index order, copied only if they do not lie so."""
-    work = workspace(array)
-    await copy(group, work, array)
+    work = workspace(array, dtype)
+    if work is not array:
+        await copy(group, work, array)
     return Span.of(work)
 
 
@@ -44,14 +45,14 @@ async def copy(group: Group, target: Array, source: Array) -> None:
         await group._breathe()
 
 
-def steps(*arrays: Array) -> Iterator[tuple[Array, ...]]:
+def steps(*arrays: Array, nbytes: int = _STEP_BYTES) -> Iterator[tuple[Array, ...]]:
     """Matching parts of arrays of one shape, each small enough not to hold up the loop."""
     first = arrays[0]
-    if first.nbytes <= _STEP_BYTES or first.ndim == 0:
+    if first.nbytes <= nbytes or first.ndim == 0:
         yield arrays
-    elif (rows := _STEP_BYTES * len(first) // first.nbytes) > 0:
+    elif (rows := nbytes * len(first) // first.nbytes) > 0:
         for start in range(0, len(first), rows):
             yield tuple(array[start : start + rows] for array in arrays)
     else:
         for row in range(len(first)):
-            yield from steps(*(array[row, ...] for array in arrays))
+            yield from steps(*(array[row, ...] for array in arrays), nbytes=nbytes)

@@ -1,14 +1,13 @@
-"""`Context`: the calls that users make. Each is checked, takes its place in the order, and starts."""
+"""What every call of a context rests on: its state, how a call starts, messages, and closing."""
 
 from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import Any, Self, TypeAlias, TypeVar, overload
+from typing import Any, Self, TypeAlias, TypeVar
 
-from aiocoll._calls import messages, reducing, spreading
+from aiocoll._calls import messages
 from aiocoll._calls.arguments import check_rank, check_timeout
 from aiocoll._calls.messages import Message
 from aiocoll._calls.planner import Planner
-from aiocoll._calls.reduction import Op
 from aiocoll._member import Member
 from aiocoll._operation import Operation, Plan, Starter
 from aiocoll._settings import Duration
@@ -24,15 +23,7 @@ Buffer = TypeVar("Buffer")
 Out = TypeVar("Out")
 
 
-class Context:
-    """One rank's handle on a group. Get one from `connect`, and use it from that event loop only.
-
-    Each call starts at once and gives an `Operation`. Collectives with the same `tag` pair up across
-    ranks in the order of the calls. `timeout` is in seconds; None means the context's for a collective,
-    and no limit for `send` and `recv`. A call that is cancelled, times out or is refused fails on the
-    peers that wait for it too, and leaves the context usable.
-    """
-
+class Core:
     _member: Member
     _scope: Scope
     _starter: Starter
@@ -74,71 +65,6 @@ class Context:
     def stats(self) -> Stats:
         scope = self._scope
         return Stats(calls=scope.calls_made, bytes_sent=scope.bytes_sent, bytes_received=scope.bytes_received)
-
-    # Collectives
-
-    def barrier(self, *, tag: Tag = 0, timeout: Timeout = None, algorithm: str = "auto") -> Operation[None]:
-        """Wait until every rank has made this call."""
-        return self._collective(spreading.barrier, tag, timeout, algorithm)
-
-    def broadcast(
-        self, buf: Buffer, root: int = 0, *, tag: Tag = 0, timeout: Timeout = None, algorithm: str = "auto"
-    ) -> Operation[Buffer]:
-        """Fill every rank's `buf` with the root's, and give `buf`."""
-        if timeout is None and (repeated := self._starter.repeat("broadcast", buf, root, algorithm, tag)):
-            return repeated
-        return self._collective(spreading.broadcast, tag, timeout, buf, root, algorithm)
-
-    @overload
-    def allreduce(
-        self,
-        buf: Buffer,
-        op: Op = ...,
-        *,
-        out: None = None,
-        accumulate: Any = ...,
-        tag: Tag = ...,
-        timeout: Timeout = ...,
-        algorithm: str = ...,
-    ) -> Operation[Buffer]: ...
-
-    @overload
-    def allreduce(
-        self,
-        buf: object,
-        op: Op = ...,
-        *,
-        out: Out,
-        accumulate: Any = ...,
-        tag: Tag = ...,
-        timeout: Timeout = ...,
-        algorithm: str = ...,
-    ) -> Operation[Out]: ...
-
-    def allreduce(
-        self,
-        buf: object,
-        op: Op = "sum",
-        *,
-        out: object = None,
-        accumulate: Any = None,
-        tag: Tag = 0,
-        timeout: Timeout = None,
-        algorithm: str = "auto",
-    ) -> Operation[Any]:
-        """Reduce every rank's `buf`, element by element. All ranks get the same bits.
-
-        The result replaces `buf`, or goes to `out` and leaves `buf` as it was; that buffer is given back.
-        `accumulate="float32"` keeps 16-bit floats in float32 until the end.
-        """
-        if (
-            out is None
-            and timeout is None
-            and accumulate is None
-            and (repeated := self._starter.repeat("allreduce", buf, op, algorithm, tag))
-        ):
-            return repeated
-        return self._collective(reducing.allreduce, tag, timeout, buf, op, out, accumulate, algorithm)
 
     # Messages
 

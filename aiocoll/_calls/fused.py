@@ -1,0 +1,141 @@
+"""Calls on many arrays. Small ones of a type are packed into buckets, and large ones go as they lie."""
+
+import hashlib
+import operator
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from aiocoll._buffers import describe, view
+from aiocoll._calls.arguments import Array, check_apart, check_rank
+from aiocoll._calls.packing import Layout, pack, unpack, views
+from aiocoll._calls.planner import Planner
+from aiocoll._calls.reducing import reduce_in_place
+from aiocoll._calls.reduction import check_mixed_reduction, check_reduction
+from aiocoll._calls.replicas import Replicas
+from aiocoll._calls.spreading import broadcast_array
+from aiocoll._calls.staging import steps
+from aiocoll._operation import Plan
+from aiocoll.algorithms import Group, Span
+
+# Packing a bucket must not hold up the loop.
+_LARGEST_BUCKET = 2 * 1024 * 1024
+# A large array goes in parts, which bounds the copy that strides or `accumulate` call for.
+_LARGEST_PART = 16 * 1024 * 1024
+_ARRAYS_SHOWN = 4
+
+_Transfer: TypeAlias = Callable[[Group, Array], Awaitable[None]]
+
+
+def allreduce_many(
+    planner: Planner, arrays: object, op: object, accumulate: object, algorithm: object, base: object
+) -> Plan:
+    bundle = _Bundle(planner, arrays, sends=True, receives=True)
+    check_apart(bundle.arrays, bundle.name)
+    reductions = {dtype: check_mixed_reduction(op, dtype, accumulate) for dtype in bundle.layout.types}
+    # Without arrays, `op` is checked on a type that has it.
+    any_type = np.dtype(np.float32 if str(op).strip().lower() == "avg" else np.int32)
+    name = next(iter(reductions.values())).name if reductions else check_reduction(op, any_type).name
+    signature = planner.signature(
+        "allreduce_many",
+        bundle.summary(),
+        op=name,
+        accumulate=[each.accumulate for each in reductions.values() if each.accumulate] or None,
+        algorithm=planner.asked_for("allreduce", algorithm, base),
+    )
+
+    def transfer(group: Group, array: Array) -> Awaitable[None]:
+        reduction = reductions[array.dtype]
+        chosen = planner.choose("allreduce", algorithm, array.size * reduction.dtype.itemsize, base)
+        return reduce_in_place(
+            group._reducing(reduction.reducer), chosen, reduction, [array], [array], group.size
+        )
+
+    return Plan(signature, bundle.run, transfer, result=bundle.result)
+
+
+def broadcast_many(planner: Planner, arrays: object, root: object, algorithm: object) -> Plan:
+    root = check_rank(root, "root", planner.size)
+    bundle = _Bundle(planner, arrays, sends=planner.rank == root, receives=planner.rank != root)
+    signature = planner.signature(
+        "broadcast_many", bundle.summary(), root=root, algorithm=planner.asked_for("broadcast", algorithm)
+    )
+
+    def transfer(group: Group, array: Array) -> Awaitable[None]:
+        return broadcast_array(group, planner.choose("broadcast", algorithm, array.nbytes), array, root)
+
+    return Plan(signature, bundle.run, transfer, result=bundle.result)
+
+
+class _Bundle:
+    """The arrays of one call, in an order and in buckets that are the same on every rank."""
+
+    def __init__(self, planner: Planner, given: Any, *, sends: bool, receives: bool) -> None:
+        self.planner, self.sends, self.receives = planner, sends, receives
+        self.result = given
+        self.keys: list[str] | None = None
+        if isinstance(given, Mapping):
+            by_key = {_spell(key): buffer for key, buffer in given.items()}
+            self.keys = sorted(by_key)
+            buffers = [by_key[key] for key in self.keys]
+        elif isinstance(given, list | tuple):
+            buffers = list(given)
+        elif isinstance(given, Iterable) and not _is_one_buffer(given):
+            buffers = self.result = list(given)
+        else:
+            raise TypeError(f"arrays is one {type(given).__name__}; pass a list or dict of arrays")
+        self.arrays = views(buffers, receives, lambda at: view(buffers[at], self.name(at), writable=receives))
+        self.layout = Layout(self.arrays, min(planner.chunk_size * max(planner.size, 2), _LARGEST_BUCKET))
+
+    def name(self, index: int) -> str:
+        return f"arrays[{index if self.keys is None else self.keys[index][:200]}]"
+
+    def summary(self) -> str:
+        """The first arrays in words, and a digest of all keys, types and shapes."""
+        shown = [
+            (f"{self.keys[index][:40]}: " if self.keys else "") + describe(array.dtype, array.shape)[:40]
+            for index, array in enumerate(self.arrays[:_ARRAYS_SHOWN])
+        ]
+        if len(self.arrays) > _ARRAYS_SHOWN:
+            shown.append(f"and {len(self.arrays) - _ARRAYS_SHOWN} more")
+        types = [describe(dtype, ()) for dtype in self.layout.types]
+        digest = hashlib.blake2b(f"{types}{self.keys}".encode() + self.layout.shapes, digest_size=12)
+        return f"[{', '.join(shown)}] with digest {digest.hexdigest()}"
+
+    async def run(self, group: Group, transfer: _Transfer) -> None:
+        async def carry(bucket: tuple[np.dtype[Any], int, list[Array]]) -> None:
+            dtype, count, arrays = bucket
+            if len(arrays) == 1:
+                for (part,) in steps(arrays[0], nbytes=_LARGEST_PART):
+                    await transfer(group, part)
+                return
+            packed = group.scratch(Span.of(np.empty(0, dtype)), count)
+            if self.sends:
+                pack(packed, arrays)
+            await transfer(group, packed.array)
+            if self.receives:
+                unpack(packed, arrays)
+
+        if self.arrays:
+            await group.pipeline(self.layout.buckets, carry)
+        else:  # still meet the others, who may have some
+            await self.planner.choose("barrier", "auto", 0).run(group)
+
+
+def _is_one_buffer(given: object) -> bool:
+    return hasattr(given, "shape") or isinstance(given, Replicas | str | bytes | bytearray | set | frozenset)
+
+
+def _spell(key: Any) -> str:
+    """A key as text that is the same in every process."""
+    if isinstance(key, str):
+        return ascii(str.__str__(key))
+    if isinstance(key, tuple):
+        return f"({', '.join(map(_spell, key))})"
+    try:
+        return str(operator.index(key))
+    except TypeError:
+        raise TypeError(
+            f"arrays has the key {key!r:.80}, which other ranks cannot match; use str, int or tuples of them"
+        ) from None

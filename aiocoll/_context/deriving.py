@@ -1,0 +1,76 @@
+"""New contexts on the links of an old one."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Self
+
+from aiocoll._calls import deriving
+from aiocoll._context.core import Core, Tag, Timeout
+from aiocoll._operation import Operation
+from aiocoll_transports.protocol.ledger import COLLECTIVE, encode_tag
+
+
+class Deriving(Core):
+    _parent_ranks: tuple[int, ...] | None = None
+
+    @property
+    def parent_ranks(self) -> tuple[int, ...] | None:
+        """Each member's rank in the context that this one was made from; None if it came from `connect`."""
+        return self._parent_ranks
+
+    def split(
+        self,
+        color: int | str | None,
+        key: int | None = None,
+        *,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+    ) -> Operation[Self | None]:
+        """Give a new context of the ranks that passed this `color`, ordered by `key` and then by rank.
+
+        Every rank calls; one that passes None gets None. The new context is closed on its own.
+        If the call is cancelled, members that have the context already see this rank leave it.
+        """
+        return self._collective(
+            deriving.split, tag, timeout, color, key, algorithm, self._fresh_id("split"), self._derive
+        )
+
+    def subgroup(
+        self, ranks: Iterable[int], *, tag: Tag = 0, timeout: Timeout = None, algorithm: str = "auto"
+    ) -> Operation[Self]:
+        """Give a new context of `ranks`, numbered in that order. Only they call, each with the same list.
+
+        Calls for the same ranks and tag pair up in order, apart from this context's other calls.
+        """
+        self._starter.check_usable()
+        members = deriving.check_members(ranks, self.rank, self.size)
+        # Sorted, so that members who disagree on the order meet, and find that out.
+        made = self._derive(self._fresh_id("subgroup", sorted(members), encode_tag(COLLECTIVE, tag)), members)
+        try:
+            return made._collective(deriving.subgroup, 0, timeout, members, algorithm, made)
+        except BaseException:
+            made._abandon()
+            raise
+
+    def _derive(self, context_id: int, parent_ranks: Sequence[int]) -> Self:
+        """Open this rank's side of a context of `parent_ranks`. Its id is never used again in the job."""
+        channels = self._scope.channels
+        made = self._create(self._member, context_id, [channels[rank].member for rank in parent_ranks])
+        made._parent_ranks = tuple(parent_ranks)
+        return made
+
+    def _abandon(self) -> None:
+        """Close a context that its caller never got."""
+        self._member.abort(self._scope, "gave up the call that made this context")
+
+    def _fresh_id(self, *purpose: object) -> int:
+        """A new context id, the same on ranks that have asked equally often for this `purpose`."""
+        series = deriving.digest(self._scope.context, *purpose)
+        self._ids_given[series] += 1
+        return deriving.digest(series, self._ids_given[series])
+
+    @cached_property
+    def _ids_given(self) -> Counter[int]:
+        return Counter()
