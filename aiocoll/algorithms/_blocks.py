@@ -1,6 +1,6 @@
 """How large buffers are cut, so that scratch stays bounded and a block is used while it is in cache."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from aiocoll.algorithms._group import Group
 from aiocoll_transports.devices.span import Span
@@ -34,3 +34,17 @@ def abreast(
         return [span[len(span) * k // rounds : len(span) * (k + 1) // rounds] for span in spans]
 
     return group.pipeline(range(rounds), lambda k: body(segments(k)))
+
+
+def reduce_abreast(
+    group: Group,
+    src: Span,
+    counts: Sequence[int],
+    dst: Span,
+    reduce_pieces: Callable[[Group, list[Span], Span], Awaitable[None]],
+    max_bytes: int,
+) -> Awaitable[None]:
+    """A reduce_scatter as several small ones, each over a segment of every rank's piece."""
+    return abreast(
+        group, [*src.cut(counts), dst], lambda spans: reduce_pieces(group, spans[:-1], spans[-1]), max_bytes
+    )

@@ -6,7 +6,7 @@ A rank serves its peers starting from itself, so that they do not all turn to th
 from collections.abc import Awaitable, Sequence
 from functools import partial
 
-from aiocoll.algorithms._blocks import abreast
+from aiocoll.algorithms._blocks import abreast, reduce_abreast
 from aiocoll.algorithms._group import Group
 from aiocoll_transports.devices.span import Span
 
@@ -23,11 +23,7 @@ async def allreduce(group: Group, buf: Span) -> None:
 
 async def reduce_scatter(group: Group, src: Span, counts: Sequence[int], dst: Span) -> None:
     """1 step, S(P−1)/P bytes."""
-
-    def reduce_segments(segments: list[Span]) -> Awaitable[None]:
-        return reduce_pieces(group, segments[:-1], segments[-1])
-
-    await abreast(group, [*src.cut(counts), dst], reduce_segments, group.chunk_size)
+    await reduce_abreast(group, src, counts, dst, reduce_pieces, group.chunk_size)
 
 
 async def allgather(group: Group, buf: Span, counts: Sequence[int]) -> None:

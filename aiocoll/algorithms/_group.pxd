@@ -15,8 +15,11 @@ cdef class Group:
     cdef list channels
     cdef Reducer reducer
     cdef Pool pool
+    # By strand, the end of the strands that it last started. All groups of a call share it.
+    cdef dict forks
 
     cdef Group copy(self)
+    cdef Group derive(self)
     cdef Channel channel(self, Py_ssize_t peer)
     cdef Waitable checked(self, Waitable work)
     cdef Waitable post_receive(self, Py_ssize_t peer, Span dst, Span combine, Waitable after)

@@ -1,5 +1,8 @@
 """What an algorithm sees of a call, and the strands that step its coroutines."""
 
+from collections.abc import Coroutine
+from types import CoroutineType
+
 cimport cython
 from cpython.ref cimport Py_DECREF, PyObject
 from libc.string cimport memmove
@@ -16,6 +19,7 @@ cdef enum:
     LOCAL_STEP_BYTES = 256 * 1024
     # A strand's number is its path from the main strand, in digits of this base.
     STRAND_BASE = 16
+    MOST_NESTING = 8
 
 
 class Abandoned(BaseException):
@@ -32,9 +36,18 @@ cdef class Group:
     to the work until it is done. Of two operands, the one from the lower rank comes first.
     """
 
+    def __init__(self):
+        raise TypeError("a Group is given to an algorithm by its call; see aiocoll.algorithms.register")
+
+    def __repr__(self):
+        return f"<Group rank {self.rank} of {self.size}>"
+
     def scratch(self, Span like not None, count=None):
         """Uninitialised space for `count` elements (default: as many as `like`) of `like`'s type."""
-        return self.pool.take(like, like.count if count is None else count)
+        cdef Py_ssize_t elements = like.count if count is None else count
+        if elements < 0:
+            raise ValueError(f"count={count} is negative; scratch takes a number of elements")
+        return self.pool.take(like, elements)
 
     def send(self, Py_ssize_t peer, Span src not None):
         """Send `src`. Done when it may be overwritten."""
@@ -64,8 +77,10 @@ cdef class Group:
         """Await `body(item)` for each item of `work`, `depth` at a time.
 
         A Span stands for its segments of `chunk_size` bytes. Ranks that talk in `body` must give
-        equally many items.
+        equally many items. Await the result at once: to do more meanwhile, use `together`.
         """
+        if not 1 <= depth < STRAND_BASE:
+            raise ValueError(f"depth={depth} is out of range; give 1 to {STRAND_BASE - 1}")
         cdef list items = (<Span>work).segments(self.chunk_size) if type(work) is Span else list(work)
         if len(items) == 1:
             return body(items[0])
@@ -73,14 +88,25 @@ cdef class Group:
 
     def together(self, *coroutines):
         """Run coroutines side by side. Each talks to the one in the same position on other ranks."""
-        return self.start_strands(list(coroutines), None, None, len(coroutines))
+        try:
+            if len(coroutines) >= STRAND_BASE:
+                raise ValueError(
+                    f"together takes at most {STRAND_BASE - 1} coroutines, not {len(coroutines)}; use pipeline"
+                )
+            return self.start_strands(list(coroutines), None, None, len(coroutines))
+        except Exception:
+            for coroutine in coroutines:
+                discard(coroutine)
+            raise
 
     def subset(self, ranks):
         """The same call among `ranks`, which include this one, numbered in the order given."""
-        cdef Group subset = self.copy()
+        cdef Group subset = self.derive()
         ranks = list(ranks)
         if self.rank not in ranks:
             raise ValueError(f"a subset must include this rank, {self.rank}; it is {ranks}")
+        if len(set(ranks)) < len(ranks):
+            raise ValueError(f"a subset must name each rank once; it is {ranks}")
         subset.rank, subset.size = ranks.index(self.rank), len(ranks)
         subset.channels = [self.channel(rank) for rank in ranks]
         subset.hosts = tuple([self.hosts[rank] for rank in ranks])
@@ -88,7 +114,7 @@ cdef class Group:
 
     def _reducing(self, Reducer reducer):
         """The same call with another reduction."""
-        cdef Group group = self.copy()
+        cdef Group group = self.derive()
         group.reducer = reducer
         return group
 
@@ -114,9 +140,16 @@ cdef class Group:
         group.call, group.reducer, group.pool, group.chunk_size = self.call, self.reducer, self.pool, self.chunk_size
         return group
 
+    cdef Group derive(self):
+        """Another group of the same call."""
+        cdef Group group = self.copy()
+        if self.forks is None:
+            self.forks = {}
+        group.forks = self.forks
+        return group
+
     cdef Channel channel(self, Py_ssize_t peer):
-        if self.call.failed or not self.call.pending:
-            raise Abandoned
+        check_live(self.call)
         if not 0 <= peer < self.size:
             raise ValueError(f"the algorithm named rank {peer} in a group of {self.size}")
         return <Channel>self.channels[peer]
@@ -157,8 +190,16 @@ cdef class Group:
         cdef Strand strand
         cdef Py_ssize_t index
         cdef Py_ssize_t count = depth if items is None else min(depth, len(items))
-        if not (items is not None) <= depth < STRAND_BASE or self.call.strand >= STRAND_BASE ** 7:
-            raise ValueError(f"from 1 to {STRAND_BASE - 1} coroutines can run side by side, nested 8 deep")
+        check_live(self.call)
+        if self.call.strand >= STRAND_BASE ** (MOST_NESTING - 1):
+            raise ValueError(f"pipeline and together nest at most {MOST_NESTING} deep")
+        if self.forks is None:
+            self.forks = {}
+        earlier = self.forks.get(self.call.strand)
+        if earlier is not None and (<Waitable>earlier).pending:
+            # The new strands would have the numbers of the old ones, and take each other's messages.
+            raise RuntimeError("await one pipeline or together before starting the next, or nest them")
+        self.forks[self.call.strand] = joined
         joined.pending = count
         self.call.activities += count
         for index in range(count):
@@ -173,13 +214,45 @@ cdef class Group:
         return self.checked(joined)
 
 
+cdef inline int check_live(Call call) except -1:
+    if call.failed:
+        raise Abandoned
+    if not call.pending:
+        raise RuntimeError("a Group cannot be used once its call has ended")
+    return 0
+
+
 cdef int check_operands(Group group, Span dst, Span a, Span b) except -1:
     if not dst.writable:
         raise ValueError("the algorithm would write to a read-only buffer")
     if a.nbytes != dst.nbytes or (b is not None and b.nbytes != dst.nbytes):
         raise ValueError(f"the algorithm would combine spans of unequal sizes: {dst!r}, {a!r}, {b!r}")
-    if b is not None and group.reducer is None:
+    if b is None:
+        return 0
+    if group.reducer is None:
         raise ValueError("the algorithm would reduce in a call that has no operation")
+    check_operand(dst, a)
+    return check_operand(dst, b)
+
+
+cdef inline int check_operand(Span dst, Span operand) except -1:
+    if operand.dtype is not dst.dtype and operand.dtype != dst.dtype:
+        raise TypeError(f"the algorithm would reduce spans of different types: {dst!r}, {operand!r}")
+    if operand.data != dst.data and operand.overlaps(dst):
+        raise ValueError("the algorithm would reduce into a span that partly overlaps an operand")
+    return 0
+
+
+cdef int discard(object awaitable) except -1:
+    """Give up a coroutine, started or not."""
+    if isinstance(awaitable, Coroutine):
+        awaitable.close()
+    return 0
+
+
+cdef int check_steppable(object awaitable) except -1:
+    if not isinstance(awaitable, Coroutine):
+        raise TypeError(f"an algorithm runs async functions and its group's work, not {awaitable!r:.80}")
     return 0
 
 
@@ -223,6 +296,8 @@ cdef class Strand(Job):
                 if item is self:
                     return True
                 self.coroutine = self.body(item)
+            if type(self.coroutine) is not CoroutineType and not isinstance(self.coroutine, Waitable):
+                check_steppable(self.coroutine)
             status = PyIter_Send(self.coroutine, None, &raw)
             value = <object>raw
             Py_DECREF(value)
@@ -237,15 +312,13 @@ cdef class Strand(Job):
             if self.reactor.slice_is_over():
                 self.schedule()
                 return False
-        if self.coroutine is not None and not isinstance(self.coroutine, Waitable):
-            self.coroutine.close()
+        discard(self.coroutine)
         return True
 
 
 cdef LocalWork local_work(Group group, Span dst, Span a, Span b):
     cdef LocalWork work = LocalWork.__new__(LocalWork)
-    if group.call.failed or not group.call.pending:
-        raise Abandoned
+    check_live(group.call)
     work.reactor, work.call, work.reducer = group.call.roster.reactor, group.call, group.reducer
     work.dst, work.a, work.b = dst, a, b
     if dst is not None and not (b is None and a.data == dst.data):
@@ -290,8 +363,8 @@ cdef class LocalWork(Job):
         else:
             self.reducer.apply(
                 self.dst.part(start, start + count),
-                self.dst.over(self.a, self.a.data + offset, count),
-                self.dst.over(self.b, self.b.data + offset, count),
+                self.a.part(start, start + count),
+                self.b.part(start, start + count),
             )
         self.remaining -= count
         return 0

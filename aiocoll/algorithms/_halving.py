@@ -9,12 +9,13 @@ same journey backwards.
 a smaller team holds several of those in a row.
 """
 
+from bisect import bisect
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
-from aiocoll.algorithms._blocks import abreast, block_size, share_size
+from aiocoll.algorithms._blocks import block_size, reduce_abreast, share_size
 from aiocoll.algorithms._group import Group
 from aiocoll_transports.devices.span import Span
 
@@ -33,27 +34,27 @@ async def allreduce(group: Group, buf: Span) -> None:
 
 async def reduce_scatter(group: Group, src: Span, counts: Sequence[int], dst: Span) -> None:
     """lg P steps, S(P−1)/P bytes. Where P is no power of two, the largest team deals out the pieces last."""
-    rank, size = group.rank, group.size
-    route, parts = _route(rank, size), _largest_team(size)
-    owners = [size * part // parts for part in range(parts + 1)]  # of each part's first piece
-    holder = ((rank + 1) * parts - 1) // size  # of this rank's piece
-    served = range(owners[rank], owners[rank + 1]) if rank < parts else ()
+    await reduce_abreast(group, src, counts, dst, _reduce_pieces, share_size(group))
 
-    async def reduce_segments(segments: list[Span]) -> None:
-        *inputs, output = segments
-        lengths = [len(segment) for segment in inputs]
-        starts = [0, *accumulate(lengths)]
-        block = group.scratch(src, starts[-1])
-        pieces = block.cut(lengths)
-        for piece, segment in zip(pieces, inputs, strict=True):
-            await group.local(piece, segment)
-        await _halve(group, route, block, [starts[owner] for owner in owners])
-        sends = [group.send(owner, pieces[owner]) for owner in served if owner != rank]
-        await (group.local(output, pieces[rank]) if holder == rank else group.recv(holder, output))
-        for sent in sends:
-            await sent
 
-    await abreast(group, [*src.cut(counts), dst], reduce_segments, share_size(group))
+async def _reduce_pieces(group: Group, pieces: list[Span], dst: Span) -> None:
+    rank, size, parts = group.rank, group.size, _largest_team(group.size)
+    lengths = [len(piece) for piece in pieces]
+    starts = [0, *accumulate(lengths)]
+    block = group.scratch(dst, starts[-1])
+    packed = block.cut(lengths)
+    for copy, piece in zip(packed, pieces, strict=True):
+        await group.local(copy, piece)
+
+    firsts = [size * part // parts for part in range(parts + 1)]  # a part is the pieces of one or two ranks
+    await _halve(group, _route(rank, size), block, [starts[first] for first in firsts])
+
+    owners = range(firsts[rank], firsts[rank + 1]) if rank < parts else ()
+    holder = bisect(firsts, rank) - 1
+    sends = [group.send(owner, packed[owner]) for owner in owners if owner != rank]
+    await (group.local(dst, packed[rank]) if holder == rank else group.recv(holder, dst))
+    for sent in sends:
+        await sent
 
 
 class _Leg(NamedTuple):

@@ -1,9 +1,9 @@
 """Algorithms in which each rank sends only to the next one of a ring, which enters each host once."""
 
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
-from aiocoll.algorithms._blocks import abreast, share_size
+from aiocoll.algorithms._blocks import abreast, reduce_abreast, share_size
 from aiocoll.algorithms._group import Group
 from aiocoll.algorithms._topology import tour
 from aiocoll_transports.devices.span import Span
@@ -34,11 +34,7 @@ async def allreduce_chunked(group: Group, buf: Span) -> None:
 
 async def reduce_scatter(group: Group, src: Span, counts: Sequence[int], dst: Span) -> None:
     """P−1 steps, S(P−1)/P bytes. Each piece goes round once, and ends with its owner."""
-
-    def reduce_segments(segments: list[Span]) -> Awaitable[None]:
-        return reduce_pieces(group, segments[:-1], segments[-1])
-
-    await abreast(group, [*src.cut(counts), dst], reduce_segments, group.chunk_size)
+    await reduce_abreast(group, src, counts, dst, reduce_pieces, group.chunk_size)
 
 
 async def allgather(group: Group, buf: Span, counts: Sequence[int]) -> None:

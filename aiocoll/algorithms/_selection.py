@@ -1,9 +1,9 @@
 """From a call's `algorithm=` to a coroutine function, and which one `auto` takes."""
 
 import math
-import operator
 from collections.abc import Callable
 from functools import partial
+from numbers import Integral
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from aiocoll.algorithms._registry import ALGORITHMS, Body, normalise
@@ -78,11 +78,11 @@ AUTO = {
 def _check_base(base: Any) -> int:
     if base is None:
         return 2
-    if isinstance(base, bool) or not hasattr(base, "__index__"):
+    if isinstance(base, bool) or not isinstance(base, Integral):
         raise TypeError(f"base={base!r:.80} is not an integer; give the ranks in each of bcube's groups")
-    if not 2 <= operator.index(base) < 1 << 31:
+    if not 2 <= int(base) < 1 << 31:
         raise ValueError(f"base={base!r:.80} is out of range; give a number of ranks, at least 2")
-    return operator.index(base)
+    return int(base)
 
 
 # An algorithm's own settings. Each check turns what the caller gave, or None, into the value to use.
