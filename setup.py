@@ -25,7 +25,7 @@ def extension(root: Path, source: Path) -> Extension:
 
 
 setup(
-    packages=find_packages(include=["aiocoll", "aiocoll.*"]) + find_packages("transports"),
+    packages=find_packages(include=["aiocoll", "aiocoll.*", "pytest_aiocoll"]) + find_packages("transports"),
     ext_modules=cythonize(
         [
             extension(root, source)

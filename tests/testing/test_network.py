@@ -10,6 +10,7 @@ import pytest
 
 import aiocoll
 from aiocoll.testing import DeadlockError, Network, stall
+from support.commands import ROOT
 
 MB = 10**6
 
@@ -113,7 +114,8 @@ def test_a_seed_replays_a_run_however_long_it_really_takes():
 
 
 def test_a_seed_replays_a_run_in_another_process():
-    program = f"import runpy; print(runpy.run_path({__file__!r})['story'](7))"
+    program = f"import runpy, sys; sys.path.append({str(ROOT / 'tests')!r}); "
+    program += f"print(runpy.run_path({__file__!r})['story'](7))"
     environment = os.environ | {"PYTHONHASHSEED": "12345"}
     output = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
     assert output.strip() == str(story(7))
@@ -295,6 +297,22 @@ def test_misuse():
         network.heal()
 
 
+@pytest.mark.slow
 def test_a_thousand_ranks():
     results = Network().run(lambda ctx: ctx.allreduce(np.array([ctx.rank])), 1024)
     assert np.array_equal(results, [[1023 * 512]] * 1024)
+
+
+@pytest.mark.slow
+def test_the_benchmark_draws_every_algorithm(tmp_path):
+    pytest.importorskip("matplotlib")
+    command = [
+        sys.executable,
+        ROOT / "benchmarks" / "simulated.py",
+        "--max-ranks=4",
+        "--output",
+        tmp_path / "a.png",
+    ]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    assert {line.split()[2] for line in lines} == set(aiocoll.algorithms.names("allreduce"))
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
