@@ -12,6 +12,9 @@ from aiocoll_transports.protocol.channel import Channel
 _HOLD = -1
 _PAYLOAD_UNIT = 16  # a message can be cut only at multiples of this
 
+on_kill: dict[Member, Callable[[], None]] = {}
+"""Whom to tell when a member is killed, for as long as its code is being run."""
+
 
 def kill(ctx: Context, after_bytes: Size = 0) -> None:
     """Make the rank of `ctx` die as by SIGKILL: now, or once it has sent `after_bytes` more of payload.
@@ -81,6 +84,8 @@ class Gate:
         for scope in self._member.endpoint.open_scopes():
             scope.why_closed = "this rank was killed by aiocoll.testing.kill"
             self._member.abort(scope, "was killed")
+        if tell := on_kill.get(self._member):
+            tell()
 
     def stall(self) -> None:
         if not self.killed:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from aiocoll._connect import local_group
 from aiocoll._context import Context
 from aiocoll._hosts import Hosts
-from aiocoll.testing._faults import gate_of, is_killed
+from aiocoll.testing._faults import gate_of, is_killed, on_kill
 
 RankFunction: TypeAlias = Callable[[Context], Awaitable[Any]]
 
@@ -71,6 +71,7 @@ class Ranks:
 
     async def _be_rank(self, ctx: Context) -> Any:
         async with ctx:
+            on_kill[ctx._member] = self._check_ended
             try:
                 return await self._fn(ctx)
             except BaseException as error:
@@ -80,12 +81,12 @@ class Ranks:
                     self._cancel_others()
                 raise
             finally:
-                self._strike_off(ctx)
+                del self.running[ctx], on_kill[ctx._member]
+                self._check_ended()
                 if gate := gate_of(ctx):
                     await gate.open.wait()  # closing would break a stalled rank's silence
 
-    def _strike_off(self, ctx: Context) -> None:
-        del self.running[ctx]
+    def _check_ended(self) -> None:
         if self._reaper is None and all(map(is_killed, self.running)):
             self._when_ended()
             self._reaper = asyncio.get_running_loop().call_later(AFTERLIFE, self._reap)

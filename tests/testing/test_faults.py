@@ -44,17 +44,18 @@ def test_a_kill_comes_after_so_many_bytes(after_bytes, sent):
     assert network.traffic(0).bytes == sent
 
 
-def test_a_kill_ends_calls_under_way_and_code_that_would_wait_for_ever(run):
+@pytest.mark.parametrize("victim", [0, 1], ids=["first", "last"])
+def test_a_kill_ends_calls_under_way_and_code_that_would_wait_for_ever(run, victim):
     errors = []
 
     async def fn(ctx):
-        if ctx.rank == 0:
-            operation = ctx.recv()
+        if ctx.rank == victim:
+            operation = ctx.recv(src=victim)
             kill(ctx)
             errors.extend(await asyncio.gather(operation, return_exceptions=True))
             await asyncio.Event().wait()
 
-    assert isinstance(run(fn, 2)[0], asyncio.CancelledError)
+    assert isinstance(run(fn, 2)[victim], asyncio.CancelledError)
     assert isinstance(errors[0], aiocoll.ClosedError)
 
 
