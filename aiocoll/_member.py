@@ -55,6 +55,8 @@ class Member:
                     for scope in self.endpoint.open_scopes():
                         scope.why_closed = "the context was closed when its event loop ended; connect anew"
                         await self.close(scope, "has ended its event loop", self.settings.close_timeout)
+                    if not self.endpoint.forked:
+                        await self.endpoint.cut()  # the runner may have cancelled what `abort` began
 
         self._loop_watch = watch()
         await anext(self._loop_watch)
@@ -83,11 +85,11 @@ class Member:
                 self.endpoint.cut()
 
     async def _after_close(self) -> None:
+        if self._release is not None:
+            await self._release()
         watch, self._loop_watch = self._loop_watch, None
         if watch is not None:
             await watch.aclose()
-        if self._release is not None:
-            await self._release()
 
 
 class _ForkGuard:

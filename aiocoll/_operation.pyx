@@ -39,6 +39,7 @@ cdef class Operation(Job):
     cdef object discard
     cdef list waiters
     cdef bint finished
+    cdef bint seen_done
     cdef bint heeded
     cdef bint yielded
     cdef object __weakref__
@@ -53,6 +54,7 @@ cdef class Operation(Job):
         """Whether the call has ended, for better or worse, and its buffers are free."""
         if not self.call.pending:
             self.run()
+            self.seen_done = True
         return self.finished
 
     def cancel(self):
@@ -94,7 +96,8 @@ cdef class Operation(Job):
 
     def close(self):
         self.heeded = True
-        if not self.reactor.loop.is_closed():
+        # A caller who saw a `recv` done has had its message, which must not be put back.
+        if not self.seen_done and not self.reactor.loop.is_closed():
             self.interrupt(CancelledError())
             self.give_up_result(CancelledError())
 

@@ -123,13 +123,24 @@ def test_connecting_and_closing_leaves_nothing_behind(run, cycles):
     run_strictly(main(), run.loop)
 
 
-async def test_an_embedded_store_frees_its_port_with_its_last_context():
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("ending", ["close", "abort", "neither"])
+def test_an_embedded_store_frees_its_port_with_its_last_context(loop, ending):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = probe.getsockname()
-    for _ in range(3):
+
+    async def main(last_turns):
         joining = [aiocoll.connect(f"tcp://127.0.0.1:{address[1]}", rank=rank, size=2) for rank in range(2)]
         for ctx in await asyncio.gather(*joining):
-            await ctx.close()
+            if ending == "close":
+                await ctx.close()
+            elif ending == "abort":
+                ctx.abort()
+        for _ in range(last_turns):
+            await asyncio.sleep(0)
+
+    for last_turns in range(4):
+        run_strictly(main(last_turns), loop)
         socket.create_server(address).close()
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import aiocoll
+from aiocoll_transports.protocol import endpoint
 from support.groups import LARGE, PATIENCE, assert_same, between_processes, on_every_link, total, values
 
 
@@ -59,6 +60,15 @@ def test_what_was_sent_outlasts_the_sender(run):
         return None
 
     run(rank, 4)
+
+
+async def test_a_refused_dial_does_not_cut_the_link_that_crossed_it():
+    async with aiocoll.local_group(4) as (sender, _, receiver, _):
+        receiver._member.endpoint.dial_failed(0, ConnectionRefusedError("it is closing"))
+        await sender.send(1, 2)
+        await asyncio.sleep(1.5 * endpoint.BLAME_DELAY)
+        await sender.send(2, 2)
+        assert [(await receiver.recv(src=0)).data for _ in range(2)] == [1, 2]
 
 
 @on_every_link

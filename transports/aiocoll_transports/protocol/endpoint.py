@@ -144,7 +144,7 @@ class Endpoint(Switchboard):
 
     def cut(self) -> asyncio.Task[None]:
         """Close every link now, with no farewell. The task ends when nothing is left."""
-        if self._cleanup is None:
+        if self._cleanup is None or self._cleanup.cancelled():
             self.closing = True
             self.connector.close()
             for channel in [*self.wanted_channels, self.channel(self.member)]:
@@ -204,11 +204,16 @@ class Endpoint(Switchboard):
             return
         if isinstance(error, ConnectionRefusedError):
             departure = Departure("gone", f"is no longer there: {error}")
-            self.reactor.loop.call_later(BLAME_DELAY, self.lose, member, departure)
+            self.reactor.loop.call_later(BLAME_DELAY, self._lose_if_unlinked, member, departure)
         elif isinstance(error, TransportError):
             self.lose(member, Departure("unusable", f"cannot be linked to: {error}"))
         else:
             self.lose(member, Departure("died", f"cannot be reached: {error}"))
+
+    def _lose_if_unlinked(self, member: int, departure: Departure) -> None:
+        # Its own dial may have got through since, with its last messages behind it.
+        if self.channel(member).link is None:
+            self.lose(member, departure)
 
     def on_link_ended(self, channel: Channel, reason: str) -> None:
         if channel in self._greeted:
