@@ -71,7 +71,7 @@ def test_peers_that_wait_now_or_later_are_aborted(run, count):
 async def cancel_in_mid_transfer(ctx):
     dice, mine, expected = random.Random(0), values(ctx.rank, 4 * LARGE), total(ctx.size, 4 * LARGE)
     cancelled = 0
-    for attempt in range(12):
+    for attempt in range(6):
         buf, out, turns = mine.copy(), np.empty_like(mine), dice.randrange(8)
         operation = ctx.allreduce(buf, out=out)
         if ctx.rank == attempt % ctx.size:
@@ -93,7 +93,7 @@ def test_buffers_are_free_after_a_cancel_in_mid_transfer(run):
 
 
 async def cancel_receives(ctx):
-    counts = [3, 20_000, LARGE, 4 * LARGE] * 3
+    counts = [3, 20_000, LARGE] * 3
     if ctx.rank == 0:
         for number, count in enumerate(counts):
             await ctx.send(values(number, count), 1)

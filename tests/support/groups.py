@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -50,8 +49,8 @@ between_processes = pytest.mark.parametrize("transport", ["shm", "tcp"])
 
 def values(rank, shape, dtype=np.float64):
     """Small whole numbers, so that sums are exact in any order."""
-    index = np.arange(math.prod(shape) if isinstance(shape, tuple) else shape)
-    return ((index * (2 * rank + 1) + rank) % 251).astype(dtype).reshape(shape)
+    period = (np.arange(251) * (2 * rank + 1) + rank) % 251
+    return np.resize(period.astype(dtype), shape)
 
 
 def total(size, shape, dtype=np.float64):
