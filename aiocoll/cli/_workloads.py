@@ -1,7 +1,7 @@
 """What `aiocoll bench` runs for each collective, and what the result must be."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any, TypeAlias
 
@@ -30,6 +30,7 @@ OPS: dict[str, tuple[np.ufunc, str]] = {
 }
 # Test data repeats after this many elements: a prime, so that no chunk can stand in for another.
 _PERIOD = 65_521
+_FUSED_ARRAY_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -62,17 +63,27 @@ class Case:
         parts = random.integers(0, max(1, exact // size), (2, count), endpoint=True)
         return np.asarray(parts[0] + 1j * parts[1] if self.dtype.kind == "c" else parts[0], self.dtype)
 
-    def reduced(self, size: int) -> Array:
-        total: Array = reduce(OPS[self.op][0], (self.values(rank, size) for rank in range(size)))
-        return total.astype(np.result_type(total, np.float64)) / size if self.op == "avg" else total
+    def reduced(self, size: int, ranks: int | None = None) -> Array:
+        """The reduction over the first `ranks`, by default all."""
+        ranks = ranks or size
+        total: Array = reduce(OPS[self.op][0], (self.values(rank, size) for rank in range(ranks)))
+        return total.astype(np.result_type(total, np.float64)) / ranks if self.op == "avg" else total
 
-    def buffer(self) -> Array:
-        return np.zeros(self.count, self.dtype)
+    def buffer(self, *rows: int) -> Array:
+        return np.zeros((*rows, self.count), self.dtype)
+
+    def piece(self, size: int) -> "Case":
+        """One rank's share. As in nccl-tests, a row's size is that of all the pieces together."""
+        return replace(self, count=-(-self.count // size))
+
+    def tolerance(self, size: int) -> float:
+        """A mean may be rounded once for each rank."""
+        return size * self.epsilon if self.op == "avg" else 0
 
 
 @dataclass(frozen=True)
 class Trial:
-    """A call ready to be repeated. After `reset` and one call, `output` repeats `expected`."""
+    """A call ready to be repeated. After `reset` and one call, each row of `output` repeats `expected`'s."""
 
     call: Callable[[], Awaitable[object]]
     input: Array
@@ -83,14 +94,17 @@ class Trial:
 
     def reset(self) -> None:
         self.output[...] = 0
-        for start in range(0, len(self.input), _PERIOD):
-            piece = self.input[start : start + _PERIOD]
-            piece[...] = self.values[: len(piece)]
+        for start in range(0, self.input.shape[-1], _PERIOD):
+            piece = self.input[..., start : start + _PERIOD]
+            piece[...] = self.values[..., : piece.shape[-1]]
 
     def count_wrong(self) -> int:
-        pieces = (self.output[start : start + _PERIOD] for start in range(0, len(self.output), _PERIOD))
+        pieces = (
+            self.output[..., start : start + _PERIOD] for start in range(0, self.output.shape[-1], _PERIOD)
+        )
         return sum(
-            int(np.count_nonzero(~self._matches(piece, self.expected[: len(piece)]))) for piece in pieces
+            int(np.count_nonzero(~self._matches(piece, self.expected[..., : piece.shape[-1]])))
+            for piece in pieces
         )
 
     def _matches(self, actual: Array, expected: Array) -> Array:
@@ -99,18 +113,109 @@ class Trial:
         return np.asarray(actual == expected)
 
 
-def _allreduce(ctx: aiocoll.Context, case: Case) -> Trial:
-    buf = case.buffer()
-    call = partial(ctx.allreduce, buf, case.op, algorithm=case.algorithm)
-    # A mean may be rounded once for each rank.
-    tolerance = ctx.size * case.epsilon if case.op == "avg" else 0
-    return Trial(call, buf, case.values(ctx.rank, ctx.size), buf, case.reduced(ctx.size), tolerance)
+@dataclass(frozen=True)
+class _Raw:
+    """A codec for flat arrays, so that the object calls are timed and not an encoding."""
+
+    dtype: np.dtype[Any]
+
+    def dumps(self, array: Array) -> bytes:
+        return array.tobytes()
+
+    def loads(self, data: bytes) -> Array:
+        return np.frombuffer(data, self.dtype)
 
 
-def _broadcast(ctx: aiocoll.Context, case: Case) -> Trial:
+def _small_arrays(buf: Array) -> list[Array]:
+    step = _FUSED_ARRAY_BYTES // buf.itemsize
+    return [buf[start : start + step] for start in range(0, len(buf), step)]
+
+
+def _for_each_rank(values: Array, size: int) -> Array:
+    return np.stack([np.roll(values, rank) for rank in range(size)])
+
+
+def _allreduce(ctx: aiocoll.Context, case: Case, *, many: bool = False) -> Trial:
     buf = case.buffer()
-    call = partial(ctx.broadcast, buf, case.root, algorithm=case.algorithm)
+    method = partial(ctx.allreduce_many, _small_arrays(buf)) if many else partial(ctx.allreduce, buf)
+    call = partial(method, case.op, algorithm=case.algorithm)
+    return Trial(
+        call, buf, case.values(ctx.rank, ctx.size), buf, case.reduced(ctx.size), case.tolerance(ctx.size)
+    )
+
+
+def _reduce(ctx: aiocoll.Context, case: Case) -> Trial:
+    buf, values = case.buffer(), case.values(ctx.rank, ctx.size)
+    call = partial(ctx.reduce, buf, case.root, case.op, algorithm=case.algorithm)
+    if ctx.rank != case.root:
+        return Trial(call, buf, values, buf, values)
+    return Trial(call, buf, values, buf, case.reduced(ctx.size), case.tolerance(ctx.size))
+
+
+def _scan(ctx: aiocoll.Context, case: Case) -> Trial:
+    buf, expected = case.buffer(), case.reduced(ctx.size, ctx.rank + 1)
+    call = partial(ctx.scan, buf, case.op, algorithm=case.algorithm)
+    return Trial(call, buf, case.values(ctx.rank, ctx.size), buf, expected, case.tolerance(ctx.size))
+
+
+def _reduce_scatter(ctx: aiocoll.Context, case: Case) -> Trial:
+    case = case.piece(ctx.size)
+    buf, out = case.buffer(ctx.size), case.buffer(1)
+    call = partial(ctx.reduce_scatter, buf, case.op, out=out, algorithm=case.algorithm)
+    values = _for_each_rank(case.values(ctx.rank, ctx.size), ctx.size)
+    return Trial(call, buf, values, out, np.roll(case.reduced(ctx.size), ctx.rank), case.tolerance(ctx.size))
+
+
+def _broadcast(ctx: aiocoll.Context, case: Case, *, many: bool = False) -> Trial:
+    buf = case.buffer()
+    method = partial(ctx.broadcast_many, _small_arrays(buf)) if many else partial(ctx.broadcast, buf)
+    call = partial(method, case.root, algorithm=case.algorithm)
     return Trial(call, buf, case.values(ctx.rank, ctx.size), buf, case.values(case.root, ctx.size))
+
+
+def _broadcast_object(ctx: aiocoll.Context, case: Case) -> Trial:
+    buf, out = case.buffer(), case.buffer()
+
+    async def call() -> None:
+        out[...] = await ctx.broadcast_object(
+            buf, case.root, codec=_Raw(case.dtype), algorithm=case.algorithm
+        )
+
+    return Trial(call, buf, case.values(ctx.rank, ctx.size), out, case.values(case.root, ctx.size))
+
+
+def _gather(name: str, ctx: aiocoll.Context, case: Case) -> Trial:
+    case = case.piece(ctx.size)
+    buf, out, values = case.buffer(), case.buffer(ctx.size), case.values(ctx.rank, ctx.size)
+    root = () if name.startswith("all") else (case.root,)
+
+    async def gather_objects() -> None:
+        np.stack(await ctx.allgather_object(buf, codec=_Raw(case.dtype), algorithm=case.algorithm), out=out)
+
+    gather_arrays = partial(getattr(ctx, name), buf, *root, out=out.ravel(), algorithm=case.algorithm)
+    call = gather_objects if name == "allgather_object" else gather_arrays
+    if root and ctx.rank != case.root:
+        return Trial(call, buf, values, buf, values)
+    return Trial(call, buf, values, out, np.stack([case.values(rank, ctx.size) for rank in range(ctx.size)]))
+
+
+def _scatter(name: str, ctx: aiocoll.Context, case: Case) -> Trial:
+    case = case.piece(ctx.size)
+    buf, out = case.buffer(ctx.size), case.buffer()
+    args = (buf,) if name == "scatter" else (buf.ravel(), [case.count] * ctx.size)
+    given = args if ctx.rank == case.root else [None] * len(args)
+    call = partial(getattr(ctx, name), *given, case.root, out=out, algorithm=case.algorithm)
+    values = _for_each_rank(case.values(case.root, ctx.size), ctx.size)
+    return Trial(call, buf, values, out, values[ctx.rank])
+
+
+def _alltoall(name: str, ctx: aiocoll.Context, case: Case) -> Trial:
+    case = case.piece(ctx.size)
+    buf, out = case.buffer(ctx.size), case.buffer(ctx.size)
+    args = (buf,) if name == "alltoall" else (buf.ravel(), [case.count] * ctx.size)
+    call = partial(getattr(ctx, name), *args, out=out.ravel(), algorithm=case.algorithm)
+    expected = np.stack([np.roll(case.values(rank, ctx.size), ctx.rank) for rank in range(ctx.size)])
+    return Trial(call, buf, _for_each_rank(case.values(ctx.rank, ctx.size), ctx.size), out, expected)
 
 
 def _barrier(ctx: aiocoll.Context, case: Case) -> Trial:
@@ -135,9 +240,32 @@ class Workload:
     has_algorithms: bool = True
 
 
+def _all_but_own(size: int) -> float:
+    return (size - 1) / size
+
+
+def _there_and_back(size: int) -> float:
+    return 2 * _all_but_own(size)
+
+
 WORKLOADS = {
-    "allreduce": Workload(_allreduce, lambda size: 2 * (size - 1) / size, has_op=True),
+    "allreduce": Workload(_allreduce, _there_and_back, has_op=True),
+    "allreduce_many": Workload(partial(_allreduce, many=True), _there_and_back, has_op=True),
+    "reduce": Workload(_reduce, has_op=True),
+    "reduce_scatter": Workload(_reduce_scatter, _all_but_own, has_op=True),
+    "scan": Workload(_scan, has_op=True),
     "broadcast": Workload(_broadcast),
+    "broadcast_many": Workload(partial(_broadcast, many=True)),
+    "broadcast_object": Workload(_broadcast_object),
+    **{
+        name: Workload(partial(prepare, name), _all_but_own)
+        for prepare, names in [
+            (_gather, ["allgather", "allgatherv", "allgather_object", "gather", "gatherv"]),
+            (_scatter, ["scatter", "scatterv"]),
+            (_alltoall, ["alltoall", "alltoallv"]),
+        ]
+        for name in names
+    },
     "barrier": Workload(_barrier, has_data=False),
     "sendrecv": Workload(_sendrecv, has_algorithms=False),
 }

@@ -52,7 +52,7 @@ def test_every_type_and_reduction_verifies():
     assert [row[-1] for row in rows_of(done.stdout)] == ["0"] * len(_types_and_ops("all", "all"))
 
 
-@pytest.mark.parametrize("collective", sorted(WORKLOADS.keys() - {"allreduce"}))
+@pytest.mark.parametrize("collective", ["barrier", "broadcast", "sendrecv"])
 def test_joins_the_job_of_a_launcher(collective):
     bench = "bench", collective, "-b", "1k", "-e", "1k", "-r", 1, "--transport", "tcp", *QUICK
     done = aiocoll_command("run", "-n", 2, "-m", "aiocoll", *bench)
