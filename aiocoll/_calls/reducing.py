@@ -190,7 +190,8 @@ async def _reduce(
         await algorithm.run(group, src, None, root)
         return
     work = workspace(targets[0], reduction.dtype)
-    await algorithm.run(group, src, src if overlap(work, source) else Span.of(work), root)
+    dst = Span.of(work)
+    await algorithm.run(group, dst if overlap(work, source) else src, dst, root)
     await _deliver(group, reduction, work, group.size, targets)
 
 

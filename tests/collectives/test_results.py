@@ -104,6 +104,9 @@ async def test_out_may_be_a_view_of_buf():
                 assert_same(
                     await ctx.reduce_scatter(buf, out=buf[part], algorithm=algorithm), total(3, 60)[own]
                 )
+        out = values(ctx.rank, 60)
+        await ctx.reduce(np.broadcast_to(out, 60), out=out)  # a read-only view of the same elements
+        assert_same(out, values(ctx.rank, 60) if ctx.rank else total(3, 60))
         buf = values(ctx.rank, (3, 20))
         assert await ctx.alltoall(buf, out=buf) is buf
         assert_same(buf.ravel(), np.concatenate([values(rank, 60)[own] for rank in range(3)]))
