@@ -95,3 +95,13 @@ def test_a_message_that_does_not_fit_its_buffer(run, count):
         assert_same((await ctx.sendrecv(values(ctx.rank, 3), 1 - ctx.rank)).data, values(1 - ctx.rank, 3))
 
     run(rank, 2)
+
+
+@pytest.mark.parametrize(
+    "tag", ["", "\udc80", "é" * 128, -(2**70)], ids=["empty", "surrogate", "long", "huge"]
+)
+async def test_any_tag_can_travel_in_a_note(tag):
+    async with aiocoll.local_group(2) as contexts:
+        for operation in [ctx.broadcast(np.ones(8), 1 - ctx.rank, tag=tag) for ctx in contexts]:
+            with pytest.raises(aiocoll.MismatchError):
+                await operation

@@ -8,7 +8,7 @@ from aiocoll_transports import errors
 
 Id: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
 Text: TypeAlias = Annotated[str, msgspec.Meta(max_length=12_000)]
-Tag: TypeAlias = Annotated[bytes, msgspec.Meta(min_length=3, max_length=260)]
+Tag: TypeAlias = Annotated[bytes, msgspec.Meta(min_length=2, max_length=260)]
 Signature: TypeAlias = Annotated[bytes, msgspec.Meta(max_length=4096)]
 
 
