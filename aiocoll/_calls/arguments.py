@@ -51,6 +51,9 @@ def misfit(array: Array, dtype: np.dtype[Any], shape: tuple[Any, ...], argument:
 
 
 def overlap(a: Array, b: Array) -> bool:
+    (low, high), (other_low, other_high) = bounds(a), bounds(b)
+    if high <= other_low or other_high <= low:
+        return False
     try:
         return bool(np.shares_memory(a, b, max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
@@ -60,7 +63,7 @@ def overlap(a: Array, b: Array) -> bool:
 def same_elements(a: Array, b: Array) -> bool:
     """Whether two arrays of one shape have each element at the same address."""
     return a is b or (
-        a.__array_interface__["data"][0] == b.__array_interface__["data"][0]
+        bounds(a) == bounds(b)
         and all(length < 2 or x == y for length, x, y in zip(a.shape, a.strides, b.strides, strict=True))
     )
 

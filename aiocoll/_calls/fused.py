@@ -76,7 +76,8 @@ class _Bundle:
         self.result = given
         self.keys: list[str] | None = None
         if isinstance(given, Mapping):
-            by_key = {_spell(key): buffer for key, buffer in given.items()}
+            spell = ascii if set(map(type, given)) <= {str, int} else _spell  # the same text, sooner
+            by_key = dict(zip(map(spell, given), given.values(), strict=True))
             self.keys = sorted(by_key)
             buffers = [by_key[key] for key in self.keys]
         elif isinstance(given, list | tuple):

@@ -42,17 +42,18 @@ class Planner:
         collective: str,
         algorithm: object,
         nbytes: int,
-        array: Array,
+        array: Array | None,
         base: object = None,
         **settings: Hashable,
     ) -> tuple[Algorithm, str]:
         """The algorithm and the signature for a call on `array`, whose shape all ranks share."""
-        key = collective, algorithm, base, array.dtype, array.shape, *settings.values()
+        operands = [] if array is None else [(array.dtype, array.shape)]
+        key = collective, algorithm, base, *operands, *settings.values()
         if _is_plain(algorithm, base) and (prepared := self._prepared.get(key)):
             return prepared
         chosen = self.choose(collective, algorithm, nbytes, base)
-        operand = describe(array.dtype, array.shape)
-        prepared = chosen, self.signature(collective, operand, **settings, algorithm=chosen.name)
+        described = [describe(*operand) for operand in operands]
+        prepared = chosen, self.signature(collective, *described, **settings, algorithm=chosen.name)
         return _keep(self._prepared, key, prepared) if _is_plain(algorithm, base) else prepared
 
     def asked_for(self, collective: str, algorithm: object, base: object = None) -> str:

@@ -37,7 +37,7 @@ def allreduce(
     targets = _targets(sources, out)
     reduction = check_reduction(op, sources[0].dtype, accumulate)
     chosen, signature = _prepare(planner, "allreduce", algorithm, reduction, sources, base)
-    if reduction.accumulate is None and base is None and len(sources) == 1:
+    if out is None and reduction.accumulate is None and base is None and len(sources) == 1:
         direct = (_average, chosen, reduction) if reduction.averages else (chosen.run,)
         planner.starter.remember(
             "allreduce", sources[0], op, algorithm, Plan(signature, *direct, reducer=reduction.reducer)

@@ -29,8 +29,8 @@ from aiocoll_transports.errors import TransportError
 
 
 def barrier(planner: Planner, algorithm: object) -> Plan:
-    chosen = planner.choose("barrier", algorithm, 0)
-    return Plan(planner.signature("barrier", algorithm=chosen.name), chosen.run)
+    chosen, signature = planner.prepare("barrier", algorithm, 0, None)
+    return Plan(signature, chosen.run)
 
 
 def broadcast(planner: Planner, buf: object, root: object, algorithm: object) -> Plan:

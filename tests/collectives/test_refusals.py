@@ -71,6 +71,7 @@ BAD_INPUT = [
     (lambda c: c.allreduce([f(2), f(2)]), TypeError, "Replicas.*allreduce_many"),
     (lambda c: c.allreduce(Replicas([f(2), f(3)])), ValueError, r"buf\[1\] is float32\[3\] but buf\[0\]"),
     (lambda c: c.broadcast(Replicas([f(2), i(2)])), TypeError, r"buf\[1\] is int32"),
+    (lambda c: c.allreduce(Replicas([f(2), last := f(2)]), out=last), ValueError, r"out overlaps buf\[1\]"),
     (lambda c: c.allreduce(Replicas([f(2)] * 2)), ValueError, "share memory"),
     (lambda c: c.reduce_scatter(Replicas([])), ValueError, "empty"),
     (lambda c: c.scan(i(2), "avg"), TypeError, "avg"),

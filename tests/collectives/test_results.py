@@ -201,6 +201,8 @@ async def test_fused_calls_take_mixed_types_sizes_and_containers():
         )
         for (_, at), result in (await ctx.broadcast_many(named, 2)).items():
             assert_same(result, values(2, *kinds[int(at)][::-1]))
+        key = np.str_("é") if ctx.rank else "é"
+        assert await ctx.allreduce_many({key: np.array(1), 2: np.array(2)}) == {"é": 3, 2: 6}
         assert await ctx.allreduce_many([]) == []
         assert await ctx.broadcast_many({}) == {}
         columns = values(ctx.rank, (4, 2))
