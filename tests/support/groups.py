@@ -44,7 +44,7 @@ def _on(*setups):
 
 on_both_loops = _on("inproc-asyncio", "inproc-uvloop")
 on_every_link = _on("inproc-asyncio", "shm-uvloop", "tcp-asyncio", "tcp-uvloop")
-between_processes = pytest.mark.parametrize("transport", ["shm", "tcp"])
+between_processes = pytest.mark.parametrize("transport", ["shm", pytest.param("tcp", marks=pytest.mark.slow)])
 
 
 def values(rank, shape, dtype=np.float64):
