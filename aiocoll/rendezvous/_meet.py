@@ -10,15 +10,17 @@ import asyncio
 import contextlib
 import hashlib
 import warnings
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
 
 from aiocoll._settings import Settings
+from aiocoll.rendezvous._join import Door, wait_for_admission
 from aiocoll.rendezvous._lead import Leader
 from aiocoll.rendezvous._lobby import Lobby
 from aiocoll.rendezvous._messages import Application, Roster
 from aiocoll.rendezvous._store import OwnedStore, Store
 from aiocoll.rendezvous._url import open_store
-from aiocoll.rendezvous._visit import Visitor
+from aiocoll.rendezvous._visit import LeaderLostError, Visitor
 from aiocoll_transports.errors import RendezvousError
 from aiocoll_transports.net.card import Card
 from aiocoll_transports.net.connector import SocketConnector
@@ -38,6 +40,21 @@ class Meeting:
     """By rank."""
     store: Store
     _owned: OwnedStore | None
+    _site: Site
+    _credentials: Credentials
+    _settings: Settings
+
+    @contextlib.asynccontextmanager
+    async def door(self, store: str | Store | None) -> AsyncIterator[Door]:
+        """A way in for joiners, through `store` or else the one at which the group met."""
+        settings = replace(self._settings, join=True)  # so that no rank starts to serve the store
+        async with contextlib.AsyncExitStack() as stack:
+            if isinstance(store, str):
+                store = open_store(store, self._credentials, settings)
+                stack.push_async_callback(store.close)
+            door = Door(store or self.store, key_of(settings.name), self._site, self._credentials, settings)
+            stack.push_async_callback(door.close)
+            yield door
 
     async def close(self) -> None:
         """Let go of the store. One that the user passed in stays open."""
@@ -46,11 +63,21 @@ class Meeting:
 
 
 async def meet(settings: Settings) -> Meeting:
-    """Wait until the whole group has come. An error or a cancellation leaves nothing open."""
+    """Wait until the whole group has come, or admits this process. A failure leaves nothing open."""
+    due = asyncio.get_running_loop().time() + settings.connect_timeout
+    while True:
+        try:
+            return await _meet(settings, due)
+        except LeaderLostError:
+            if not settings.join:
+                raise
+            # The group may have counted us in. It will find this id gone, and can admit the next.
+
+
+async def _meet(settings: Settings, due: float) -> Meeting:
     credentials = Credentials(settings.token, settings.tls)
     owned = open_store(settings.store, credentials, settings) if isinstance(settings.store, str) else None
     store: Store = owned or settings.store
-    due = asyncio.get_running_loop().time() + settings.connect_timeout
     async with contextlib.AsyncExitStack() as undo:
         if owned:
             undo.push_async_callback(owned.close)
@@ -68,16 +95,19 @@ async def meet(settings: Settings) -> Meeting:
         undo.push_async_callback(connector.wait_closed)
         undo.callback(connector.close)
 
-        roster = await _take_part(store, site, credentials, connector.card, settings, due)
+        if settings.join:
+            roster = await _join(store, credentials, connector.card, settings, due)
+        else:
+            roster = await _take_part(store, site, credentials, connector.card, settings, due)
         connector.run = roster.run
         connector.introduce(roster.cards)
         if owned:
             owned.hang_up()
             owned.patience = settings.connect_timeout
-        if settings.rank == 0 and not (settings.token or settings.tls):
+        if roster.cards[0] == connector.card and not (settings.token or settings.tls):
             _warn_if_spread(roster.cards)
         undo.pop_all()
-    return Meeting(connector, roster.cards, store, owned)
+    return Meeting(connector, roster.cards, store, owned, site, credentials, settings)
 
 
 def key_of(name: str) -> str:
@@ -120,9 +150,18 @@ async def _take_part(
         return await (leader or visitor).give_up(_too_long(settings))
 
 
+async def _join(store: Store, credentials: Credentials, card: Card, settings: Settings, due: float) -> Roster:
+    try:
+        async with deadline(due - asyncio.get_running_loop().time()):
+            return await wait_for_admission(store, key_of(settings.name), card, credentials, settings)
+    except DeadlineError:
+        raise RendezvousError(f"{_too_long(settings)}: no group of that name admitted it with grow") from None
+
+
 def _too_long(settings: Settings) -> str:
+    who = "a joiner" if settings.join else f"rank {settings.rank} of {settings.size}"
     return (
-        f"rank {settings.rank} of {settings.size} gave up on group {settings.name!r:.80} after "
+        f"{who} gave up on group {settings.name!r:.80} after "
         f"connect_timeout={settings.connect_timeout:g} s"
     )
 

@@ -64,11 +64,19 @@ class Visitor:
         backoff = Backoff()
         while True:
             with contextlib.suppress(StoreLostError):
-                entry = await self._store.get(self._key)
-                await race(self.apply(entry), self._wait_until_replaced(entry))
-            if self._channel and (roster := await self.hear()):
+                await self.knock()
+            if self.has_applied and (roster := await self.hear()):
                 return roster
             await backoff.pause()
+
+    async def knock(self) -> None:
+        """Wait for an invitation and follow it, which may lead nowhere."""
+        entry = await self._store.get(self._key)
+        await race(self.apply(entry), self._wait_until_replaced(entry))
+
+    @property
+    def has_applied(self) -> bool:
+        return self._channel is not None
 
     async def apply(self, entry: bytes) -> bool:
         """Hand the application to the leader whose invitation is `entry`. False if that is stale."""
