@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Coroutine, Generator, Hashable, Seque
 from types import TracebackType
 from typing import Any, Unpack
 
+from aiocoll._calls.regrouping import grown_context
 from aiocoll._context import Context
 from aiocoll._hosts import Hosts, name_hosts
 from aiocoll._member import Member
@@ -155,14 +156,15 @@ async def _connect(settings: Settings) -> Context:
         return ctx
     meeting = await meet(settings)
     own = meeting.connector.card
-    member = Member(own.id, meeting.connector, {c.id: c.host for c in meeting.cards}, settings, meeting.close)
+    member = Member(own.id, meeting.connector, {c.id: c.host for c in meeting.cards}, settings, meeting)
     member.endpoint.reactor.pace(
         shares_loop=sum(card.process == own.process for card in meeting.cards) > 1,
         ranks_on_machine=sum(
             card.machine.split("/")[0] == own.machine.split("/")[0] for card in meeting.cards
         ),
     )
-    ctx = Context._create(member, ROOT_CONTEXT, [card.id for card in meeting.cards])
+    members = [card.id for card in meeting.cards]
+    ctx = Context._create(member, grown_context(members) if settings.join else ROOT_CONTEXT, members)
     try:
         await member.close_with_loop()
         await _link_ring(ctx, settings)

@@ -1,9 +1,10 @@
 """This process's place in one job: what a context shares with all that are derived from it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Mapping
+from collections.abc import AsyncGenerator, Hashable
 
 from aiocoll._settings import Settings
+from aiocoll.rendezvous._meet import Meeting
 from aiocoll_transports.devices.span import Pool
 from aiocoll_transports.inproc.link import InprocLink
 from aiocoll_transports.net.fork import close_in_children
@@ -20,11 +21,11 @@ class Member:
         self,
         member_id: int,
         connector: Connector,
-        hosts: Mapping[int, Hashable],
+        hosts: dict[int, Hashable],
         settings: Settings,
-        release: Callable[[], Awaitable[None]] | None = None,
+        meeting: Meeting | None = None,
     ) -> None:
-        """`hosts` gives each member's host by its id. `release` is awaited once all links are closed."""
+        """`hosts` gives each member's host by its id. A group on one loop has had no `meeting`."""
         self.id = member_id
         self.hosts = hosts
         self.settings = settings
@@ -36,7 +37,7 @@ class Member:
             max_unmatched=settings.max_unmatched,
             after_close=self._after_close,
         )
-        self._release = release
+        self.meeting = meeting
         self._loop_watch: AsyncGenerator[None, None] | None = None
         self._fork_guard = close_in_children(_ForkGuard(self.endpoint))
         connector.start(self.endpoint)
@@ -85,8 +86,8 @@ class Member:
                 self.endpoint.cut()
 
     async def _after_close(self) -> None:
-        if self._release is not None:
-            await self._release()
+        if self.meeting is not None:
+            await self.meeting.close()
         watch, self._loop_watch = self._loop_watch, None
         if watch is not None:
             await watch.aclose()

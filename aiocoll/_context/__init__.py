@@ -1,11 +1,11 @@
 """`Context`: the calls that users make. Each is checked, takes its place in the order, and starts."""
 
-from aiocoll._context.deriving import Deriving
 from aiocoll._context.movements import Movements
+from aiocoll._context.recovery import Recovery
 from aiocoll._context.reductions import Reductions
 
 
-class Context(Reductions, Movements, Deriving):
+class Context(Reductions, Movements, Recovery):
     """One rank's handle on a group. Get one from `connect`, and use it from that event loop only.
 
     Each call starts at once and gives an `Operation`. Collectives with the same `tag` pair up across

@@ -12,11 +12,14 @@ from aiocoll_transports.protocol.ledger import COLLECTIVE, encode_tag
 
 
 class Deriving(Core):
-    _parent_ranks: tuple[int, ...] | None = None
+    _parent_ranks: tuple[int | None, ...] | None = None
 
     @property
-    def parent_ranks(self) -> tuple[int, ...] | None:
-        """Each member's rank in the context that this one was made from; None if it came from `connect`."""
+    def parent_ranks(self) -> tuple[int | None, ...] | None:
+        """Each member's rank in the context that this one was made from, None for one that joined.
+
+        None in all if this context came from `connect`.
+        """
         return self._parent_ranks
 
     def split(

@@ -1,6 +1,7 @@
 """What an algorithm sees of a call, and the strands that step its coroutines."""
 
 from collections.abc import Coroutine
+from functools import partial
 from types import CoroutineType
 
 cimport cython
@@ -124,6 +125,13 @@ cdef class Group:
         nothing.begin()
         return nothing.done
 
+    def _wait_for(self, future):
+        """Awaitable until an asyncio future is done, whatever its outcome."""
+        cdef Waitable done = Waitable.__new__(Waitable)
+        done.pending = 1
+        future.add_done_callback(partial(settle, done))
+        return done
+
     def _take(self, peer, Span dst, bytes signature, allocate):
         """Post the receive of a `recv`: from anyone if `peer` is None, into new memory if `dst` is."""
         cdef Receive receive = self.call.receive(None if peer is None else self.channel(peer), dst)
@@ -212,6 +220,10 @@ cdef class Group:
                 strand.body, strand.items = body, iter(items[index::depth])
             strand.run()
         return self.checked(joined)
+
+
+def settle(Waitable work, future):
+    work.settle()
 
 
 cdef inline int check_live(Call call) except -1:

@@ -7,6 +7,7 @@ the list, so that it need not wait when nobody is there, and opens a lobby like 
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 
 from aiocoll._settings import Settings
 from aiocoll.rendezvous._lobby import Event, Guest, Lobby
@@ -45,10 +46,12 @@ async def wait_for_admission(
 class Door:
     """The group's side, for one call of `grow`. Joiners that get no roster go back to waiting."""
 
-    def __init__(self, store: Store, key: str, site: Site, credentials: Credentials, settings: Settings) -> None:
+    def __init__(
+        self, store: Store, key: str, site: Site, credentials: Credentials, settings: Settings
+    ) -> None:
         self._store = store
         self._key = key
-        self._open_lobby = lambda: Lobby(site, credentials, settings.liveness_timeout)
+        self._open_lobby = partial(Lobby, site, credentials, settings.liveness_timeout)
         self._lobby: Lobby | None = None
         self._guests: list[Guest] = []
 
@@ -125,7 +128,11 @@ async def _edit_list(store: Store, key: str, edit: Callable[[set[int]], set[int]
     key = f"{key}/joiners"
     held = await store.compare_set(key, b"", b"")
     while True:
-        ids = {int.from_bytes(held[at : at + _ID_BYTES]) for at in range(0, len(held), _ID_BYTES)} if held else set()
+        ids = (
+            {int.from_bytes(held[at : at + _ID_BYTES]) for at in range(0, len(held), _ID_BYTES)}
+            if held
+            else set()
+        )
         if (edited := edit(ids)) == ids:
             return ids
         held = await store.compare_set(key, held, b"".join(id_.to_bytes(_ID_BYTES) for id_ in sorted(edited)))

@@ -10,7 +10,7 @@ import asyncio
 import contextlib
 import hashlib
 import warnings
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, replace
 
 from aiocoll._settings import Settings
@@ -43,6 +43,9 @@ class Meeting:
     _site: Site
     _credentials: Credentials
     _settings: Settings
+
+    def roster(self, members: Iterable[int]) -> Roster:
+        return Roster(self.connector.run, tuple(map(self.connector.card_of, members)))
 
     @contextlib.asynccontextmanager
     async def door(self, store: str | Store | None) -> AsyncIterator[Door]:
@@ -161,8 +164,7 @@ async def _join(store: Store, credentials: Credentials, card: Card, settings: Se
 def _too_long(settings: Settings) -> str:
     who = "a joiner" if settings.join else f"rank {settings.rank} of {settings.size}"
     return (
-        f"{who} gave up on group {settings.name!r:.80} after "
-        f"connect_timeout={settings.connect_timeout:g} s"
+        f"{who} gave up on group {settings.name!r:.80} after connect_timeout={settings.connect_timeout:g} s"
     )
 
 

@@ -85,6 +85,9 @@ class SocketConnector:
         self._cards.update((card.id, card) for card in cards)
         self._notify()
 
+    def card_of(self, member: int) -> Card:
+        return self._cards[member]
+
     def start(self, owner: LinkOwner) -> None:
         self._owner = owner
         self._notify()

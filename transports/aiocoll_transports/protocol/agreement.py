@@ -40,11 +40,11 @@ class Agreements:
         self._scope = scope
         self._all: dict[tuple[bytes, int], Agreement] = {}
         self.excluded: list[int] = []
-        self.own_exclusion: str | None = None
-        """Set once the others have shut this rank out."""
+        self.expelled = False
+        """Whether the others have shut this rank out."""
 
     def __bool__(self) -> bool:
-        return bool(self._all)
+        return bool(self._all) or self.expelled
 
     def open(self, tag: bytes, sequence: int) -> "Agreement":
         """The agreement that this rank is about to `run`."""
@@ -72,7 +72,7 @@ class Agreements:
 
     def on_expulsion(self) -> None:
         scope = self._scope
-        self.own_exclusion = f"rank {scope.rank} was excluded by the others"
+        self.expelled = True
         others = [channel for rank, channel in enumerate(scope.channels) if rank != scope.rank]
         for channel in others:
             scope.depart(channel, Departure("died", "went on without this rank, which was excluded"))
@@ -80,7 +80,10 @@ class Agreements:
             scope.fail_stranded(channel)
         self.wake()
 
-    def on_ballot(self, channel: Channel, ballot: Ballot, sequence: int) -> None:
+    def on_ballot(self, channel: Channel, ballot: Ballot) -> None:
+        sequence = self._scope.renumber(ballot.tag, ballot.epoch, ballot.sequence)
+        if sequence is None:
+            return
         lane = self._scope.lanes.get(ballot.tag)
         if (ballot.tag, sequence) not in self._all:
             if lane is not None and sequence < lane.next_sequence:
@@ -137,7 +140,7 @@ class Agreement:
             self._send((rank for rank in self._survivors() if rank in self._votes), "commit", self.outcome)
         self._votes.clear()
         self._scope.endpoint.flush()
-        return None if self._scope.agreements.own_exclusion else self.outcome
+        return None if self._scope.agreements.expelled else self.outcome
 
     def receive(self, channel: Channel, ballot: Ballot) -> None:
         if self._early is not None:
@@ -192,7 +195,7 @@ class Agreement:
             self._check_undecided()
 
     def _check_undecided(self) -> None:
-        if self.outcome is not None or self._scope.closed or self._scope.agreements.own_exclusion:
+        if self.outcome is not None or self._scope.closed or self._scope.agreements.expelled:
             raise _Over
 
     def _survivors(self) -> list[int]:

@@ -6,13 +6,24 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 
 from aiocoll_transports.errors import TransportError
-from aiocoll_transports.protocol import notes, probes
+from aiocoll_transports.protocol import notes
 from aiocoll_transports.protocol.channel import Channel
 from aiocoll_transports.protocol.connector import Connector
 from aiocoll_transports.protocol.departures import Departure
 from aiocoll_transports.protocol.ledger import Switchboard
 from aiocoll_transports.protocol.link import Link
-from aiocoll_transports.protocol.notes import Bye, CallNote, Death, Failure, Hello, Leave, Ping, Pong, Refusal
+from aiocoll_transports.protocol.notes import (
+    Bye,
+    CallNote,
+    Death,
+    Expulsion,
+    Failure,
+    Hello,
+    Leave,
+    Ping,
+    Pong,
+    Refusal,
+)
 from aiocoll_transports.protocol.scope import Scope
 from aiocoll_transports.protocol.wording import printable
 from aiocoll_transports.reactor import reactor_for
@@ -88,6 +99,8 @@ class Endpoint(Switchboard):
             scope.depart(key[1], self._early_leaves.pop(key))
         for member, departure in self.departures.items():
             scope.depart(self.channel(member), departure)
+        if scope.agreements.expelled:
+            scope.agreements.on_expulsion()
         return scope
 
     def scope_for(self, context: int) -> Scope | None:
@@ -249,10 +262,10 @@ class Endpoint(Switchboard):
 
     def on_note(self, channel: Channel, data: bytes) -> None:
         match note := notes.decode(data):
-            case CallNote():
+            case CallNote() | Expulsion():
                 scope = self.scope_for(note.context)
                 if scope is not None and not scope.closed:
-                    probes.on_note(scope, channel, note)
+                    scope.on_note(channel, note)
             case Refusal():
                 self._on_refusal(channel, note)
             case Hello():

@@ -95,6 +95,11 @@ cdef class Ledger(Roster):
         self.calls_made += 1
         return call
 
+    def skip(self, Call call not None):
+        """Count as made a call that only peers have made, and that this rank has passed by."""
+        call.signature, call.epoch, call.started = b"call", self.epoch, True
+        return call
+
     cpdef retire(self, Call call):
         """Strike off a call that is done, and drop its hold on everything but its story."""
         if call.watch is not None:
@@ -160,7 +165,7 @@ cdef class Switchboard(Router):
 
         if ledger is None or ledger.context != header.context:
             ledger = self.recent = self.scope_for(header.context)
-        if ledger is None or ledger.closed:
+        if ledger is None or ledger.closed or (ledger.departed and arrival.channel in ledger.departed):
             return refuse(arrival, self.refuse_closed)
 
         tag = DEFAULT_TAG if equal(DEFAULT_TAG, envelope, header.tag_length) else envelope[:header.tag_length]

@@ -103,7 +103,28 @@ class Answer(CallNote, frozen=True):
     signature: Signature | None = None
 
 
-Note: TypeAlias = Hello | Bye | Death | Leave | Ping | Pong | Refusal | Abort | Probe | Answer
+BallotStep: TypeAlias = Literal["ask", "vote", "propose", "accept", "commit"]
+
+
+class Ballot(CallNote, frozen=True):
+    """A step of an agreement. A vote also tells what its sender last accepted, and from which rank."""
+
+    step: BallotStep
+    value: bytes
+    accepted: bytes
+    accepted_from: int
+    excluded: tuple[int, ...]
+
+
+class Expulsion(_Note, frozen=True):
+    """The receiver has been excluded from a context."""
+
+    context: Id
+
+
+Note: TypeAlias = (
+    Hello | Bye | Death | Leave | Ping | Pong | Refusal | Abort | Probe | Answer | Ballot | Expulsion
+)
 
 encode = msgspec.msgpack.Encoder().encode
 _decoder: msgspec.msgpack.Decoder[Note] = msgspec.msgpack.Decoder(Note)

@@ -12,6 +12,7 @@ earlier frames have been read before new bases are chosen.
 from collections.abc import Iterable, Mapping
 
 from aiocoll_transports.errors import TransportError
+from aiocoll_transports.protocol.agreement import Agreements
 from aiocoll_transports.protocol.ledger import UPKEEP, Ledger
 from aiocoll_transports.protocol.matching import Call
 
@@ -28,8 +29,9 @@ def _rebased(sequence: int, base: int) -> int | None:
 
 
 class Numbering:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, agreements: Agreements) -> None:
         self._ledger = ledger
+        self._agreements = agreements
         self._last_bases: Mapping[bytes, int] = {}
         self._next_bases: Mapping[bytes, int] | None = None
 
@@ -38,8 +40,10 @@ class Numbering:
 
     def floors(self, tags: Iterable[bytes]) -> list[int]:
         """For each tag, the number below which this rank has finished all calls."""
-        lanes = [self._ledger.lanes.get(tag) for tag in tags]
-        return [min([lane.next_sequence, *lane.calls]) if lane else 0 for lane in lanes]
+        floors = {tag: min([lane.next_sequence, *lane.calls]) for tag, lane in self._ledger.lanes.items()}
+        for tag, sequence in self._agreements.unsettled():  # these outlive a call that was cancelled
+            floors[tag] = min(floors.get(tag, 0), sequence)
+        return [floors.get(tag, 0) for tag in tags]
 
     def prepare(self, bases: Mapping[bytes, int]) -> None:
         self._next_bases = bases
@@ -56,6 +60,7 @@ class Numbering:
             if lane.calls:
                 lane.calls = {call.sequence: call for call in self._renumbered(lane.calls.values())}
             ledger.drop_if_unused(lane)
+        self._agreements.renumber(lambda tag, sequence: _rebased(sequence, bases.get(tag, 0)))
         ledger.replace_history(self._renumbered(ledger.past_calls()))
 
     def translate(self, tag: bytes, epoch: int, sequence: int) -> int | None:

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING
 
 from aiocoll_transports.errors import ClosedError, TransportError
 from aiocoll_transports.protocol import notes, probes
+from aiocoll_transports.protocol.agreement import Agreements
 from aiocoll_transports.protocol.channel import Channel
 from aiocoll_transports.protocol.departures import Departure
-from aiocoll_transports.protocol.ledger import COLLECTIVE, MESSAGE, UPKEEP, Ledger
+from aiocoll_transports.protocol.ledger import AGREEMENT, COLLECTIVE, MESSAGE, UPKEEP, Ledger
 from aiocoll_transports.protocol.matching import Call
-from aiocoll_transports.protocol.notes import Abort, Failure, Refusal
-from aiocoll_transports.protocol.numbering import Numbering
+from aiocoll_transports.protocol.notes import Abort, Ballot, CallNote, Expulsion, Failure, Refusal
+from aiocoll_transports.protocol.numbering import CALLS_PER_GENERATION, Numbering
 from aiocoll_transports.protocol.watch import Watch
 from aiocoll_transports.protocol.wording import name_call, name_error, name_ranks, show
 
@@ -31,7 +32,8 @@ class Scope(Ledger):
     def __init__(self, endpoint: "Endpoint", context: int) -> None:
         super().__init__(endpoint.reactor, context)
         self.endpoint = endpoint
-        self.numbering = Numbering(self)
+        self.agreements = Agreements(self)
+        self.numbering = Numbering(self, self.agreements)
         self.rank = self.size = 0
         self.timeout = math.inf
         self.why_closed = "the context is closed"
@@ -90,6 +92,9 @@ class Scope(Ledger):
     ) -> None:
         if call.over:
             return
+        if call.tag.startswith(AGREEMENT):  # only the waiting ends: the vote stands, so peers are not told
+            call.abandon(error or failure.error(name_call(call)))
+            return
         call.failure = failure
         if failure.kind == "lost" and not call.tag.startswith(UPKEEP):
             self._unreported_deaths = {
@@ -108,17 +113,34 @@ class Scope(Ledger):
 
     def failed_here(self, call: Call, error: BaseException) -> None:
         """The call was cancelled, or its own code raised."""
+        self.fail(call, self._own_failure(error), error)
+
+    def _own_failure(self, error: BaseException) -> Failure:
         cancelled = isinstance(error, asyncio.CancelledError | KeyboardInterrupt)
         what = "cancelled it" if cancelled else f"failed in it with {name_error(error)}"
-        self.fail(call, Failure("aborted", f"rank {self.rank} {what}", self.rank), error)
+        return Failure("aborted", f"rank {self.rank} {what}", self.rank)
 
     def refuse(self, tag: bytes, name: str, error: BaseException) -> None:
         """Give a call with bad arguments its place in the order, so that peers do not wait for it."""
-        call = self.open(tag, name.encode())
-        self.failed_here(call, error)
+        self._dismiss(self.open(tag, name.encode()), self._own_failure(error), error)
+        self.endpoint.flush()
+
+    def fence(self, tag: bytes) -> None:
+        """Fail every call of a tag that is not over, made here or not, and start its next generation."""
+        lane = self.lane(tag)
+        lane.next_sequence += CALLS_PER_GENERATION - lane.next_sequence % CALLS_PER_GENERATION
+        failure = Failure("aborted", f"rank {self.rank} has gone on to agree", self.rank)
+        for call in [call for call in lane.calls.values() if call.sequence < lane.next_sequence]:
+            if call.started:
+                self.fail(call, failure)
+            else:
+                self._dismiss(self.skip(call), failure)
+
+    def _dismiss(self, call: Call, failure: Failure, error: BaseException | None = None) -> None:
+        """End a call that will never run, and answer whoever has asked about it."""
+        self.fail(call, failure, error)
         self.greet(call)
         self.retire(call)
-        self.endpoint.flush()
 
     def mismatched(self, call: Call, channel: Channel, theirs: bytes) -> None:
         sides = sorted([(self.rank, call.signature), (self._rank_of(channel), theirs)])
@@ -167,6 +189,7 @@ class Scope(Ledger):
         """Fail the calls that cannot end without this member: after a death, all collectives."""
         if channel not in self.departed:
             return
+        self.agreements.wake()
         died = self.departed[channel].kind == "died"
         for call in self.live_calls():
             awaited = call.awaited()
@@ -201,6 +224,7 @@ class Scope(Ledger):
     def stop_receiving(self) -> None:
         """The first step of closing: fail every call but the sends, and refuse what peers offer."""
         self.closed = True
+        self.agreements.wake()
         for call in self.live_calls():
             if not call.only_sends:
                 self.fail_closed(call)
@@ -223,6 +247,16 @@ class Scope(Ledger):
     def watch(self, call: Call) -> None:
         call.watch = Watch(self, call)
 
+    def on_note(self, channel: Channel, note: CallNote | Expulsion) -> None:
+        if channel in self.departed:
+            return  # it was excluded, and does not know yet
+        if isinstance(note, Expulsion):
+            self.agreements.on_expulsion()
+        elif isinstance(note, Ballot):
+            self.agreements.on_ballot(channel, note)
+        else:
+            probes.on_note(self, channel, note)
+
     probe = probes.probe
     greet = probes.greet
     late_offer = probes.late_offer
@@ -239,7 +273,9 @@ class Scope(Ledger):
             if newest and not (newest.started or newest.early_notes or newest.held_signatures()):
                 del lane.calls[newest.sequence]
             self.drop_if_unused(lane)
-        if not self.size and not self.mailboxes and not any(lane.calls for lane in self.lanes.values()):
+        if not (
+            self.size or self.mailboxes or self.agreements or any(lane.calls for lane in self.lanes.values())
+        ):
             self.endpoint.remove_scope(self.context)
 
     def _rank_of(self, channel: Channel) -> int:

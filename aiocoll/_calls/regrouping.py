@@ -1,0 +1,139 @@
+"""What the ranks vote in `shrink` and `grow`, and how the coordinator turns that into a new group."""
+
+import asyncio
+import operator
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+import msgspec
+
+from aiocoll._calls.arguments import check_rank
+from aiocoll_transports.errors import (
+    AbortedError,
+    AiocollError,
+    MismatchError,
+    PeerLostError,
+    RendezvousError,
+    TransportError,
+)
+from aiocoll_transports.net.card import Card
+from aiocoll_transports.protocol.scope import Scope
+from aiocoll_transports.protocol.wording import name_ranks, printable
+
+# The cards of all joiners must fit one note.
+MOST_JOINERS = 128
+
+
+class Wish(msgspec.Struct, frozen=True, array_like=True):
+    """A rank's vote. All must be equal."""
+
+    call: Literal["shrink", "grow"]
+    quorum: bool = True
+    least: int = 0
+    most: int = 0
+
+    def __str__(self) -> str:
+        arguments = f"quorum={self.quorum}" if self.call == "shrink" else f"min={self.least}, max={self.most}"
+        return f"{self.call}({arguments})"
+
+
+class Regrouping(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    context: int
+    survivors: tuple[int, ...]
+    joiners: tuple[Card, ...] = ()
+
+
+class Setback(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    """There is no new group, for this reason."""
+
+    kind: Literal["mismatch", "minority", "store", "abandoned"]
+    text: str
+    ranks: tuple[int, ...] = ()
+
+    def error(self, call: str) -> AiocollError:
+        message = f"{call} failed: {printable(self.text)}"
+        match self.kind:
+            case "mismatch":
+                return MismatchError(message)
+            case "minority":
+                return PeerLostError(message, self.ranks)
+            case "store":
+                return RendezvousError(message)
+            case "abandoned":
+                return AbortedError(message, min(self.ranks, default=None))
+
+
+encode = msgspec.msgpack.encode
+
+
+def decode_outcome(data: bytes) -> Regrouping | Setback:
+    outcome: Regrouping | Setback = _decode(data, Regrouping | Setback)
+    return outcome
+
+
+def _decode(data: bytes, kind: Any) -> Any:
+    try:
+        return msgspec.msgpack.decode(data, type=kind)
+    except ValueError as error:
+        raise TransportError(f"a peer sent a ballot that makes no sense ({error})") from None
+
+
+def grown_context(members: Sequence[int]) -> int:
+    """The id of a context that has just admitted joiners. The last of them has been in no other."""
+    return members[-1]
+
+
+def check_exclusions(exclude: Any, size: int) -> list[int]:
+    ranks = exclude if isinstance(exclude, Iterable) else [exclude]
+    return [check_rank(rank, "a rank in exclude", size) for rank in ranks]
+
+
+def check_growth(least: Any, most: Any) -> Wish:
+    try:
+        least = operator.index(least)
+        most = MOST_JOINERS if most is None else operator.index(most)
+    except TypeError:
+        raise TypeError(f"min={least!r:.40} must be an int, and max={most!r:.40} an int or None") from None
+    if least > MOST_JOINERS:
+        raise ValueError(f"min={least} is more than the {MOST_JOINERS} that one call admits; grow twice")
+    if not 0 <= least <= most:
+        raise ValueError(f"min={least} and max={most} must have 0 <= min <= max")
+    return Wish("grow", least=least, most=min(most, MOST_JOINERS))
+
+
+def find_disagreement(votes: Mapping[int, bytes]) -> Setback | None:
+    (first, ours), *others = sorted(votes.items())
+    for rank, theirs in others:
+        if theirs != ours:
+            text = f"rank {first} called {_decode(ours, Wish)} but rank {rank} called {_decode(theirs, Wish)}"
+            return Setback("mismatch", text)
+    return None
+
+
+async def regroup(scope: Scope, wish: Wish, joiners: Sequence[Card] = ()) -> Regrouping | Setback:
+    """The survivors as they are now, unless those who may be alive elsewhere are as many."""
+    endpoint = scope.endpoint
+    exited: dict[int, bool] = {}
+    while wish.quorum and (unasked := [rank for rank in _cut_off(scope) if rank not in exited]):
+        answers = [endpoint.connector.has_exited(scope.channels[rank].member) for rank in unasked]
+        exited.update(zip(unasked, await asyncio.gather(*answers), strict=True))
+    survivors = tuple(rank for rank, channel in enumerate(scope.channels) if channel not in scope.departed)
+    silent = tuple(rank for rank, has_exited in exited.items() if not has_exited)
+    if len(survivors) <= len(silent):
+        text = (
+            f"{name_ranks(silent)} cannot be reached but may be alive, and {name_ranks(survivors)} would be "
+            "no majority against that; if you know better, call shrink(quorum=False)"
+        )
+        return Setback("minority", text, silent)
+    context = grown_context([card.id for card in joiners]) if joiners else secrets.randbits(63)
+    return Regrouping(context, survivors, tuple(joiners))
+
+
+def _cut_off(scope: Scope) -> list[int]:
+    """The ranks whose link is lost, and who did not say that they were leaving."""
+    return [
+        scope.ranks[channel]
+        for channel, departure in scope.departed.items()
+        if departure.kind != "left" and channel.closed
+    ]
