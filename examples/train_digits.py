@@ -17,14 +17,18 @@ BATCH = 96
 LEARNING_RATE, MOMENTUM = 0.1, 0.9
 
 
+def read_digits():
+    from sklearn.datasets import load_digits
+
+    digits, order = load_digits(), np.random.default_rng(0).permutation(IMAGES)
+    return digits.data[order] / 16, digits.target[order]
+
+
 async def load_data(ctx):
-    """Rank 0 reads and shuffles the data set, and sends it to the others."""
+    """Rank 0 reads the data set, and sends it to the others."""
     images, labels = np.empty((IMAGES, PIXELS)), np.empty(IMAGES, np.int64)
     if ctx.rank == 0:
-        from sklearn.datasets import load_digits
-
-        digits, order = load_digits(), np.random.default_rng(0).permutation(IMAGES)
-        images[:], labels[:] = digits.data[order] / 16, digits.target[order]
+        images[:], labels[:] = read_digits()
     return await asyncio.gather(ctx.broadcast(images), ctx.broadcast(labels))
 
 

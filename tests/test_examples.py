@@ -12,6 +12,11 @@ def run_example(name, ranks, *args):
     return done.stdout.splitlines()
 
 
+def load_weights(path):
+    with np.load(path) as saved:
+        return np.concatenate([array.ravel() for array in saved.values()])
+
+
 def test_hello():
     expected = [f"[{rank}] rank {rank} of 3 has the sum [3 6 9]" for rank in range(3)]
     assert sorted(run_example("hello.py", 3)) == expected
@@ -29,7 +34,16 @@ def test_training_ends_at_the_same_weights_on_any_number_of_ranks(tmp_path):
         path = tmp_path / f"{ranks}.npz"
         last_line = run_example("train_digits.py", ranks, "--save", path)[-1]
         assert float(re.fullmatch(r".*held-out accuracy (.*)%", last_line)[1]) > 95
-        with np.load(path) as saved:
-            weights.append(np.concatenate([array.ravel() for array in saved.values()]))
+        weights.append(load_weights(path))
     for other in weights[1:]:
         assert other == pytest.approx(weights[0], abs=1e-9)
+
+
+def test_elastic_training_ends_where_undisturbed_training_does(tmp_path):
+    calm, elastic = tmp_path / "calm.npz", tmp_path / "elastic.npz"
+    run_example("train_digits.py", 1, "--save", calm)
+    done = aiocoll_command("run", "-n", 3, "--keep-going", ROOT / "examples/elastic.py", "--save", elastic)
+    assert done.returncode == 128 + 9, done.stderr  # the job goes on, but the kill is still reported
+    assert "Traceback" not in done.stderr
+    assert re.findall(r"going on with (\d) ranks", done.stdout) == ["2", "3"]
+    assert load_weights(elastic) == pytest.approx(load_weights(calm), abs=1e-9)

@@ -24,6 +24,9 @@ cnp.import_array()
 cdef class Span:
     """A flat, typed run of elements. Slices share its memory and keep it alive."""
 
+    def __init__(self):
+        raise TypeError("a Span comes from Span.of(array), a slice of another, or group.scratch")
+
     @staticmethod
     def of(cnp.ndarray array not None):
         """The elements of a C-contiguous array."""
