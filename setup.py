@@ -10,7 +10,13 @@ from setuptools import Extension, find_packages, setup
 
 SOURCE_ROOTS = {"aiocoll": Path(), "aiocoll_transports": Path("transports")}
 # Contracting a multiply and an add would make results depend on the processor.
-COMPILE_FLAGS = ["-O2", "-g0", "-ffp-contract=off", *shlex.split(os.environ.get("AIOCOLL_CFLAGS", ""))]
+COMPILE_FLAGS = [
+    "-O2",
+    "-g0",
+    "-ffp-contract=off",
+    "-fno-plt",
+    *shlex.split(os.environ.get("AIOCOLL_CFLAGS", "")),
+]
 JOBS = len(os.sched_getaffinity(0))
 
 

@@ -17,6 +17,7 @@ from aiocoll.rendezvous import Store, serve_store
 from aiocoll.rendezvous._meet import meet
 from aiocoll_transports.errors import RendezvousError, TransportError
 from aiocoll_transports.inproc.connector import Hub
+from aiocoll_transports.net.card import outnumber_cpus
 from aiocoll_transports.net.waiting import DeadlineError, deadline
 
 ROOT_CONTEXT = 0
@@ -159,9 +160,7 @@ async def _connect(settings: Settings) -> Context:
     member = Member(own.id, meeting.connector, {c.id: c.host for c in meeting.cards}, settings, meeting)
     member.endpoint.reactor.pace(
         shares_loop=sum(card.process == own.process for card in meeting.cards) > 1,
-        ranks_on_machine=sum(
-            card.machine.split("/")[0] == own.machine.split("/")[0] for card in meeting.cards
-        ),
+        crowded=outnumber_cpus([card for card in meeting.cards if card.shares_kernel(own)]),
     )
     members = [card.id for card in meeting.cards]
     ctx = Context._create(member, grown_context(members) if settings.join else ROOT_CONTEXT, members)

@@ -1,12 +1,13 @@
 """This process's place in one job: what a context shares with all that are derived from it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Hashable
+from collections.abc import AsyncGenerator, Hashable, Iterable
 
 from aiocoll._settings import Settings
 from aiocoll.rendezvous._meet import Meeting
 from aiocoll_transports.devices.span import Pool
 from aiocoll_transports.inproc.link import InprocLink
+from aiocoll_transports.net.card import outnumber_cpus
 from aiocoll_transports.net.fork import close_in_children
 from aiocoll_transports.protocol.connector import Connector
 from aiocoll_transports.protocol.endpoint import Endpoint
@@ -41,6 +42,10 @@ class Member:
         self._loop_watch: AsyncGenerator[None, None] | None = None
         self._fork_guard = close_in_children(_ForkGuard(self.endpoint))
         connector.start(self.endpoint)
+
+    def are_crowded(self, members: Iterable[int]) -> bool:
+        """Whether these members, if they share a host, outnumber its processors. The same on all of them."""
+        return self.meeting is not None and outnumber_cpus(list(map(self.meeting.connector.card_of, members)))
 
     async def close_with_loop(self) -> None:
         """Have contexts that are still open closed when the loop shuts down, lest peers see a death."""

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from aiocoll_transports.devices.span import Pool, Reducer
 from aiocoll_transports.protocol.scope import Scope
 
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 _T_co = TypeVar("_T_co", covariant=True)
 
 @final
@@ -16,6 +17,8 @@ class Operation(Coroutine[Any, Any, _T_co]):
     def send(self, value: Any, /) -> Any: ...
     def throw(self, kind: Any, value: Any = None, traceback: Any = None, /) -> Any: ...
     def close(self) -> None: ...
+
+def with_shortcut(kind: str, usual_choice: object) -> Callable[[_Method], _Method]: ...
 
 @final
 class Plan:

@@ -2,10 +2,13 @@
 
 import warnings
 from asyncio import CancelledError
+from functools import wraps
 from types import GenericAlias
 
 cimport cython
 cimport numpy as cnp
+from cpython.ref cimport Py_INCREF, PyObject
+from libc.string cimport memcmp
 
 from aiocoll.algorithms._group cimport Group, Strand
 from aiocoll_transports.devices.span cimport Pool, Reducer, Span, span_of
@@ -14,6 +17,18 @@ from aiocoll_transports.protocol.matching cimport Call
 from aiocoll_transports.reactor cimport Job, Reactor
 
 from aiocoll_transports.errors import ClosedError
+from aiocoll_transports.protocol import ledger
+from aiocoll_transports.protocol.ledger import COLLECTIVE
+
+
+cdef extern from "Python.h":
+    ctypedef enum PySendResult:
+        PYGEN_RETURN, PYGEN_ERROR, PYGEN_NEXT
+    ctypedef struct PyAsyncMethods:
+        PySendResult (*am_send)(PyObject*, PyObject*, PyObject**) except PYGEN_ERROR
+    ctypedef struct TypeObject "PyTypeObject":
+        PyAsyncMethods* tp_as_async
+
 
 cnp.import_array()
 
@@ -21,6 +36,9 @@ cdef enum:
     PLANS_KEPT = 1024
 
 cdef object READY = object()
+cdef object ABSENT = object()
+cdef object ZERO = 0
+cdef bytes DEFAULT_TAG = ledger.DEFAULT_TAG
 
 
 @cython.final
@@ -75,7 +93,6 @@ cdef class Operation(Job):
         step = self.advance()
         if step is not READY:
             return step
-        self.call.receipt = self.discard = None
         raise StopIteration(self.result)
 
     def send(self, value):
@@ -116,6 +133,7 @@ cdef class Operation(Job):
 
     cdef object advance(self):
         """What to yield to the task, or READY if the result is there for it to take."""
+        cdef bint just_driven = False
         self.heeded = True
         if not self.finished:
             if not self.reactor.on_own_loop():
@@ -126,12 +144,14 @@ cdef class Operation(Job):
                 self.reactor.drive(self.call)
                 if self.call.pending:
                     return self.wait()
+                just_driven = True  # so the clock was read a moment ago, within the slice
             self.run()
-        if not self.yielded and self.reactor.awake and self.reactor.slice_is_over():
+        if not (just_driven or self.yielded) and self.reactor.awake and self.reactor.slice_is_over():
             self.yielded = True
             return None  # a run of calls that never wait must not starve the loop
         if self.error is not None:
             raise self.error
+        self.call.receipt = self.discard = None
         return READY
 
     cdef object wait(self):
@@ -172,7 +192,7 @@ cdef class Operation(Job):
         if self.result is None and self.main is not None:
             self.result = self.main.result
         self.main = None
-        (<Ledger>call.roster).retire(call)
+        (<Ledger>call.roster)._retire(call)
         self.reactor.untrack(call)
         if call.failed:
             self.give_up_result(self.error)
@@ -184,6 +204,19 @@ cdef class Operation(Job):
                     self.reactor.woke_task = True
             self.waiters = None
         return 0
+
+
+cdef PySendResult send_operation(PyObject* operation, PyObject* value, PyObject** result) except PYGEN_ERROR:
+    """`Operation.send` for the interpreter and for tasks, which need no StopIteration made for them."""
+    result[0] = NULL
+    step = (<Operation>operation).advance()
+    outcome = (<Operation>operation).result if step is READY else step
+    Py_INCREF(outcome)
+    result[0] = <PyObject*>outcome
+    return PYGEN_RETURN if step is READY else PYGEN_NEXT
+
+
+(<TypeObject*>Operation).tp_as_async.am_send = send_operation
 
 
 @cython.final
@@ -212,22 +245,36 @@ cdef inline bint is_plain(choice, algorithm) noexcept:
     return (type(choice) is str or type(choice) is int) and type(algorithm) is str
 
 
+cdef inline bint same(a, b) except -1:
+    return a is b or a == b
+
+
+@cython.final
+cdef class Precedent:
+    """A call that has been checked and planned. Those with equally many elements form a chain."""
+
+    cdef object kind, dtype, choice, algorithm
+    cdef int ndim
+    cdef bytes shape
+    cdef Plan plan
+    cdef Precedent next
+
+
 @cython.final
 cdef class Starter:
     """Starts the operations of one context."""
 
     cdef Ledger scope
     cdef Group everyone
-    cdef dict plans
-    cdef bytes default_tag
+    cdef dict precedents
+    cdef int precedent_count
 
     def __init__(self, Ledger scope not None, Pool pool not None, rank, tuple hosts, chunk_size):
         self.scope = scope
         self.everyone = Group.__new__(Group)
         self.everyone.rank, self.everyone.size, self.everyone.hosts = rank, len(hosts), hosts
         self.everyone.channels, self.everyone.pool, self.everyone.chunk_size = scope.channels, pool, chunk_size
-        self.plans = {}
-        self.default_tag = encode_tag(b"c", 0)
+        self.precedents = {}
 
     def check_usable(self):
         if self.scope.closed:
@@ -242,32 +289,53 @@ cdef class Starter:
         """Start `plan`. The operation gives `plan.result`, or else what the coroutine returns."""
         return self.launch(tag, timeout, plan, None, plan.result)
 
-    def remember(self, kind, cnp.ndarray array not None, choice, algorithm, Plan plan not None):
+    def remember(self, str kind, cnp.ndarray array not None, choice, algorithm, Plan plan not None):
         """Let `repeat` use `plan`, whose body takes a span of the array before its `args`."""
-        if not is_plain(choice, algorithm):
+        if not is_plain(choice, algorithm) or self.recall(kind, array, choice, algorithm) is not None:
             return
-        if len(self.plans) >= PLANS_KEPT:
-            self.plans.clear()
-        self.plans[kind, array.dtype, (<object>array).shape, choice, algorithm] = plan
+        if self.precedent_count >= PLANS_KEPT:
+            self.precedents, self.precedent_count = {}, 0
+        cdef Precedent precedent = Precedent.__new__(Precedent)
+        precedent.kind, precedent.choice, precedent.algorithm, precedent.plan = kind, choice, algorithm, plan
+        precedent.dtype, precedent.ndim = array.dtype, array.ndim
+        precedent.shape = (<char*>array.shape)[:array.ndim * sizeof(cnp.npy_intp)]
+        precedent.next = self.precedents.get(cnp.PyArray_SIZE(array))
+        self.precedents[cnp.PyArray_SIZE(array)] = precedent
+        self.precedent_count += 1
 
-    def repeat(self, kind, array, choice, algorithm, tag):
+    cpdef Operation repeat(self, kind, array, choice, algorithm, tag):
         """Start an in-place call like one remembered, with nothing checked again. None if there is none."""
         if (
             type(array) is not cnp.ndarray
-            or not cnp.PyArray_CHKFLAGS(array, cnp.NPY_ARRAY_C_CONTIGUOUS | cnp.NPY_ARRAY_WRITEABLE)
+            or not cnp.PyArray_CHKFLAGS(<cnp.ndarray>array, cnp.NPY_ARRAY_C_CONTIGUOUS | cnp.NPY_ARRAY_WRITEABLE)
             or not is_plain(choice, algorithm)
             or self.scope.closed
             or not self.scope.reactor.on_own_loop()
         ):
             return None
-        plan = self.plans.get((kind, <object>cnp.PyArray_DESCR(array), array.shape, choice, algorithm))
+        cdef Plan plan = self.recall(kind, <cnp.ndarray>array, choice, algorithm)
         if plan is None:
             return None
-        encoded = self.default_tag if type(tag) is int and tag == 0 else encode_tag(b"c", tag)
-        return self.launch(encoded, None, <Plan>plan, span_of(array), array)
+        encoded = DEFAULT_TAG if tag is ZERO else encode_tag(COLLECTIVE, tag)
+        return self.launch(encoded, None, plan, span_of(<cnp.ndarray>array), array)
+
+    cdef Plan recall(self, kind, cnp.ndarray array, choice, algorithm):
+        cdef Precedent known = <Precedent>self.precedents.get(cnp.PyArray_SIZE(array))
+        while known is not None:
+            if (
+                known.ndim == array.ndim
+                and memcmp(<char*>known.shape, array.shape, array.ndim * sizeof(cnp.npy_intp)) == 0
+                and same(known.dtype, <object>cnp.PyArray_DESCR(array))
+                and same(known.kind, kind)
+                and same(known.choice, choice)
+                and same(known.algorithm, algorithm)
+            ):
+                return known.plan
+            known = known.next
+        return None
 
     cdef Operation launch(self, bytes tag, timeout, Plan plan, Span span, result):
-        cdef Call call = self.scope.open(tag, plan.signature)
+        cdef Call call = self.scope._open(tag, plan.signature)
         cdef Operation operation = Operation.__new__(Operation)
         cdef Strand main
         cdef Group group
@@ -302,3 +370,22 @@ cdef class Starter:
         else:
             operation.run()
         return operation
+
+
+def with_shortcut(str kind, usual_choice):
+    """Decorates a context's in-place collective, so that its commonest form runs no Python before the algorithm."""
+
+    def decorate(method):
+        @wraps(method)
+        def shortcut(ctx, buf=ABSENT, /, *args, **kwargs):
+            if buf is ABSENT:
+                return method(ctx, **kwargs)
+            if not args and not kwargs:
+                operation = (<Starter?>ctx._starter).repeat(kind, buf, usual_choice, "auto", ZERO)
+                if operation is not None:
+                    return operation
+            return method(ctx, buf, *args, **kwargs)
+
+        return shortcut
+
+    return decorate

@@ -18,11 +18,14 @@ _T = TypeVar("_T")
 
 
 class Planner:
-    def __init__(self, rank: int, hosts: tuple[int, ...], settings: Settings, starter: Starter) -> None:
+    def __init__(
+        self, rank: int, hosts: tuple[int, ...], crowded: bool, settings: Settings, starter: Starter
+    ) -> None:
         self.rank = rank
         self.size = len(hosts)
         self.hosts = hosts
         self.host_count = max(hosts) + 1
+        self.crowded = crowded
         self.chunk_size = settings.chunk_size
         self.starter = starter
         self._prepared: dict[tuple[object, ...], tuple[Algorithm, str]] = {}
@@ -34,7 +37,9 @@ class Planner:
         if _is_plain(algorithm, base) and (chosen := self._chosen.get(key)):
             return chosen
         settings: dict[str, Any] = {} if base is None else {"base": base}
-        chosen = choose(collective, algorithm, Situation(nbytes, self.size, self.host_count), **settings)
+        chosen = choose(
+            collective, algorithm, Situation(nbytes, self.size, self.host_count, self.crowded), **settings
+        )
         return _keep(self._chosen, key, chosen) if _is_plain(algorithm, base) else chosen
 
     def prepare(

@@ -42,7 +42,7 @@ class Core:
         self._member = member
         self._scope = member.endpoint.open_scope(context_id, members, settings.timeout)
         self._starter = Starter(self._scope, member.pool, self.rank, hosts, settings.chunk_size)
-        self._planner = Planner(self.rank, hosts, settings, self._starter)
+        self._planner = Planner(self.rank, hosts, member.are_crowded(members), settings, self._starter)
         self._sweeper = Sweeper(self._scope, self._starter)
         return self
 

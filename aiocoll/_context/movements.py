@@ -8,7 +8,7 @@ from aiocoll._calls import fused, gathering, objects, ragged, spreading
 from aiocoll._calls.objects import Codec
 from aiocoll._calls.ragged import Ragged
 from aiocoll._context.core import Buffer, Core, Tag, Timeout
-from aiocoll._operation import Operation
+from aiocoll._operation import Operation, with_shortcut
 
 
 class Movements(Core):
@@ -16,6 +16,7 @@ class Movements(Core):
         """Wait until every rank has made this call."""
         return self._collective(spreading.barrier, tag, timeout, algorithm)
 
+    @with_shortcut("broadcast", 0)
     def broadcast(
         self, buf: Buffer, root: int = 0, *, tag: Tag = 0, timeout: Timeout = None, algorithm: str = "auto"
     ) -> Operation[Buffer]:

@@ -6,7 +6,7 @@ from typing import Any, overload
 from aiocoll._calls import fused, reducing
 from aiocoll._calls.reduction import Op
 from aiocoll._context.core import Buffer, Core, Out, Tag, Timeout
-from aiocoll._operation import Operation
+from aiocoll._operation import Operation, with_shortcut
 
 
 class Reductions(Core):
@@ -38,6 +38,7 @@ class Reductions(Core):
         base: int | None = ...,
     ) -> Operation[Out]: ...
 
+    @with_shortcut("allreduce", "sum")
     def allreduce(
         self,
         buf: object,

@@ -21,6 +21,20 @@ async def allreduce(group: Group, buf: Span) -> None:
         await allgather_pieces(group, pieces)
 
 
+async def allreduce_at_one(group: Group, buf: Span) -> None:
+    """2 steps; rank 0 sends (P−1)·S bytes, the others S. The fewest messages: rank 0 reduces for all."""
+    if buf.nbytes > group.chunk_size and len(buf) > 1:
+        await group.pipeline(buf, partial(allreduce_at_one, group))
+    elif group.rank:
+        await group.exchange(0, buf, 0, buf)
+    else:
+        peers = range(1, group.size)
+        for peer in peers:
+            await group.recv(peer, buf, buf)
+        for sent in [group.send(peer, buf) for peer in peers]:
+            await sent
+
+
 async def reduce_scatter(group: Group, src: Span, counts: Sequence[int], dst: Span) -> None:
     """1 step, S(P−1)/P bytes."""
     await reduce_abreast(group, src, counts, dst, reduce_pieces, group.chunk_size)

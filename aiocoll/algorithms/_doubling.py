@@ -17,7 +17,7 @@ async def allreduce(group: Group, buf: Span) -> None:
         await group.pipeline(buf, partial(allreduce, group))
         return
     rank, size = group.rank, group.size
-    core = 1 << size.bit_length() - 1
+    core = 1 << size.bit_length() - 1 if size & size - 1 else size
     if rank >= core:
         await group.send(rank - core, buf)
         await group.recv(rank - core, buf)

@@ -28,6 +28,7 @@ class Abandoned(BaseException):
 
 
 @cython.final
+@cython.no_gc
 @cython.freelist(8)
 cdef class Group:
     """The ranks of one call, as its algorithm sees them.

@@ -21,6 +21,7 @@ ALGORITHMS: dict[str, dict[str, Body]] = {
         "tree": _trees.allreduce,
         "hierarchical": _hierarchical.allreduce,
         "direct": _direct.allreduce,
+        "all_to_one": _direct.allreduce_at_one,
     },
     "reduce_scatter": {
         "halving_doubling": _halving.reduce_scatter,

@@ -26,6 +26,8 @@ class Situation(NamedTuple):
     nbytes: int
     ranks: int
     hosts: int
+    crowded: bool = False
+    """Whether the ranks outnumber their processors, where they are on one host."""
 
     @property
     def layout(self) -> Layout:
@@ -37,20 +39,23 @@ class Rule(NamedTuple):
     max_bytes: float = math.inf
     max_ranks: float = math.inf
     layout: Layout | None = None
+    crowded: bool = False
 
     def fits(self, situation: Situation) -> bool:
         return (
             situation.nbytes <= self.max_bytes
             and situation.ranks <= self.max_ranks
             and self.layout in (None, situation.layout)
+            and (not self.crowded or (situation.crowded and situation.hosts == 1))
         )
 
 
 # The first rule that fits wins.
 AUTO = {
     "allreduce": [
+        Rule("all_to_one", max_bytes=128 * KiB, max_ranks=16, crowded=True),
         Rule("recursive_doubling", max_bytes=64 * KiB),
-        Rule("direct", layout="one host", max_ranks=16),
+        Rule("ring_chunked", layout="one host", max_ranks=16),
         Rule("hierarchical", layout="shared hosts"),
         Rule("halving_doubling", max_bytes=512 * KiB),
         Rule("ring_chunked"),

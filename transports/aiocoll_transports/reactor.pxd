@@ -42,7 +42,10 @@ cdef class Reactor:
     cdef Job last_job
     cdef list sources
     cdef list unfinished
+    cdef Waitable latest
     cdef int64_t slice_end
+    cdef int yields
+    cdef int64_t next_yield
     cdef bint awake
     cdef bint driving
     cdef bint spun_in_vain
@@ -58,6 +61,7 @@ cdef class Reactor:
     cdef int untrack(self, Waitable work) except -1
     cdef bint slice_is_over(self) noexcept
     cdef int drive(self, Waitable goal) except -1
+    cdef bint _spin_on(self, int64_t now, int64_t idle_ns) noexcept
     cdef int _begin_slice(self) except -1
     cdef int _round(self) except -1
     cdef bint _expecting(self) noexcept

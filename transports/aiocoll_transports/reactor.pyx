@@ -6,7 +6,6 @@ peers need not signal them. A callback queued at the start of the slice ends it,
 the next one or arms the sources and leaves the loop to sleep.
 """
 
-import os
 from asyncio import _get_running_loop
 from weakref import WeakValueDictionary
 
@@ -24,6 +23,14 @@ cdef enum:
     SPIN_NS = 100_000
     # Past this the peer may be waiting for our core, so the rest of the spin offers it.
     SELFISH_SPIN_NS = 10_000
+    # A busy stranger that is offered the core keeps it for milliseconds, whereas a sleeper gets it back
+    # when woken. After an offer that cost this much, sleep instead for some multiple of the loss.
+    COSTLY_YIELD_NS = 1_000_000
+    YIELD_PAUSE_FACTOR = 20
+    LONGEST_YIELD_PAUSE_NS = 100_000_000
+    # Where ranks outnumber cores, most of a slice passes while the others run.
+    CROWDED_SLICE_NS = 1_500_000
+    CROWDED_YIELDS = 200
 
 cdef object reactors = WeakValueDictionary()
 
@@ -61,6 +68,7 @@ cdef class Job:
         return reactor.wake()
 
 
+@cython.no_gc  # its cycles are undone when it settles
 cdef class Waitable:
     """Work that an algorithm can await, with no future or task. Done when `pending` reaches zero."""
 
@@ -129,12 +137,13 @@ cdef class Reactor:
         self.unfinished = []
         self.thread = PyThread_get_thread_ident()
 
-    def pace(self, *, bint shares_loop, ranks_on_machine):
+    def pace(self, *, bint shares_loop, bint crowded):
         """Suit the spin to a new context's neighbours: it must not keep the awaited rank from running."""
         if shares_loop:
             self.spin_ns = 0
-        if ranks_on_machine > len(os.sched_getaffinity(0)):
+        if crowded:
             self.crowded = True
+            self.slice_ns = max(self.slice_ns, CROWDED_SLICE_NS)
 
     cdef bint on_own_loop(self) except -1:
         # Asking asyncio costs a system call, so ask only when the thread is another than last time.
@@ -168,12 +177,14 @@ cdef class Reactor:
         return 0
 
     cdef int track(self, Waitable work) except -1:
-        self.unfinished.append(work)
+        if self.latest is not None:
+            self.unfinished.append(self.latest)
+        self.latest = work
         return self.wake()
 
     cdef int untrack(self, Waitable work) except -1:
-        if self.unfinished and self.unfinished[-1] is work:
-            self.unfinished.pop()
+        if self.latest is work:
+            self.latest = None
         return 0
 
     cdef bint slice_is_over(self) noexcept:
@@ -202,16 +213,32 @@ cdef class Reactor:
                 if progressed:
                     last_progress = now
                     self.spun_in_vain = False
+                    self.yields = 0
                 elif self.spun_in_vain or not self._expecting():
                     return False
-                elif now - last_progress >= self.spin_ns:
+                elif not self._spin_on(now, now - last_progress):
                     self.spun_in_vain = True
                     return False
-                elif self.crowded or now - last_progress > SELFISH_SPIN_NS:
-                    sched_yield()
             return True
         finally:
             self.driving = False
+
+    cdef bint _spin_on(self, int64_t now, int64_t idle_ns) noexcept:
+        """Whether to poll again rather than sleep. May first offer the core to others."""
+        cdef int64_t lost
+        if self.crowded and self.spin_ns:
+            # The time away is the other ranks' turn, so the offers are counted instead.
+            self.yields += 1
+            sched_yield()
+            return self.yields < CROWDED_YIELDS
+        if idle_ns >= self.spin_ns:
+            return False
+        if idle_ns > SELFISH_SPIN_NS and now >= self.next_yield:
+            sched_yield()
+            lost = now_ns() - now
+            if lost > COSTLY_YIELD_NS:
+                self.next_yield = now + min(YIELD_PAUSE_FACTOR * lost, <int64_t>LONGEST_YIELD_PAUSE_NS)
+        return now >= self.next_yield or idle_ns <= SELFISH_SPIN_NS
 
     cdef int _begin_slice(self) except -1:
         self.awake = True
@@ -256,6 +283,7 @@ cdef class Reactor:
             source.listed = source.expecting()
         self.sources = [source for source in self.sources if source.listed]
         self.awake = self.spun_in_vain = False
+        self.yields = 0
         return True
 
     cpdef _turn(self):
@@ -264,6 +292,7 @@ cdef class Reactor:
         self._begin_slice()
         try:
             busy = self.drive(None)
+            self.track(None)
             unfinished, self.unfinished = self.unfinished, []
             for work in unfinished:
                 if work.pending:

@@ -1,9 +1,12 @@
 """A member's card: who it is, where it runs, and how to reach it."""
 
 import dataclasses
+import functools
+import operator
 import os
 import secrets
 import socket
+from collections.abc import Collection
 from typing import Any, Self
 
 from aiocoll_transports.net.sockets import TcpAddress, UnixAddress
@@ -27,10 +30,13 @@ class Card:
     address: str
     port: int
     transport: str
+    cpus: int = 0
+    """A bit for each processor that the member may run on."""
 
     def __post_init__(self) -> None:
         check_number("id", self.id, 1, 2**63 - 1)
         check_number("port", self.port, 1, 65535)
+        check_number("cpus", self.cpus, 0, 2**64 - 1)
         for name in ("host", "machine", "process", "address"):
             check_text(name, getattr(self, name))
         if self.transport not in TRANSPORTS:
@@ -46,6 +52,9 @@ class Card:
 
     def shares_host(self, other: "Card") -> bool:
         return self.host == other.host and self.machine == other.machine
+
+    def shares_kernel(self, other: "Card") -> bool:
+        return self.machine.partition("/")[0] == other.machine.partition("/")[0]
 
     def to_json(self) -> dict[str, Any]:
         return dict(vars(self))
@@ -77,6 +86,17 @@ def this_machine() -> str:
             return f"{boot.read().strip()}/{os.stat('/proc/thread-self/ns/net').st_ino}"
     except OSError:
         return socket.gethostname()  # Without /proc. If it misleads, `auto` still falls back to TCP.
+
+
+def these_cpus() -> int:
+    """Folded into 64 bits: enough to tell whether a few ranks outnumber their processors."""
+    return sum({1 << cpu % 64 for cpu in os.sched_getaffinity(0)})
+
+
+def outnumber_cpus(cards: Collection[Card]) -> bool:
+    """Whether members that run on one kernel must take turns. Each may be bound to a processor of its own."""
+    cpus = functools.reduce(operator.or_, (card.cpus for card in cards), 0)
+    return len(cards) > cpus.bit_count() and cpus != 2**64 - 1
 
 
 def this_process() -> str:

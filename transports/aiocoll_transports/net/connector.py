@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 
 from aiocoll_transports.errors import TransportError
 from aiocoll_transports.net import handshake, links
-from aiocoll_transports.net.card import Card, this_machine, this_process
+from aiocoll_transports.net.card import Card, these_cpus, this_machine, this_process
 from aiocoll_transports.net.channel import Channel
 from aiocoll_transports.net.credentials import Credentials
 from aiocoll_transports.net.handshake import Hello, Purpose
@@ -67,7 +67,13 @@ class SocketConnector:
             tcp, address = site.listen()
             sockets = [undo.enter_context(tcp)]
             self.card = Card(
-                handshake.random_id(), host or machine, machine, this_process(), *address, transport
+                handshake.random_id(),
+                host or machine,
+                machine,
+                this_process(),
+                *address,
+                transport,
+                these_cpus(),
             )
             if transport != "tcp":
                 try:

@@ -25,6 +25,7 @@ cdef class Party(Waitable):
 cdef class Transfer(Waitable):
     cdef Party party
     cdef Channel channel
+    cdef Transfer earlier, later
     cdef Span span
     cdef uint32_t strand
 

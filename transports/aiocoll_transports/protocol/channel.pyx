@@ -50,11 +50,13 @@ cdef class Party(Waitable):
         raise NotImplementedError
 
 
+@cython.no_gc
 cdef class Transfer(Waitable):
     """One send or receive that a call has posted."""
 
 
 @cython.final
+@cython.no_gc
 cdef class Send(Transfer):
     pass
 

@@ -22,10 +22,11 @@ cdef class Ledger(Roster):
     cdef Py_ssize_t oldest
     cdef Py_ssize_t tagged_calls
 
-    cpdef Lane lane(self, bytes tag)
-    cpdef Call early_call(self, Lane lane, uint64_t sequence)
-    cpdef Call open(self, bytes tag, bytes signature)
-    cpdef retire(self, Call call)
+    cdef Lane _lane(self, bytes tag)
+    cdef Call _early_call(self, Lane lane, uint64_t sequence)
+    cdef Call _open(self, bytes tag, bytes signature)
+    cdef int _retire(self, Call call) except -1
+    cdef int record(self, Call call) except -1
 
 
 cdef class Switchboard(Router):

@@ -7,6 +7,7 @@ COLLECTIVE: bytes
 MESSAGE: bytes
 AGREEMENT: bytes
 UPKEEP: bytes
+DEFAULT_TAG: bytes
 
 def encode_tag(space: bytes, tag: object) -> bytes: ...
 def decode_tag(tag: bytes) -> int | str: ...

@@ -12,7 +12,8 @@ from aiocoll_transports.protocol.matching cimport Mailbox, new_call
 # The first byte of a tag keeps these kinds of call apart.
 COLLECTIVE, MESSAGE, AGREEMENT, UPKEEP = b"c", b"m", b"a", b"u"
 
-cdef bytes DEFAULT_TAG = b"c#0"
+DEFAULT_TAG = b"c#0"
+cdef bytes default_tag = DEFAULT_TAG
 
 cdef enum:
     HISTORY = 1024
@@ -32,7 +33,8 @@ cpdef bytes encode_tag(bytes space, tag):
             raise TypeError(f"tag must be an int or a str, not {tag!r}") from None
     if len(text) - 1 > TAG_TEXT_LIMIT:
         raise ValueError(f"tag takes {len(text) - 1} bytes and the limit is {TAG_TEXT_LIMIT}; use a shorter one")
-    return space + text
+    text = space + text
+    return default_tag if text == default_tag else text
 
 
 def decode_tag(bytes tag):
@@ -49,7 +51,10 @@ cdef class Lane:
 
 
 cdef class Ledger(Roster):
-    """Numbers one context's calls, and remembers the last few."""
+    """Numbers one context's calls, and remembers the last few.
+
+    Compiled callers use the underscored twins: a `cpdef` would look for an override at each call.
+    """
 
     def __init__(self, reactor, context):
         super().__init__(reactor, context)
@@ -58,7 +63,10 @@ cdef class Ledger(Roster):
         self.history = []
         self.default_lane = self.lane(DEFAULT_TAG)
 
-    cpdef Lane lane(self, bytes tag):
+    def lane(self, bytes tag):
+        return self._lane(tag)
+
+    cdef Lane _lane(self, bytes tag):
         cdef Lane lane = self.lanes.get(tag)
         if lane is None:
             lane = self.lanes[tag] = Lane(tag)
@@ -68,31 +76,37 @@ cdef class Ledger(Roster):
         if not lane.next_sequence and not lane.calls and lane is not self.default_lane:
             del self.lanes[lane.tag]
 
-    cpdef Call early_call(self, Lane lane, uint64_t sequence):
+    def early_call(self, Lane lane not None, uint64_t sequence):
         """The record of a call that this rank has yet to make."""
+        return self._early_call(lane, sequence)
+
+    cdef Call _early_call(self, Lane lane, uint64_t sequence):
         cdef object key = sequence
         cdef Call call = lane.calls.get(key) if lane.calls else None
         if call is None:
             call = lane.calls[key] = new_call(self, lane.tag, sequence, True)
         return call
 
-    cpdef Call open(self, bytes tag, bytes signature):
+    def open(self, bytes tag not None, bytes signature not None):
         """Give a call its place in the order."""
+        return self._open(tag, signature)
+
+    cdef Call _open(self, bytes tag, bytes signature):
         cdef Call call
         cdef Lane lane
         if tag[0] == ord("m"):
             call = new_call(self, tag, 0, False)
             self.messages[call] = None
         else:
-            lane = self.default_lane if tag == DEFAULT_TAG else self.lane(tag)
-            call = self.early_call(lane, lane.next_sequence)
+            lane = self.default_lane if tag is default_tag else self._lane(tag)
+            call = self._early_call(lane, lane.next_sequence)
             lane.next_sequence += 1
             if lane is not self.default_lane and tag[0] != ord("u"):
                 self.tagged_calls += 1
                 if self.tagged_calls % CALLS_PER_SWEEP == 0:
                     self.sweep_due()
         call.signature, call.epoch, call.started = signature, self.epoch, True
-        self.calls_made += 1
+        self.calls_made += tag[0] != ord("u")
         return call
 
     def skip(self, Call call not None):
@@ -100,24 +114,38 @@ cdef class Ledger(Roster):
         call.signature, call.epoch, call.started = b"call", self.epoch, True
         return call
 
-    cpdef retire(self, Call call):
-        """Strike off a call that is done, and drop its hold on everything but its story."""
+    def retire(self, Call call not None):
+        """Strike off a call that is done."""
+        self._retire(call)
+
+    cdef int _retire(self, Call call) except -1:
         if call.watch is not None:
             call.watch.stop()
         call.error = call.watch = call.probed = None
         if call.mailbox is None:
             del self.messages[call]
-            return
+            return 0
         cdef Lane lane = self.default_lane if call.tag is self.default_lane.tag else self.lanes[call.tag]
         del lane.calls[call.sequence]
-        if len(self.history) < HISTORY:
-            self.history.append(call)
-        else:
-            self.history[self.oldest] = call
-            self.oldest = (self.oldest + 1) % HISTORY
+        self.record(call)
         if call.mailbox.arrived:
             for channel, number in call.mailbox.discard_all():
                 self.late_offer(channel, number, call.tag, call.sequence)
+        return 0
+
+    cdef int record(self, Call call) except -1:
+        # Copied over the oldest record, so that the call's own memory is reused while it is in cache.
+        cdef Call record
+        if len(self.history) < HISTORY:
+            record = Call.__new__(Call)
+            record.started = True
+            self.history.append(record)
+        else:
+            record = <Call>self.history[self.oldest]
+            self.oldest = (self.oldest + 1) % HISTORY
+        record.tag, record.sequence, record.epoch = call.tag, call.sequence, call.epoch
+        record.signature, record.failure = call.signature, call.failure
+        return 0
 
     def past_calls(self):
         """The last collective calls to have ended, oldest first."""
@@ -168,7 +196,7 @@ cdef class Switchboard(Router):
         if ledger is None or ledger.closed or (ledger.departed and arrival.channel in ledger.departed):
             return refuse(arrival, self.refuse_closed)
 
-        tag = DEFAULT_TAG if equal(DEFAULT_TAG, envelope, header.tag_length) else envelope[:header.tag_length]
+        tag = default_tag if equal(default_tag, envelope, header.tag_length) else envelope[:header.tag_length]
         if envelope[0] == ord("m"):
             mailbox = ledger.mailbox(tag)
         else:
@@ -177,8 +205,8 @@ cdef class Switchboard(Router):
                 if renumbered is None:
                     return arrival.discard()
                 sequence = renumbered
-            lane = ledger.default_lane if tag is DEFAULT_TAG else ledger.lane(tag)
-            call = lane.calls.get(sequence) if sequence < lane.next_sequence else ledger.early_call(lane, sequence)
+            lane = ledger.default_lane if tag is default_tag else ledger._lane(tag)
+            call = lane.calls.get(sequence) if sequence < lane.next_sequence else ledger._early_call(lane, sequence)
             if call is not None and call.started and not call.failed:
                 if equal(call.signature, signature, header.signature_length):
                     arrival.signature = call.signature

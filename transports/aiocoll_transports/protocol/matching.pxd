@@ -9,6 +9,7 @@ from aiocoll_transports.reactor cimport Reactor
 cdef class Arrival
 cdef class Call
 cdef class Mailbox
+cdef class Receive
 
 
 cdef class Roster:
@@ -25,6 +26,7 @@ cdef class Roster:
 
 cdef class Receive(Transfer):
     cdef Mailbox mailbox
+    cdef Receive previous_posted, next_posted
     cdef Arrival arrival
     cdef Kernel kernel
     cdef Span operand
@@ -54,12 +56,13 @@ cdef class Mailbox:
     cdef Roster roster
     cdef bytes tag
     cdef bint shared
-    cdef list posted
+    cdef Receive first_posted, last_posted
     cdef list arrived
 
     cdef bint match(self, Arrival arrival) except -1
     cdef int hold(self, Arrival arrival) except -1
     cdef int post(self, Receive receive) except -1
+    cdef int unpost(self, Receive receive) except -1
     cdef int vacate(self) except -1
     cpdef discard_all(self)
 
@@ -75,7 +78,7 @@ cdef class Call(Party):
     cdef public dict probed
     cdef public list early_notes
     cdef object error
-    cdef list transfers
+    cdef Transfer last_transfer
     cdef Receive receipt
     cdef Py_ssize_t activities
     cdef uint32_t strand
@@ -85,6 +88,8 @@ cdef class Call(Party):
     cdef int post(self, Receive receive) except -1
     cdef bint accepts(self, Receive receive, Arrival arrival) except -1
     cdef int waits_on(self, Channel channel) except -1
+    cdef void begin(self, Transfer transfer) noexcept
+    cdef list transfers(self)
     cdef int leave(self) except -1
     cdef int put_back(self) except -1
     cpdef abandon(self, error)

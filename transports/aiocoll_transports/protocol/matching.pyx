@@ -4,6 +4,7 @@ Each collective call has a mailbox of its own, and `send` and `recv` share one p
 mailbox, messages of one peer and strand meet receives in order. A message that finds its receive
 posted lands in place; otherwise it is held, as a copy or as a mere offer, until the receive comes.
 
+Transfers are linked to each other rather than kept in lists, which a call would have to allocate.
 Whatever goes wrong is reported to the roster, whose Python subclass decides on the error.
 """
 
@@ -31,6 +32,7 @@ cdef class Roster:
 
 
 @cython.final
+@cython.no_gc
 cdef class Receive(Transfer):
     cdef int store(self, size_t offset, const char* payload, size_t nbytes) except -1:
         cdef char* target = self.span.data + offset
@@ -127,7 +129,6 @@ cdef class Arrival(Receiver):
 cdef Mailbox new_mailbox(Roster roster, bytes tag, bint shared):
     cdef Mailbox mailbox = Mailbox.__new__(Mailbox)
     mailbox.roster, mailbox.tag, mailbox.shared = roster, tag, shared
-    mailbox.posted, mailbox.arrived = [], []
     return mailbox
 
 
@@ -139,19 +140,18 @@ cdef inline bint pairs(Receive receive, Arrival arrival) noexcept:
 @cython.freelist(8)
 cdef class Mailbox:
     cdef bint match(self, Arrival arrival) except -1:
-        cdef Py_ssize_t index
-        cdef Receive receive
-        for index in range(len(self.posted)):
-            receive = <Receive>self.posted[index]
-            if pairs(receive, arrival):
-                del self.posted[index]
-                receive.mailbox = None
-                self.vacate()
-                arrival.bind(receive)
-                return True
-        return False
+        cdef Receive receive = self.first_posted
+        while receive is not None and not pairs(receive, arrival):
+            receive = receive.next_posted
+        if receive is None:
+            return False
+        self.unpost(receive)
+        arrival.bind(receive)
+        return True
 
     cdef int hold(self, Arrival arrival) except -1:
+        if self.arrived is None:
+            self.arrived = []
         cdef Py_ssize_t index = len(self.arrived)
         while index and (<Arrival>self.arrived[index - 1]).serial > arrival.serial:
             index -= 1
@@ -165,30 +165,46 @@ cdef class Mailbox:
     cdef int post(self, Receive receive) except -1:
         cdef Py_ssize_t index
         cdef Arrival arrival
-        for index in range(len(self.arrived)):
+        for index in range(len(self.arrived) if self.arrived else 0):
             arrival = <Arrival>self.arrived[index]
             if pairs(receive, arrival):
                 del self.arrived[index]
                 arrival.unqueue()
                 self.vacate()
                 return arrival.bind(receive)
-        self.posted.append(receive)
-        receive.mailbox = self
+        receive.mailbox, receive.previous_posted = self, self.last_posted
+        if self.last_posted is None:
+            self.first_posted = receive
+        else:
+            self.last_posted.next_posted = receive
+        self.last_posted = receive
         return 0
 
+    cdef int unpost(self, Receive receive) except -1:
+        if receive.previous_posted is None:
+            self.first_posted = receive.next_posted
+        else:
+            receive.previous_posted.next_posted = receive.next_posted
+        if receive.next_posted is None:
+            self.last_posted = receive.previous_posted
+        else:
+            receive.next_posted.previous_posted = receive.previous_posted
+        receive.mailbox = receive.previous_posted = receive.next_posted = None
+        return self.vacate()
+
     cdef int vacate(self) except -1:
-        if self.shared and not self.posted and not self.arrived:
+        if self.shared and self.first_posted is None and not self.arrived:
             self.roster.mailboxes.pop(self.tag, None)
         return 0
 
     cpdef discard_all(self):
         """Drop what is held. Returns the offers among it, as (channel, number), for refusing."""
         cdef Arrival arrival
-        offers = [(arrival.channel, arrival.number) for arrival in self.arrived if arrival.awaits_grant]
-        for arrival in self.arrived:
+        held, self.arrived = self.arrived or [], None
+        offers = [(arrival.channel, arrival.number) for arrival in held if arrival.awaits_grant]
+        for arrival in held:
             arrival.unqueue()
             arrival.discard()
-        self.arrived.clear()
         self.vacate()
         return offers
 
@@ -196,7 +212,6 @@ cdef class Mailbox:
 cdef Call new_call(Roster roster, bytes tag, uint64_t sequence, bint collective):
     cdef Call call = Call.__new__(Call)
     call.roster, call.context, call.tag, call.sequence = roster, roster.context, tag, sequence
-    call.transfers = []
     call.pending = call.activities = 1
     if collective:
         call.mailbox = new_mailbox(roster, tag, False)
@@ -217,9 +232,7 @@ cdef class Call(Party):
         if self.roster.departed and channel in self.roster.departed:
             self.stranded(channel)
             return send
-        send.pending = 1
-        self.pending += 1
-        self.transfers.append(send)
+        self.begin(send)
         channel.submit(send)
         if send.pending:
             self.waits_on(channel)
@@ -233,9 +246,7 @@ cdef class Call(Party):
 
     cdef int post(self, Receive receive) except -1:
         cdef Channel channel = receive.channel
-        receive.pending = 1
-        self.pending += 1
-        self.transfers.append(receive)
+        self.begin(receive)
         if channel is not None:
             channel.expect()
         if self.mailbox is not None:
@@ -270,15 +281,35 @@ cdef class Call(Party):
             self.roster.probe(self, channel)
         return 0
 
+    cdef void begin(self, Transfer transfer) noexcept:
+        transfer.pending = 1
+        self.pending += 1
+        if self.last_transfer is not None:
+            self.last_transfer.later = transfer
+        transfer.earlier, self.last_transfer = self.last_transfer, transfer
+
+    cdef list transfers(self):
+        """Those unfinished, oldest first."""
+        cdef list transfers = []
+        cdef Transfer transfer = self.last_transfer
+        while transfer is not None:
+            transfers.append(transfer)
+            transfer = transfer.earlier
+        return transfers[::-1]
+
     cdef int transferred(self, Transfer transfer, size_t sent, size_t received) except -1:
-        if self.transfers[-1] is transfer:
-            self.transfers.pop()
+        if transfer.earlier is not None:
+            transfer.earlier.later = transfer.later
+        if transfer.later is not None:
+            transfer.later.earlier = transfer.earlier
         else:
-            self.transfers.remove(transfer)
+            self.last_transfer = transfer.earlier
+        transfer.earlier = transfer.later = None
         if type(transfer) is Receive and transfer.channel is not None:
             transfer.channel.expected -= 1
-        self.roster.bytes_sent += sent
-        self.roster.bytes_received += received
+        if self.tag[0] != ord("u"):  # the library's own upkeep is not the user's payload
+            self.roster.bytes_sent += sent
+            self.roster.bytes_received += received
         transfer.settle()
         return self.settle()
 
@@ -311,10 +342,11 @@ cdef class Call(Party):
     cpdef abandon(self, error):
         """Fail with `error`: send and receive no more."""
         cdef Receive receive
+        cdef Mailbox mailbox
         self.failed = True
         self.error = error
         self.put_back()
-        for transfer in self.transfers[:]:
+        for transfer in self.transfers():
             if type(transfer) is Send:
                 if (<Send>transfer).pending:  # a link may answer one recall by giving back several loans
                     (<Send>transfer).channel.drop(<Send>transfer)
@@ -323,8 +355,8 @@ cdef class Call(Party):
             if receive.arrival is not None:
                 receive.arrival.discard()
             elif receive.mailbox is not None:
-                receive.mailbox.posted.remove(receive)
-                receive.mailbox.vacate()
+                mailbox = receive.mailbox
+                mailbox.unpost(receive)
             self.transferred(receive, 0, 0)
         if self.activities:
             self.settle()
@@ -342,7 +374,7 @@ cdef class Call(Party):
     def held_signatures(self):
         """Who sent each message that this collective has yet to receive, and in what call."""
         cdef Arrival arrival
-        return [(arrival.channel, arrival.signature) for arrival in self.mailbox.arrived]
+        return [(arrival.channel, arrival.signature) for arrival in self.mailbox.arrived or ()]
 
     def discard_held(self):
         self.mailbox.discard_all()
@@ -353,7 +385,7 @@ cdef class Call(Party):
         With `blocked_only`, just those that cannot finish unless the peer takes a step in this call.
         """
         channels = {}
-        for transfer in self.transfers:
+        for transfer in self.transfers():
             if type(transfer) is Send:
                 needed = (<Send>transfer).state == OFFERED if blocked_only else (<Send>transfer).state < WRITTEN
                 channel = (<Send>transfer).channel

@@ -28,8 +28,8 @@ cdef extern from "ring.h" nogil:
     ctypedef struct cursor_t:
         ring_t* ring
         uint64_t position
-    bint ring_has_room(cursor_t* writer, size_t nbytes)
-    char* ring_reserve(cursor_t* writer, size_t nbytes)
+    bint ring_has_room(cursor_t* writer, size_t nbytes, size_t spare)
+    char* ring_reserve(cursor_t* writer)
     bint ring_publish(cursor_t* writer, size_t nbytes)
     ptrdiff_t ring_peek(cursor_t* reader)
     const char* ring_record(cursor_t* reader)
@@ -63,6 +63,7 @@ cdef class ShmLink(Link):
     cdef cursor_t reader
     cdef cursor_t writer
     cdef size_t room_wanted
+    cdef size_t spare_wanted
     cdef bint hung_up
     cdef uint64_t hung_up_at
 
@@ -101,13 +102,14 @@ cdef class ShmLink(Link):
     cdef int has_room(self, size_t nbytes, bint urgent) except -1:
         if self.closed:
             return False
-        nbytes += RING_LINE + (0 if urgent else URGENT_RESERVE)
-        self.room_wanted = 0 if ring_has_room(&self.writer, nbytes) else nbytes
+        nbytes += RING_LINE
+        self.spare_wanted = 0 if urgent else URGENT_RESERVE
+        self.room_wanted = 0 if ring_has_room(&self.writer, nbytes, self.spare_wanted) else nbytes
         return not self.room_wanted
 
     cdef int write(self, const Header* head, const char* payload, object loan) except -1:
         cdef size_t offset = payload_offset(head)
-        cdef char* record = ring_reserve(&self.writer, offset + head.length)
+        cdef char* record = ring_reserve(&self.writer)
         memcpy(record + offset, payload, head.length)
         memcpy(record, head, sizeof(Header) + envelope_length(head))
         if ring_publish(&self.writer, offset + head.length):
@@ -143,7 +145,7 @@ cdef class ShmLink(Link):
             frames += 1
             if self.reactor.first_job is not None:
                 break  # whoever is due may post the receive for the next frame, which saves a copy
-        if self.room_wanted and ring_has_room(&self.writer, self.room_wanted):
+        if self.room_wanted and ring_has_room(&self.writer, self.room_wanted, self.spare_wanted):
             self.room_wanted = 0
             self.sink.schedule()
         return frames > 0
@@ -152,7 +154,7 @@ cdef class ShmLink(Link):
         if self.closed:
             return True
         ring_set_asleep(&self.reader, &self.writer, True, self.room_wanted > 0)
-        if self.room_wanted and ring_has_room(&self.writer, self.room_wanted):
+        if self.room_wanted and ring_has_room(&self.writer, self.room_wanted, self.spare_wanted):
             return False
         return not ring_peek(&self.reader) and not self.hung_up
 

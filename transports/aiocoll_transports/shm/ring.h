@@ -3,7 +3,8 @@
  * A record starts on a cache line with a word that holds its length, written last. The reader polls
  * that word, so a small record reaches it with the one cache miss that announces it. The writer
  * zeroes the word after each record beforehand, so that old bytes are never taken for a length. A
- * record is never split: where it does not fit before the end, RING_WRAP sends the reader back.
+ * record is never split: where it does not fit before the end, RING_WRAP sends the reader back. So it
+ * does early if the ring is empty, which keeps light traffic on a few pages that stay in cache.
  *
  * Either side may sleep. It raises its flag, then looks once more; the other side publishes, then
  * looks at the flag. The fences between make sure that one of them sees the other.
@@ -18,6 +19,8 @@ enum {
     RING_WORD = sizeof(uint64_t),
     RING_CAPACITY = 1 << 20,
     RING_WRAP = 1,
+    RING_SHORTEST_LAP = 16 << 10,
+    RING_RECORDS_PER_LAP = 8,
 };
 
 typedef struct {
@@ -33,6 +36,7 @@ typedef struct {
     ring_t *ring;
     uint64_t position;
     uint64_t consumed; /* the writer's last sight of the reader's position */
+    uint64_t placement; /* where its next record goes */
 } cursor_t;
 
 static inline _Atomic uint64_t *ring_word(const cursor_t *cursor, uint64_t position) {
@@ -43,21 +47,34 @@ static inline size_t ring_footprint(size_t nbytes) {
     return (RING_WORD + nbytes + RING_LINE - 1) / RING_LINE * RING_LINE;
 }
 
-/* Where a record of `nbytes` would start. */
-static inline uint64_t ring_placement(const cursor_t *writer, size_t nbytes) {
-    size_t to_end = RING_CAPACITY - writer->position % RING_CAPACITY;
-    return writer->position + (ring_footprint(nbytes) > to_end ? to_end : 0);
+static inline void ring_see_reader(cursor_t *writer) {
+    writer->consumed = atomic_load_explicit(&writer->ring->consumed, memory_order_acquire);
 }
 
-static inline bool ring_has_room(cursor_t *writer, size_t nbytes) {
-    uint64_t end = ring_placement(writer, nbytes) + ring_footprint(nbytes) + RING_LINE;
+static inline bool ring_should_wrap(cursor_t *writer, size_t footprint) {
+    size_t offset = writer->position % RING_CAPACITY, lap = RING_RECORDS_PER_LAP * footprint;
+    if (offset + footprint > RING_CAPACITY)
+        return true;
+    if (offset < RING_SHORTEST_LAP || offset < lap)
+        return false;
+    ring_see_reader(writer);
+    return writer->consumed == writer->position;
+}
+
+/* Finds the place for a record of up to `nbytes`, with `spare` bytes left free after it. */
+static inline bool ring_has_room(cursor_t *writer, size_t nbytes, size_t spare) {
+    size_t footprint = ring_footprint(nbytes);
+    writer->placement = writer->position;
+    if (ring_should_wrap(writer, footprint))
+        writer->placement += RING_CAPACITY - writer->position % RING_CAPACITY;
+    uint64_t end = writer->placement + footprint + RING_LINE + spare;
     if (end - writer->consumed > RING_CAPACITY)
-        writer->consumed = atomic_load_explicit(&writer->ring->consumed, memory_order_acquire);
+        ring_see_reader(writer);
     return end - writer->consumed <= RING_CAPACITY;
 }
 
-static inline char *ring_reserve(const cursor_t *writer, size_t nbytes) {
-    return (char *)ring_word(writer, ring_placement(writer, nbytes)) + RING_WORD;
+static inline char *ring_reserve(const cursor_t *writer) {
+    return (char *)ring_word(writer, writer->placement) + RING_WORD;
 }
 
 static inline bool ring_must_wake(_Atomic uint32_t *asleep) {
@@ -67,7 +84,7 @@ static inline bool ring_must_wake(_Atomic uint32_t *asleep) {
 
 /* Returns whether the reader must be woken. */
 static inline bool ring_publish(cursor_t *writer, size_t nbytes) {
-    uint64_t start = ring_placement(writer, nbytes), footprint = ring_footprint(nbytes);
+    uint64_t start = writer->placement, footprint = ring_footprint(nbytes);
     atomic_store_explicit(ring_word(writer, start + footprint), 0, memory_order_relaxed);
     atomic_store_explicit(ring_word(writer, start), footprint, memory_order_release);
     if (start != writer->position)
