@@ -23,6 +23,8 @@ from aiocoll_transports.protocol.wording import name_ranks, printable
 
 # The cards of all joiners must fit one note.
 MOST_JOINERS = 128
+# How long the host of an excluded rank gets to take that news, before it counts as unreachable.
+TELLING_TIME = 1.0
 
 
 class Wish(msgspec.Struct, frozen=True, array_like=True):
@@ -113,13 +115,9 @@ def find_disagreement(votes: Mapping[int, bytes]) -> Setback | None:
 
 async def regroup(scope: Scope, wish: Wish, joiners: Sequence[Card] = ()) -> Regrouping | Setback:
     """The survivors as they are now, unless those who may be alive elsewhere are as many."""
-    endpoint = scope.endpoint
-    exited: dict[int, bool] = {}
-    while wish.quorum and (unasked := [rank for rank in _cut_off(scope) if rank not in exited]):
-        answers = [endpoint.connector.has_exited(scope.channels[rank].member) for rank in unasked]
-        exited.update(zip(unasked, await asyncio.gather(*answers), strict=True))
+    in_doubt = wish.quorum and 2 * len(scope.departed) >= scope.size
+    silent = await _find_silent(scope) if in_doubt else ()
     survivors = tuple(rank for rank, channel in enumerate(scope.channels) if channel not in scope.departed)
-    silent = tuple(rank for rank, has_exited in exited.items() if not has_exited)
     if len(survivors) <= len(silent):
         text = (
             f"{name_ranks(silent)} cannot be reached but may be alive, and {name_ranks(survivors)} would be "
@@ -130,10 +128,22 @@ async def regroup(scope: Scope, wish: Wish, joiners: Sequence[Card] = ()) -> Reg
     return Regrouping(context, survivors, tuple(joiners))
 
 
+async def _find_silent(scope: Scope) -> tuple[int, ...]:
+    """The ranks that are out of this group, yet may go on as another."""
+    endpoint = scope.endpoint
+    excluded = [scope.channels[rank] for rank in scope.agreements.excluded]
+    await endpoint.wait_until(lambda: all(channel.flushed() for channel in excluded), TELLING_TIME)
+    exited: dict[int, bool] = {}
+    while unasked := [rank for rank in _cut_off(scope) if rank not in exited]:
+        answers = [endpoint.connector.has_exited(scope.channels[rank].member) for rank in unasked]
+        exited.update(zip(unasked, await asyncio.gather(*answers), strict=True))
+    return tuple(rank for rank, has_exited in exited.items() if not has_exited)
+
+
 def _cut_off(scope: Scope) -> list[int]:
-    """The ranks whose link is lost, and who did not say that they were leaving."""
+    """The ranks that did not say that they were leaving, and that cannot be told that they are out."""
     return [
         scope.ranks[channel]
         for channel, departure in scope.departed.items()
-        if departure.kind != "left" and channel.closed
+        if departure.kind != "left" and (channel.closed or not channel.flushed())
     ]

@@ -94,7 +94,7 @@ class Recovery(Deriving):
         door: Door | None = None
 
         async def give_up() -> Setback:
-            await unwanted.wait()
+            await race(unwanted.wait(), agreement.wait_until_moot())
             return Setback("abandoned", f"rank {self.rank} gave up waiting for joiners", (self.rank,))
 
         async def recruit() -> Regrouping | Setback:
@@ -118,6 +118,9 @@ class Recovery(Deriving):
             outcome = regrouping.decode_outcome(decided)
             if isinstance(outcome, Setback):
                 raise outcome.error(wish.call)
+            if self.rank not in outcome.survivors:
+                message = f"{wish.call} failed: the others took rank {self.rank} for lost, and went on"
+                raise PeerLostError(message, outcome.survivors)
             members = [self._scope.channels[rank].member for rank in outcome.survivors]
             if meeting is not None and outcome.joiners:
                 meeting.connector.introduce(outcome.joiners)

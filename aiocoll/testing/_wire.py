@@ -104,7 +104,7 @@ class Wire(FrameLink):
         self._loop.post(self._loop.now + (self._shuffle.delay() if self._shuffle else 0), let_go)
 
     def flushed(self) -> bool:
-        return not self._lent
+        return not self._lent and not (self._cut and self._in_flight)
 
     def close(self) -> None:
         if not self.closed:

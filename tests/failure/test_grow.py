@@ -142,3 +142,13 @@ async def test_a_joiner_that_is_not_admitted_is_told():
             await job.join(name="other", connect_timeout=0.05)
         with pytest.raises(aiocoll.RendezvousError, match="wrong token"):
             await job.join(token="guess")
+
+
+async def test_a_rank_that_is_excluded_while_it_holds_the_door_stops_waiting():
+    async with aiocoll.local_group(2, transport="tcp") as (first, second):
+        holding, following = first.grow(), second.grow()
+        await first._member.meeting.store.get("aiocoll/default/door")
+        second.shrink(exclude=[0]).cancel()
+        with pytest.raises(aiocoll.PeerLostError, match="rank 0 has been excluded"):
+            await asyncio.wait_for(holding, 10)
+        following.cancel()

@@ -9,6 +9,7 @@ import pytest
 
 import aiocoll
 from aiocoll.testing import Network, kill, resume, stall
+from aiocoll_transports.protocol.departures import Departure
 from support.groups import assert_usable, between_processes, on_every_link, values
 
 
@@ -187,3 +188,58 @@ def test_ranks_that_shrink_differently_are_told():
             await ctx.shrink(quorum=ctx.rank == 0)
 
     Network().run(rank, 2)
+
+
+@pytest.mark.parametrize(("size", "goes_on"), [(2, []), (4, []), (3, [1, 2]), (5, [2, 3, 4])])
+def test_excluding_the_far_side_of_a_partition_makes_no_majority(size, goes_on):
+    async def rank(ctx):
+        network.partition(list(range(size // 2)))
+        with pytest.raises(aiocoll.CollectiveTimeoutError) as caught:
+            await ctx.barrier(timeout=1)
+        async with await ctx.shrink(exclude=caught.value.missing) as new:
+            return list(new.parent_ranks)
+
+    network = Network()
+    for number, result in enumerate(network.run(rank, size, return_exceptions=True)):
+        assert result == goes_on if number in goes_on else "no majority" in str(result)
+
+
+@on_every_link
+def test_ranks_that_can_be_told_of_their_exclusion_count_against_no_majority(run):
+    async def rank(ctx):
+        if ctx.rank:
+            with pytest.raises(aiocoll.PeerLostError, match="excluded"):
+                await ctx.barrier()
+            return None
+        async with await ctx.shrink(exclude=[1, 2]) as new:
+            return new.size
+
+    assert run(rank, 3)[0] == 1
+
+
+@pytest.mark.parametrize("leaver", [0, 3])
+def test_nobody_waits_for_a_rank_that_excludes_itself(leaver):
+    async def rank(ctx):
+        if ctx.rank == leaver:
+            with pytest.raises(aiocoll.PeerLostError, match="excluded"):
+                await ctx.shrink(exclude=[leaver])
+            return await asyncio.sleep(10)
+        async with await ctx.shrink(timeout=1) as new:
+            return new.size
+
+    assert set(Network().run(rank, 6)) == {None, 5}
+
+
+def test_a_rank_that_was_taken_for_lost_is_told_so():
+    async def rank(ctx):
+        if ctx.rank == 0:
+            ctx._scope.depart(ctx._scope.channels[2], Departure("unusable", "cannot be linked to"))
+        if ctx.rank == 2:
+            with pytest.raises(aiocoll.PeerLostError, match="took rank 2 for lost"):
+                await ctx.shrink()
+        else:
+            await (await ctx.shrink()).close()
+            await asyncio.sleep(ctx.rank)
+            await ctx.close()
+
+    Network().run(rank, 3)

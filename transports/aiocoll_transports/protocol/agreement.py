@@ -10,6 +10,7 @@ that a partition has cut apart come to outcomes of their own; `shrink` lets only
 """
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -17,7 +18,7 @@ from aiocoll_transports.errors import TransportError
 from aiocoll_transports.protocol import notes
 from aiocoll_transports.protocol.channel import Channel
 from aiocoll_transports.protocol.departures import Departure
-from aiocoll_transports.protocol.notes import Ballot, BallotStep, Expulsion
+from aiocoll_transports.protocol.notes import Ballot, BallotStep, Expulsion, Leave
 
 if TYPE_CHECKING:
     from aiocoll_transports.protocol.scope import Scope
@@ -73,12 +74,18 @@ class Agreements:
     def on_expulsion(self) -> None:
         scope = self._scope
         self.expelled = True
+        for channel in scope.linked_channels() if scope.size else ():
+            self.say_expelled(channel)
         others = [channel for rank, channel in enumerate(scope.channels) if rank != scope.rank]
         for channel in others:
             scope.depart(channel, Departure("died", "went on without this rank, which was excluded"))
         for channel in others:
             scope.fail_stranded(channel)
         self.wake()
+
+    def say_expelled(self, channel: Channel) -> None:
+        """Nobody else may tell this peer: the rank that excluded us may have died, or be ourselves."""
+        channel.send_note(notes.encode(Leave(self._scope.context, "was excluded")))
 
     def on_ballot(self, channel: Channel, ballot: Ballot) -> None:
         sequence = self._scope.renumber(ballot.tag, ballot.epoch, ballot.sequence)
@@ -141,6 +148,11 @@ class Agreement:
         self._votes.clear()
         self._scope.endpoint.flush()
         return None if self._scope.agreements.expelled else self.outcome
+
+    async def wait_until_moot(self) -> None:
+        """For a slow `decide`: returns when the others have gone on without this coordinator."""
+        with contextlib.suppress(_Over):
+            await self._until(lambda: False)
 
     def receive(self, channel: Channel, ballot: Ballot) -> None:
         if self._early is not None:

@@ -248,9 +248,10 @@ class Scope(Ledger):
         call.watch = Watch(self, call)
 
     def on_note(self, channel: Channel, note: CallNote | Expulsion) -> None:
-        if channel in self.departed:
-            return  # it was excluded, and does not know yet
-        if isinstance(note, Expulsion):
+        if channel in self.departed:  # one of us was excluded, and the peer does not know yet
+            if self.agreements.expelled:
+                self.agreements.say_expelled(channel)
+        elif isinstance(note, Expulsion):
             self.agreements.on_expulsion()
         elif isinstance(note, Ballot):
             self.agreements.on_ballot(channel, note)
