@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import aiocoll
+from aiocoll.testing import Network
 from aiocoll_transports.protocol import watch
 from support.groups import (
     LARGE,
@@ -240,3 +241,15 @@ def test_that_line_shows_in_a_program_that_has_not_set_up_logging(capfd):
 
     aiocoll.spawn(rank, 1)
     assert "rank 0 has waited 0.01 s in barrier #0: rank 1" in capfd.readouterr().err
+
+
+def test_a_rank_that_did_its_part_and_closed_is_not_missing():
+    async def rank(ctx):
+        if ctx.rank == 0:
+            with pytest.raises(aiocoll.CollectiveTimeoutError) as caught:
+                await ctx.gather(1, timeout=1)
+            return caught.value.missing
+        await (ctx.gather(1) if ctx.rank == 1 else asyncio.sleep(5))
+        return await ctx.close()
+
+    assert Network().run(rank, 3)[0] == [2]

@@ -70,7 +70,12 @@ class Watch:
             if None in awaited:
                 return [rank for rank in range(scope.size) if rank != scope.rank]
             return [scope.ranks[channel] for channel in awaited if channel]
-        return [rank for rank in range(scope.size) if self.answers.get(rank, "absent") == "absent"]
+        # A rank that has left did its part, or else the call would have failed for want of it.
+        return [
+            rank
+            for rank, channel in enumerate(scope.channels)
+            if self.answers.get(rank, "absent") == "absent" and channel not in scope.departed
+        ]
 
     def _plan(self, waited: float, step: Callable[[], None]) -> None:
         if waited < math.inf:
