@@ -6,9 +6,15 @@ import weakref
 import numpy as np
 import pytest
 
-from aiocoll import TransportError, local_group
-from support.frames import MuteLink, victim
+from aiocoll import PeerLostError, TransportError, local_group
+from aiocoll_transports.protocol import notes, questions
+from support.frames import MuteLink, note, victim
 from support.links import MAX_EAGER, channel_of, check_books, check_delivery, pattern, turns
+
+
+class StuckLink(MuteLink):
+    def writable(self):
+        return False
 
 
 async def test_an_offer_past_max_unmatched_is_refused():
@@ -33,10 +39,6 @@ async def check_delivery_to_a_waiting_receive(a, b, data):
 
 
 async def test_a_cancelled_send_lets_go_of_its_buffer_while_the_link_is_stuck():
-    class StuckLink(MuteLink):
-        def writable(self):
-            return False
-
     async with victim(StuckLink()) as ctx:
         data = pattern(100)
         alive, sending = weakref.ref(data), ctx.send(data, 0)
@@ -44,3 +46,24 @@ async def test_a_cancelled_send_lets_go_of_its_buffer_while_the_link_is_stuck():
         await turns(2)
         del data, sending
         assert alive() is None
+
+
+@pytest.mark.parametrize("question", [notes.Ping(), notes.Probe(0, b"c#0", 0, 0, b"barrier()", True)])
+async def test_a_peer_that_asks_and_never_reads_is_dropped(question, monkeypatch):
+    monkeypatch.setattr(questions, "QUESTIONS_PER_PROOF", 10)
+    monkeypatch.setattr(questions, "QUESTIONS_PER_CALL", 0)
+    async with victim(link := StuckLink()) as ctx:
+        for _ in range(21):
+            assert not link.closed
+            link.deliver(note(notes.Pong(1)))
+            link.deliver(note(question))
+        with pytest.raises(PeerLostError, match="21 questions without reading"):
+            await ctx.recv(src=0)
+
+
+async def test_a_peer_that_reads_may_ask_for_ever(monkeypatch):
+    monkeypatch.setattr(questions, "QUESTIONS_PER_PROOF", 10)
+    async with local_group(2, max_unmatched=1) as (a, b):
+        for _ in range(100):
+            await a._member.endpoint.ping([channel_of(a)])
+        await check_delivery(a, b, 100, recv_first=False)

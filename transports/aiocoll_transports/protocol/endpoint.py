@@ -24,6 +24,7 @@ from aiocoll_transports.protocol.notes import (
     Pong,
     Refusal,
 )
+from aiocoll_transports.protocol.questions import QUESTIONS, Questions
 from aiocoll_transports.protocol.scope import Scope
 from aiocoll_transports.protocol.wording import printable
 from aiocoll_transports.reactor import reactor_for
@@ -58,6 +59,7 @@ class Endpoint(Switchboard):
         self._channels: dict[int, Channel] = {}
         self._greeted: set[Channel] = set()
         self._pings: dict[Channel, deque[asyncio.Future[None]]] = {}
+        self._questions: dict[Channel, Questions] = {}
         self._farewells: dict[int, tuple[Leave, list[Channel]]] = {}
         self._early_leaves: dict[tuple[int, Channel], Departure] = {}
         self._loopback = loopback
@@ -143,7 +145,7 @@ class Endpoint(Switchboard):
         await asyncio.shield(cleanup)
 
     async def wait_until(self, condition: Callable[[], bool], patience: float) -> bool:
-        """For closing only: the kernel does not signal that a peer has acknowledged all our bytes."""
+        """By polling: the kernel does not signal that a peer has acknowledged all our bytes."""
         deadline, pause = self.reactor.loop.time() + patience, 0.001
         while not condition():
             if self.reactor.loop.time() >= deadline:
@@ -253,6 +255,7 @@ class Endpoint(Switchboard):
     def _close_channel(self, channel: Channel) -> None:
         self.wanted_channels.pop(channel, None)
         self._greeted.discard(channel)
+        self._questions.pop(channel, None)
         channel.close()
         for pong in self._pings.pop(channel, ()):
             if not pong.done():
@@ -261,7 +264,12 @@ class Endpoint(Switchboard):
     # Notes
 
     def on_note(self, channel: Channel, data: bytes) -> None:
-        match note := notes.decode(data):
+        note = notes.decode(data)
+        if isinstance(note, QUESTIONS):
+            if channel not in self._questions:
+                self._questions[channel] = Questions(channel, self.max_unmatched)
+            self._questions[channel].count()
+        match note:
             case CallNote() | Expulsion():
                 scope = self.scope_for(note.context)
                 if scope is not None and not scope.closed:
@@ -277,7 +285,10 @@ class Endpoint(Switchboard):
             case Leave():
                 self._on_leave(channel, note)
             case Ping():
-                channel.send_note(notes.encode(Pong()))
+                channel.send_note(notes.encode(Pong(note.nonce)))
+            case Pong() if note.nonce:
+                if questions := self._questions.get(channel):
+                    questions.on_proof(note.nonce)
             case Pong() if self._pings.get(channel):
                 pong = self._pings[channel].popleft()
                 if not pong.done():

@@ -66,9 +66,11 @@ class Leave(_Note, frozen=True):
 class Ping(_Note, frozen=True):
     """Asks for a `Pong`, which shows that all sent before has been read."""
 
+    nonce: Id = 0
+
 
 class Pong(_Note, frozen=True):
-    pass
+    nonce: Id = 0
 
 
 class Refusal(_Note, frozen=True):
