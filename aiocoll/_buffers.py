@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib
 import re
 import reprlib
 import sys
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from aiocoll import _dlpack
 from aiocoll._descriptions import describe, number_type, parse
 
-__all__ = ["describe", "parse", "view", "wrap_like"]
+__all__ = ["check_like", "describe", "parse", "view", "wrap_like"]
 
 # torch and ml_dtypes both have these names, but promise no common layout.
 _SUB_BYTE_INTEGER = re.compile(r"u?int[1-7]")
@@ -49,13 +50,13 @@ def view(obj: object, argument: str, *, writable: bool) -> NDArray[Any]:
 
 
 def wrap_like(array: NDArray[Any], like: object) -> Any:
-    """`array` as the kind of array that `like` (an instance, a type or a module) is, without a copy.
+    """`array` as the kind of array that `like` (an instance, type, module or name) is, without a copy.
 
     It stays a NumPy array where that kind cannot be made from DLPack, and where `like` is None.
     """
     if like is None or type(like) is np.ndarray:
         return array
-    namespace = _namespace(like)
+    namespace = _namespace(check_like(like))
     if namespace is np or not hasattr(namespace, "from_dlpack"):
         return array
     try:
@@ -67,6 +68,21 @@ def wrap_like(array: NDArray[Any], like: object) -> Any:
             f"like: {namespace.__name__} cannot hold the result, which is "
             f"{describe(array.dtype, array.shape):.80}; use like=numpy"
         ) from error
+
+
+def check_like(like: object) -> object:
+    """`like`, with the name of a library turned into that library."""
+    if not isinstance(like, str) or isinstance(like, np.str_):
+        return like
+    name = like.strip().lower()
+    if name not in ("numpy", "torch"):
+        raise ValueError(
+            f"like={like!r:.80} names no kind of array; give 'numpy', 'torch', or an example array"
+        )
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ValueError(f"like={like!r} cannot be imported ({error}); install it, or give 'numpy'") from None
 
 
 def _shown(obj: object, array: NDArray[Any]) -> str:

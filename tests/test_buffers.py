@@ -210,14 +210,16 @@ def test_bfloat16_over_dlpack(torch, producer, name):
 
 
 def test_like_may_be_a_type_or_a_module(torch):
-    for like in (torch, torch.Tensor, torch.nn.Parameter(torch.ones(1))):
+    for like in (torch, "torch", " Torch ", torch.Tensor, torch.nn.Parameter(torch.ones(1))):
         assert type(wrap_like(np.ones(2), like)) is torch.Tensor
     for dtype in ("U1", ">f4", np.dtype(ml_dtypes.bfloat16).newbyteorder(), ml_dtypes.int4):
         with pytest.raises(TypeError, match=r"torch cannot hold the result.*like=numpy"):
             wrap_like(np.zeros(2, dtype), torch)
 
 
-@pytest.mark.parametrize("like", [None, np, np.ndarray, np.ones(1), np.float32(1), b"", 1, Producer(None)])
+@pytest.mark.parametrize(
+    "like", [None, np, "numpy", np.str_("x"), np.ndarray, np.ones(1), np.float32(1), b"", 1, Producer(None)]
+)
 def test_other_results_stay_numpy(like):
     result = np.ones(2)
     assert wrap_like(result, like) is result

@@ -36,8 +36,9 @@ def split(
     algorithm: object,
     fresh: int,
     derive: Callable[[int, Sequence[int]], Derived],
+    call: Sequence[str] = ("split",),
 ) -> Plan:
-    """`fresh` is a number that this member has never given before."""
+    """`fresh` is a number that this member has never given before. `call` is a name and its operands."""
     shade = _check_color(color)
     place = planner.rank if key is None else _check_key(key)
     barrier = planner.choose("barrier", algorithm, 0)
@@ -57,7 +58,7 @@ def split(
         for context in made:
             context._abandon()
 
-    return Plan(planner.signature("split", algorithm=barrier.name), run, discard=discard)
+    return Plan(planner.signature(*call, algorithm=barrier.name), run, discard=discard)
 
 
 def subgroup(planner: Planner, ranks: tuple[int, ...], algorithm: object, made: Derived) -> Plan:

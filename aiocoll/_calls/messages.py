@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiocoll._buffers import describe, parse, view, wrap_like
+from aiocoll._buffers import check_like, describe, parse, view, wrap_like
 from aiocoll._calls.arguments import Array, check_rank
 from aiocoll._calls.planner import Planner
 from aiocoll._calls.staging import copy, workspace
@@ -62,7 +62,7 @@ async def _send(group: Group, data: Span, dst: int) -> None:
 
 class _Reception:
     def __init__(self, planner: Planner, buf: object, argument: str, src: object, like: object) -> None:
-        self.buf, self.like = buf, like
+        self.buf, self.like = buf, check_like(like)
         self.src = None if src is None else check_rank(src, "src", planner.size)
         self.target: Array | None = None
         self.work: Array | None = None

@@ -1,7 +1,9 @@
 """A call's `op` and `accumulate`, checked against its type."""
 
+import dis
 import functools
 from collections.abc import Callable
+from types import CodeType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,6 +18,7 @@ Op: TypeAlias = str | Callable[..., object]
 
 _FLOAT32 = np.dtype(np.float32)
 _HALF_TYPES = ("float16", "bfloat16")
+_LOOK_UPS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
 class Reduction(NamedTuple):
@@ -53,7 +56,7 @@ def _reduction(op: object, dtype: np.dtype[Any], accumulate: Any) -> Reduction:
     if isinstance(op, str):
         name = op.strip().lower()
     elif callable(op):
-        name = f"<{getattr(op, '__name__', type(op).__name__)}>"
+        name = f"<{_name_function(op)}>"
     else:
         raise TypeError(f"op={op!r:.80} is neither a name such as 'sum' nor a function op(a, b, out=…)")
     # The sum of float16 values overflows long before their mean does.
@@ -64,6 +67,24 @@ def _reduction(op: object, dtype: np.dtype[Any], accumulate: Any) -> Reduction:
 
 
 _named_reduction = functools.lru_cache(maxsize=256)(_reduction)
+
+
+def _name_function(op: object) -> str:
+    """What ranks compare of a function: nothing that varies with its place, its process or Python."""
+    while isinstance(op, functools.partial):
+        op = op.func
+    name = str(getattr(op, "__name__", type(op).__name__))
+    if name == "<lambda>" and (code := getattr(op, "__code__", None)):
+        return f"lambda using {_uses(code)}"
+    return name
+
+
+@functools.lru_cache(maxsize=256)
+def _uses(code: CodeType) -> str:
+    # Indexing is a BINARY_OP in some versions of Python only.
+    operators = {step.argrepr for step in dis.get_instructions(code) if step.opname == "BINARY_OP"} - {"[]"}
+    attributes = {step.argval for step in dis.get_instructions(code) if step.opname in _LOOK_UPS}
+    return " ".join(sorted(operators | attributes)) or "no attribute or operator"
 
 
 def _asks_for_float32(accumulate: Any, dtype: np.dtype[Any]) -> bool:

@@ -10,6 +10,8 @@ from aiocoll._context.core import Core, Tag, Timeout
 from aiocoll._operation import Operation
 from aiocoll_transports.protocol.ledger import COLLECTIVE, encode_tag
 
+_DEFAULT_TAG = encode_tag(COLLECTIVE, 0)
+
 
 class Deriving(Core):
     _parent_ranks: tuple[int | None, ...] | None = None
@@ -49,13 +51,29 @@ class Deriving(Core):
         """
         self._starter.check_usable()
         members = deriving.check_members(ranks, self.rank, self.size)
+        if encode_tag(COLLECTIVE, tag) != _DEFAULT_TAG:
+            return self._tagged_subgroup(members, tag, timeout, algorithm)
         # Sorted, so that members who disagree on the order meet, and find that out.
-        made = self._derive(self._fresh_id("subgroup", sorted(members), encode_tag(COLLECTIVE, tag)), members)
+        made = self._derive(self._fresh_id("subgroup", sorted(members)), members)
         try:
             return made._collective(deriving.subgroup, 0, timeout, members, algorithm, made)
         except BaseException:
             made._abandon()
             raise
+
+    def _tagged_subgroup(
+        self, members: tuple[int, ...], tag: Tag, timeout: Timeout, algorithm: str
+    ) -> Operation[Self]:
+        """Split a hidden context of these ranks: it forgets old tags, which a counter for each cannot."""
+        ranks = tuple(sorted(members))
+        if ranks not in self._venues:
+            self._venues[ranks] = self._derive(deriving.digest(self._scope.context, "venue", ranks), ranks)
+
+        def derive(context_id: int, _: Sequence[int]) -> Self:
+            return self._derive(deriving.digest(context_id, ranks), members)
+
+        args = 0, None, algorithm, self._fresh_id("venue"), derive, ("subgroup", str(list(members)))
+        return self._venues[ranks]._collective(deriving.split, tag, timeout, *args)
 
     def _derive(self, context_id: int, parent_ranks: Sequence[int]) -> Self:
         """Open this rank's side of a context of `parent_ranks`. Its id is never used again in the job."""
@@ -77,3 +95,19 @@ class Deriving(Core):
     @cached_property
     def _ids_given(self) -> Counter[int]:
         return Counter()
+
+    @cached_property
+    def _venues(self) -> dict[tuple[int, ...], Self]:
+        return {}
+
+    def abort(self) -> None:
+        for venue in self._venues.values():
+            venue.abort()
+        super().abort()
+
+    async def _close(self, story: str, patience: float) -> None:
+        for venue in self._venues.values():
+            self._member.abort(venue._scope, story)
+        await super()._close(story, patience)
+        for venue in self._venues.values():
+            await venue._sweeper.wait_closed()

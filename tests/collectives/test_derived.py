@@ -3,7 +3,14 @@ import asyncio
 import numpy as np
 import pytest
 
-from aiocoll import AbortedError, ClosedError, CollectiveTimeoutError, PeerLostError, local_group
+from aiocoll import (
+    AbortedError,
+    ClosedError,
+    CollectiveTimeoutError,
+    MismatchError,
+    PeerLostError,
+    local_group,
+)
 from aiocoll.testing import run_ranks
 from support.groups import PATIENCE, assert_usable, on_every_link
 
@@ -127,3 +134,24 @@ async def test_a_subgroup_that_is_refused_or_times_out_leaves_nothing_open():
         with pytest.raises(CollectiveTimeoutError):
             await ctx.subgroup([0, 2], timeout=0.01)
         assert open_contexts(ctx) == open_contexts(other) == 1
+
+
+async def test_subgroups_with_fresh_tags_leave_nothing_behind():
+    async def rank(ctx):
+        for request in range(1100 * (ctx.rank != 1)):
+            async with await ctx.subgroup([2, 0], tag=f"request {request}") as pair:
+                assert pair.parent_ranks == (2, 0)
+        return len(ctx._ids_given) + sum(len(scope.lanes) for scope in ctx._member.endpoint.open_scopes())
+
+    assert max(await run_ranks(rank, 3, timeout=PATIENCE)) < 100
+
+
+@pytest.mark.parametrize("tag", [0, "other"])
+async def test_subgroups_in_different_orders_mismatch_and_all_closes_with_the_parent(tag):
+    async with local_group(2) as (first, second):
+        calls = first.subgroup([0, 1], tag=tag), second.subgroup([1, 0], tag=tag)
+        for error in await asyncio.gather(*calls, return_exceptions=True):
+            assert isinstance(error, MismatchError)
+            assert "subgroup([1, 0]" in str(error)
+        first.abort()
+    assert open_contexts(first) == open_contexts(second) == 0

@@ -103,3 +103,11 @@ def test_a_context_is_closed_with_its_loop():
     ctx = run_strictly(aiocoll.connect())
     with pytest.raises(aiocoll.ClosedError, match="event loop"):
         run_strictly(use(ctx))
+
+
+async def test_a_like_that_names_nothing_is_refused_and_loses_no_message():
+    async with aiocoll.local_group(2) as (sender, receiver):
+        await sender.send(7, 1)
+        with pytest.raises(ValueError, match=r"like='tensor' names no kind of array.*'torch'"):
+            receiver.recv(like="tensor")
+        assert (await receiver.recv(like="numpy")).data == 7

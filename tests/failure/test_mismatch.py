@@ -1,5 +1,7 @@
 """Ranks that make different calls get an error that shows both, and never a wrong number."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -27,6 +29,19 @@ MISMATCHES = {
     "op": (allreduce(), allreduce(op="max"), "op=sum", "op=max"),
     "sum and avg": (allreduce(), allreduce(op="avg"), "op=sum", "op=avg"),
     "custom op": (allreduce(op=np.hypot), allreduce(op=np.fmax), "hypot", "fmax"),
+    "lambdas": (
+        allreduce(op=lambda a, b, out: np.hypot(a, b, out=out)),
+        allreduce(op=lambda a, b, out: np.fmax(a, b, out=out)),
+        "hypot",
+        "fmax",
+    ),
+    "lambdas' operators": (
+        allreduce(op=lambda a, b, out: np.copyto(out, a + b)),
+        allreduce(op=lambda a, b, out: np.copyto(out, a * b)),
+        "+ copyto",
+        "* copyto",
+    ),
+    "partials": (allreduce(op=partial(np.hypot)), allreduce(op=partial(np.fmax)), "hypot", "fmax"),
     "accumulate": (allreduce(dtype="f2"), allreduce(dtype="f2", accumulate="float32"), "f", "accumulate="),
     "algorithm": (
         allreduce(algorithm="recursive_doubling"),
@@ -105,3 +120,11 @@ async def test_any_tag_can_travel_in_a_note(tag):
         for operation in [ctx.broadcast(np.ones(8), 1 - ctx.rank, tag=tag) for ctx in contexts]:
             with pytest.raises(aiocoll.MismatchError):
                 await operation
+
+
+async def test_lambdas_that_differ_only_in_place_and_variables_match():
+    library = np
+    async with aiocoll.local_group(2) as (first, second):
+        waiting = first.allreduce(np.array(1), lambda a, b, out: np.add(a, b, out=out))
+        assert await second.allreduce(np.array(2), lambda x, y, out=None: library.add(x, y, out)) == 3
+        assert await waiting == 3
