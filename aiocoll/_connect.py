@@ -13,8 +13,9 @@ from aiocoll._context import Context
 from aiocoll._hosts import Hosts, name_hosts
 from aiocoll._member import Member
 from aiocoll._settings import Duration, Options, Settings, resolve
-from aiocoll.rendezvous import Store, serve_store
+from aiocoll.rendezvous import Store
 from aiocoll.rendezvous._meet import meet
+from aiocoll.rendezvous._server import serve_with
 from aiocoll_transports.errors import RendezvousError, TransportError
 from aiocoll_transports.inproc.connector import Hub
 from aiocoll_transports.net.card import outnumber_cpus
@@ -89,9 +90,9 @@ async def local_group(
         if settings.transport in ("auto", "inproc"):
             contexts = await link_locally(Hub(), names, settings)
         else:
-            token = settings.token or secrets.token_hex()
-            server = await stack.enter_async_context(serve_store(token=token, tls=connect_options.get("tls")))
-            contexts = await _connect_all(dataclasses.replace(settings, store=server.url, token=token), names)
+            settings = dataclasses.replace(settings, token=settings.token or secrets.token_hex())
+            server = await stack.enter_async_context(serve_with(settings))
+            contexts = await _connect_all(dataclasses.replace(settings, store=server.url), names)
         yield await stack.enter_async_context(closing_all(contexts))
 
 

@@ -15,7 +15,8 @@ import aiocoll
 def store(host: str, port: int) -> None:
     """Serve a store and print its URL.
 
-    It runs until Ctrl-C or SIGTERM. Ranks need the token that is in AIOCOLL_TOKEN here.
+    It runs until Ctrl-C or SIGTERM. It takes its token from AIOCOLL_TOKEN and its certificates from
+    AIOCOLL_TLS, as ranks do.
     """
     try:
         aiocoll.run(_serve(host, port))
@@ -28,7 +29,7 @@ async def _serve(host: str, port: int) -> None:
     for signum in signal.SIGINT, signal.SIGTERM:
         asyncio.get_running_loop().add_signal_handler(signum, stopped.set)
     async with aiocoll.serve_store(host, port) as server:
-        if not os.environ.get("AIOCOLL_TOKEN", "").strip():
+        if not any(os.environ.get(name, "").strip() for name in ("AIOCOLL_TOKEN", "AIOCOLL_TLS")):
             click.echo(
                 "aiocoll: AIOCOLL_TOKEN is not set, so whoever reaches this store can use it", err=True
             )

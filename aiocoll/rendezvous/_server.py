@@ -122,8 +122,13 @@ def serve_store(
         raise ValueError(f"port={port} must be from 0 to 65535; 0 takes any free port")
     environ = {variable: os.environ.get(variable, "") for variable in ("AIOCOLL_TOKEN", "AIOCOLL_TLS")}
     settings = _settings.resolve(token=token, options={"tls": tls}, environ=environ)
+    return serve_with(settings, name, port)
+
+
+def serve_with(settings: _settings.Settings, host: str = "127.0.0.1", port: int = 0) -> _Starting:
+    """A store for ranks that have these settings, whatever the environment says."""
     credentials = Credentials(settings.token, settings.tls)
-    return _Starting(_start(TcpAddress(name, port), credentials, settings.liveness_timeout))
+    return _Starting(_start(TcpAddress(host, port), credentials, settings.liveness_timeout))
 
 
 async def _start(address: TcpAddress, credentials: Credentials, liveness_timeout: float) -> StoreServer:
