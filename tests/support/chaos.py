@@ -6,6 +6,7 @@ context must have heard the same from every `agree` and `shrink`.
 """
 
 import asyncio
+import math
 import random
 from collections import Counter
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from aiocoll.algorithms import names
 from aiocoll.testing import Network, kill
 
 POISON = -(2**40)
+# The latest rank calls 1 s late, and whatever is wrong must then come out within a second.
+LONGEST_CALL = 2.0
 FAULTS = ["cancel", "cancel at once", "timeout", "refuse", "type", "length", "collective", "skip"]
 KINDS = ["allreduce", "broadcast", "barrier", "allgather", "reduce_scatter", "alltoall", "reduce", "scan"]
 
@@ -129,6 +132,8 @@ class Run:
         except (ValueError, aiocoll.ClosedError) as error:
             assert guilty == "refuse" or members[ctx.rank] in self.killed, error
             return False
+        now = asyncio.get_running_loop().time
+        began = now()
         try:
             if guilty == "cancel at once":
                 operation.cancel()
@@ -144,9 +149,13 @@ class Run:
             if ctx.size > 1 or not guilty:
                 assert (result is None) == (expected is None), call
                 assert result is None or np.array_equal(result, expected), call
+            if result is not None:
+                result.view(np.int64)[...] = POISON
+                self.released.append(result)
             self.outcomes["right"] += 1
             return True
         finally:
+            assert self.partitioned or now() - began < LONGEST_CALL, f"{call} took {now() - began} s"
             buf.view(np.int64)[...] = POISON
             self.released.append(buf)
 
@@ -216,7 +225,9 @@ class Run:
 
     def check(self):
         chunk_size = self.rng.choice([64, 1000, "256K"])
-        results = self.network.run(self.be_rank, self.size, chunk_size=chunk_size, liveness_timeout=5)
+        # With no timeout, lest a hang pass for the documented CollectiveTimeoutError.
+        options = {"chunk_size": chunk_size, "liveness_timeout": 5, "timeout": math.inf}
+        results = self.network.run(self.be_rank, self.size, **options)
         for error in (result for result in results if isinstance(result, BaseException)):
             assert isinstance(error, asyncio.CancelledError), error  # a killed rank that was asleep
         assert all((buf.view(np.int64) == POISON).all() for buf in self.released)
