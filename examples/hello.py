@@ -1,15 +1,10 @@
 """Adds up one array from each rank: aiocoll run -n 4 examples/hello.py"""
-
 import numpy as np
-
 import aiocoll
-
 
 async def main():
     async with aiocoll.connect() as ctx:
-        values = np.arange(3) + ctx.rank
-        await ctx.allreduce(values)
-        print(f"rank {ctx.rank} of {ctx.size} has the sum {values}")
-
+        total = await ctx.allreduce(np.arange(3) + ctx.rank)
+        print(f"rank {ctx.rank} of {ctx.size} has the sum {total}")
 
 aiocoll.run(main())

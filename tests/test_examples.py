@@ -47,3 +47,9 @@ def test_elastic_training_ends_where_undisturbed_training_does(tmp_path):
     assert "Traceback" not in done.stderr
     assert re.findall(r"going on with (\d) ranks", done.stdout) == ["2", "3"]
     assert load_weights(elastic) == pytest.approx(load_weights(calm), abs=1e-9)
+
+
+def test_the_readme_shows_the_first_example_and_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert (ROOT / "examples/hello.py").read_text().partition("\n")[2] in readme
+    assert [page.name for page in (ROOT / "docs").glob("*.md") if f"(docs/{page.name})" not in readme] == []

@@ -1,11 +1,13 @@
 import dataclasses
 import inspect
 import math
+import re
 from types import SimpleNamespace
 
 import pytest
 
 from aiocoll._settings import Options, Settings, TlsFiles, resolve
+from support.commands import ROOT
 
 STORE = "tcp://127.0.0.1:1"
 
@@ -122,3 +124,8 @@ def test_tls_paths(tmp_path, monkeypatch):
     expected = TlsFiles(*map(str, paths.values()))
     assert settle(tls=paths).tls == expected
     assert settle({"AIOCOLL_TLS": "key = key.pem, CA=~/ca.pem, cert=cert.pem,"}).tls == expected
+
+
+def test_the_docs_list_every_setting_once():
+    listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(field.name for field in dataclasses.fields(Settings))
