@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from aiocoll._buffers import describe, parse, view, wrap_like
+from aiocoll._buffers import check_like, describe, parse, view, wrap_like
 from aiocoll._calls.arguments import (
     Array,
     check_counts,
@@ -104,7 +104,7 @@ class _Scatter:
     """The root first tells its buffer's type and shape, and for `scatterv` each rank its rows."""
 
     def __init__(self, planner: Planner, root: object, out: object, like: object, algorithm: object) -> None:
-        self.planner, self.out, self.like = planner, out, like
+        self.planner, self.out, self.like = planner, out, check_like(like)
         self.root = check_rank(root, "root", planner.size)
         self.algorithm = planner.choose("scatter", algorithm, 0)
         self.target = None if out is None else view(out, "out", writable=True)

@@ -69,7 +69,7 @@ class Deriving(Core):
         if ranks not in self._venues:
             self._venues[ranks] = self._derive(deriving.digest(self._scope.context, "venue", ranks), ranks)
 
-        def derive(context_id: int, _: Sequence[int]) -> Self:
+        def derive(context_id: int, _: Sequence[int]) -> "Deriving":
             return self._derive(deriving.digest(context_id, ranks), members)
 
         args = 0, None, algorithm, self._fresh_id("venue"), derive, ("subgroup", str(list(members)))

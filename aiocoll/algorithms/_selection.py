@@ -54,6 +54,7 @@ class Rule(NamedTuple):
 AUTO = {
     "allreduce": [
         Rule("all_to_one", max_bytes=128 * KiB, max_ranks=16, crowded=True),
+        Rule("recursive_doubling", max_bytes=256 * KiB, max_ranks=2),
         Rule("recursive_doubling", max_bytes=64 * KiB),
         Rule("ring_chunked", layout="one host", max_ranks=16),
         Rule("hierarchical", layout="shared hosts"),
@@ -66,13 +67,17 @@ AUTO = {
         Rule("ring"),
     ],
     "allgather": [
-        Rule("direct", layout="one host", max_ranks=16),
+        Rule("direct", max_bytes=64 * KiB, layout="one host", max_ranks=16),
         Rule("bruck", max_bytes=256 * KiB),
         Rule("ring"),
     ],
-    "broadcast": [Rule("binomial", max_bytes=512 * KiB), Rule("pipeline")],
+    "broadcast": [
+        Rule("binomial", layout="one host"),
+        Rule("binomial", max_bytes=512 * KiB),
+        Rule("pipeline"),
+    ],
     "reduce": [Rule("binomial", max_bytes=512 * KiB), Rule("pipeline")],
-    "scan": [Rule("recursive_doubling", max_bytes=256 * KiB), Rule("pipeline")],
+    "scan": [Rule("recursive_doubling", max_bytes=32 * KiB), Rule("pipeline")],
     "gather": [Rule("all_to_one")],
     "scatter": [Rule("one_to_all")],
     "alltoall": [Rule("direct", layout="one host"), Rule("direct", max_bytes=1 * MiB), Rule("pairwise")],

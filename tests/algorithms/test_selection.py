@@ -114,7 +114,8 @@ def test_the_manual_has_the_rules_of_auto():
     def row(collective, rule):
         limit = f"{rule.max_bytes // 1024} KiB" if rule.max_bytes < np.inf else "any"
         ranks = rule.max_ranks if rule.max_ranks < np.inf else "any"
-        return f"| {collective} | {limit} | {ranks} | {rule.layout or 'any'} | `{rule.algorithm}` |"
+        layout = "crowded" if rule.crowded else rule.layout or "any"
+        return f"| {collective} | {limit} | {ranks} | {layout} | `{rule.algorithm}` |"
 
     table = "\n".join(row(collective, rule) for collective, rules in AUTO.items() for rule in rules)
     assert f"--- |\n{table}\n\n" in MANUAL, f"the table should be:\n{table}"
