@@ -2,7 +2,7 @@
 # make test     run the tests; SLOW=1 adds the slow ones, ARGS="-k shm" goes to pytest
 # make test-sanitizers   run the compiled core's tests on a separate build with ASan and UBSan
 # make lint     check style, types and the direction of imports
-# make bench    race against Gloo, Open MPI and MPICH; ARGS="--rounds 5" goes to the race
+# make bench    race against Gloo, Open MPI and MPICH, and write tables and plots to build/bench
 # Each installs what it needs into $(VENV), and rebuilds the compiled core if its sources changed.
 
 PYTHON ?= python3
@@ -46,8 +46,7 @@ lint: build $(VENV)/extra-lint
 	$(BIN)/lint-imports --no-logo
 
 bench: build $(VENV)/extra-bench $(MPICH_VENV)/installed
-	MPICH_VENV=$(abspath $(MPICH_VENV)) $(BIN)/python benchmarks/race.py $(ARGS)
-	$(BIN)/python benchmarks/idle.py
+	MPICH_VENV=$(abspath $(MPICH_VENV)) $(BIN)/python benchmarks/report.py $(ARGS)
 
 build: $(VENV)/installed $(VENV)/built
 

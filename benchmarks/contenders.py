@@ -5,6 +5,7 @@ input, and also the result where there is no `out`.
 """
 
 import contextlib
+import copy
 import importlib.util
 import os
 import sys
@@ -44,6 +45,12 @@ class Aiocoll:
             self.rank, self.size = self.ctx.rank, self.ctx.size
             yield
 
+    async def twin(self):
+        """The same ranks in a group of their own, whose calls may overlap this one's."""
+        twin = copy.copy(self)
+        twin.ctx = await self.ctx.split(0)
+        return twin
+
     def bind(self, collective, buf, out):
         """The call, ready to be made without arguments; None if the library lacks it."""
         if not hasattr(self.ctx, collective):
@@ -55,6 +62,7 @@ class Aiocoll:
 class Gloo:
     awaited = False
     transports = ("tcp",)  # which is also the best that it has on one host
+    group = None
 
     @staticmethod
     def available():
@@ -75,13 +83,20 @@ class Gloo:
         dist.barrier()
         dist.destroy_process_group()
 
+    async def twin(self):
+        import torch.distributed as dist
+
+        twin = copy.copy(self)
+        twin.group = dist.new_group()
+        return twin
+
     def bind(self, collective, buf, out):
         import torch
         import torch.distributed as dist
 
         buf, out = (None if array is None else torch.from_numpy(array.ravel()) for array in (buf, out))
         return {
-            "allreduce": partial(dist.all_reduce, buf),
+            "allreduce": partial(dist.all_reduce, buf, group=self.group),
             "broadcast": partial(dist.broadcast, buf, 0),
             "allgather": partial(dist.all_gather_single, out, buf),
             "reduce_scatter": partial(dist.reduce_scatter_single, out, buf),
@@ -100,13 +115,19 @@ class Mpi:
         vendor, _ = MPI.get_vendor()
         if vendor != self.vendor:
             raise RuntimeError(f"mpi4py loaded {vendor}, not {self.vendor}")
-        self.rank, self.size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+        self.world = MPI.COMM_WORLD
+        self.rank, self.size = self.world.rank, self.world.size
         yield
+
+    async def twin(self):
+        twin = copy.copy(self)
+        twin.world = self.world.Dup()
+        return twin
 
     def bind(self, collective, buf, out):
         from mpi4py import MPI
 
-        world = MPI.COMM_WORLD
+        world = self.world
         return {
             "allreduce": partial(world.Allreduce, MPI.IN_PLACE, buf),
             "broadcast": partial(world.Bcast, buf),

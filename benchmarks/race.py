@@ -35,17 +35,23 @@ class ListOf(click.ParamType):
 
 
 def iterations_for(nbytes, scale):
-    """The same for every contender."""
-    return max(1, round(scale * min(max(2**25 // max(nbytes, 1), 3), 1000)))
+    """The most calls to time. A contender that is slow at this size makes fewer: see `rank.measure`."""
+    return max(1, round(scale * min(max(2**26 // max(nbytes, 1), 3), 20_000)))
 
 
 def run_heat(name, ranks, transport, plan):
-    """Run the plan once in fresh processes, and give the slowest rank's seconds for each of its cells."""
+    """Run the plan once, and give the slowest rank's seconds for each of its cells."""
+    by_rank = run_program("rank.py", name, ranks, transport, plan)
+    return [None if None in seconds else max(seconds) for seconds in zip(*by_rank, strict=True)]
+
+
+def run_program(program, name, ranks, transport, plan):
+    """Run a program that ends in `rank.start` as the ranks of a contender, and give their results."""
     with tempfile.TemporaryDirectory() as temporary, contextlib.ExitStack() as stack:
         folder = Path(temporary)
         (folder / "plan.json").write_text(json.dumps(plan))
         log = stack.enter_context((folder / "log").open("wb"))
-        arguments = [Path(__file__).with_name("rank.py"), name, folder]
+        arguments = [Path(__file__).with_name(program), name, folder]
         processes = []
         for command, additions in CONTENDERS[name].commands(ranks, transport, arguments):
             environment = {**os.environ, "OMP_NUM_THREADS": "1", **additions}
@@ -57,8 +63,7 @@ def run_heat(name, ranks, transport, plan):
         if not all_succeed(processes):
             output = (folder / "log").read_text(errors="replace")
             raise click.ClickException(f"{name} failed with {ranks} ranks on {transport}:\n{output}")
-        by_rank = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(ranks)]
-    return [None if None in seconds else max(seconds) for seconds in zip(*by_rank, strict=True)]
+        return [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(ranks)]
 
 
 def all_succeed(processes):

@@ -15,6 +15,7 @@ COLLECTIVES = ("allreduce", "broadcast", "allgather", "reduce_scatter", "alltoal
 # denormals, and are refilled before they have doubled this often, which is short of overflow.
 SMALLEST, DOUBLINGS = 2.0**-120, 220
 PERIOD = 1021
+CELL_SECONDS, MIN_CALLS = 0.15, 3
 
 
 def values(rank, count, start=0):
@@ -84,6 +85,10 @@ async def measure(library, collective, nbytes, iterations):
             seconds += await time_calls(call, library.awaited, calls)
         return seconds, calls
 
+    trial = max(1, iterations // 200)
+    pace = np.array([(await run_batches(trial))[0] / trial], np.float32)
+    await time_calls(library.bind("allreduce", pace, None), library.awaited, 1)  # the same on all ranks
+    iterations = min(iterations, max(MIN_CALLS, int(CELL_SECONDS * library.size / max(pace[0], 1e-9))))
     await run_batches(max(1, iterations // 4))
     if out is not None:
         out[...] = 0
@@ -97,17 +102,26 @@ async def measure(library, collective, nbytes, iterations):
     return seconds / iterations
 
 
-async def main(library, folder):
-    plan = json.loads((folder / "plan.json").read_text())
-    async with library.join(folder):
-        seconds = [await measure(library, *cell) for cell in plan]
-    (folder / f"rank-{library.rank}.json").write_text(json.dumps(seconds))
+async def measure_all(library, plan):
+    return [await measure(library, *cell) for cell in plan]
 
 
-if __name__ == "__main__":
-    name, folder = sys.argv[1:]
+def start(program):
+    """Be one rank of the contender named on the command line, and leave `program`'s result in a file."""
+    name, folder = sys.argv[1], Path(sys.argv[2])
+    library = CONTENDERS[name]
+
+    async def main():
+        async with library.join(folder):
+            result = await program(library, json.loads((folder / "plan.json").read_text()))
+        (folder / f"rank-{library.rank}.json").write_text(json.dumps(result))
+
     if name == "aiocoll":
         from aiocoll import run
     else:
         run = asyncio.run
-    run(main(CONTENDERS[name], Path(folder)))
+    run(main())
+
+
+if __name__ == "__main__":
+    start(measure_all)
