@@ -92,8 +92,11 @@ async def allgather_array(
 ) -> None:
     work = workspace(target)
     whole, start = Span.of(work), sum(counts[: group.rank])
-    await group.local(whole[start : start + source.size], await contiguous(group, source))
-    await algorithm.run(group, whole, counts)
+    src = await contiguous(group, source)
+    if src._overlaps(whole):  # it may lie where another piece goes
+        await group.local(own := whole[start : start + source.size], src)
+        src = own
+    await algorithm.run(group, src, counts, whole)
     if work is not target:
         await copy(group, target, work)
 

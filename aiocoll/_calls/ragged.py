@@ -81,7 +81,7 @@ async def allgather_numbers(group: Group, planner: Planner, *numbers: int) -> Ar
     table = np.empty((group.size, len(numbers)), np.int64)
     table[group.rank] = numbers
     algorithm = planner.choose("allgather", "auto", table.nbytes)
-    await algorithm.run(group, Span.of(table), [len(numbers)] * group.size)
+    await algorithm.run(group, Span.of(table[group.rank]), [len(numbers)] * group.size, Span.of(table))
     return table
 
 

@@ -36,6 +36,22 @@ def abreast(
     return group.pipeline(range(rounds), lambda k: body(segments(k)))
 
 
+def gather_abreast(
+    group: Group,
+    src: Span,
+    counts: Sequence[int],
+    dst: Span,
+    allgather_pieces: Callable[[Group, list[Span]], Awaitable[None]],
+) -> Awaitable[None]:
+    """An allgather as several small ones. Each puts its part of `src` in place, and sends it from cache."""
+
+    async def gather_segments(spans: list[Span]) -> None:
+        await group.local(spans[group.rank], spans[-1])
+        await allgather_pieces(group, spans[:-1])
+
+    return abreast(group, [*dst.cut(counts), src], gather_segments, group.chunk_size)
+
+
 def reduce_abreast(
     group: Group,
     src: Span,

@@ -6,7 +6,7 @@ A rank serves its peers starting from itself, so that they do not all turn to th
 from collections.abc import Awaitable, Sequence
 from functools import partial
 
-from aiocoll.algorithms._blocks import abreast, reduce_abreast
+from aiocoll.algorithms._blocks import gather_abreast, reduce_abreast
 from aiocoll.algorithms._group import Group
 from aiocoll_transports.devices.span import Span
 
@@ -40,9 +40,9 @@ async def reduce_scatter(group: Group, src: Span, counts: Sequence[int], dst: Sp
     await reduce_abreast(group, src, counts, dst, reduce_pieces, group.chunk_size)
 
 
-async def allgather(group: Group, buf: Span, counts: Sequence[int]) -> None:
+async def allgather(group: Group, src: Span, counts: Sequence[int], dst: Span) -> None:
     """1 step, (P−1)·S bytes."""
-    await abreast(group, buf.cut(counts), partial(allgather_pieces, group), group.chunk_size)
+    await gather_abreast(group, src, counts, dst, allgather_pieces)
 
 
 async def broadcast(group: Group, buf: Span, root: int) -> None:

@@ -49,7 +49,7 @@ async def scan(group: Group, buf: Span) -> None:
         distance *= 2
 
 
-async def bruck(group: Group, buf: Span, counts: Sequence[int]) -> None:
+async def bruck(group: Group, src: Span, counts: Sequence[int], dst: Span) -> None:
     """⌈lg P⌉ steps, (P−1)·S bytes. After step k, a rank has the pieces of 2^k ranks from itself on.
 
     A run of pieces that wraps past the last rank goes as two messages, so nothing needs rotating.
@@ -59,9 +59,10 @@ async def bruck(group: Group, buf: Span, counts: Sequence[int]) -> None:
 
     def run(first: int, length: int) -> list[Span]:
         if first + length <= size:
-            return [buf[edges[first] : edges[first + length]]]
-        return [buf[edges[first] :], buf[: edges[first + length - size]]]
+            return [dst[edges[first] : edges[first + length]]]
+        return [dst[edges[first] :], dst[: edges[first + length - size]]]
 
+    await group.local(run(rank, 1)[0], src)
     distance = 1
     while distance < size:
         to, frm, length = (rank - distance) % size, (rank + distance) % size, min(distance, size - distance)

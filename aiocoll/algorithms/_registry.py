@@ -49,7 +49,7 @@ ALGORITHMS: dict[str, dict[str, Body]] = {
 PARAMETERS = {
     "allreduce": ("group", "buf"),
     "reduce_scatter": ("group", "src", "counts", "dst"),
-    "allgather": ("group", "buf", "counts"),
+    "allgather": ("group", "src", "counts", "dst"),
     "broadcast": ("group", "buf", "root"),
     "reduce": ("group", "src", "dst", "root"),
     "scan": ("group", "buf"),

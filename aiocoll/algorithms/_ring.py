@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from aiocoll.algorithms._blocks import abreast, reduce_abreast, share_size
+from aiocoll.algorithms._blocks import gather_abreast, reduce_abreast, share_size
 from aiocoll.algorithms._group import Group
 from aiocoll.algorithms._topology import tour
 from aiocoll_transports.devices.span import Span
@@ -37,9 +37,9 @@ async def reduce_scatter(group: Group, src: Span, counts: Sequence[int], dst: Sp
     await reduce_abreast(group, src, counts, dst, reduce_pieces, group.chunk_size)
 
 
-async def allgather(group: Group, buf: Span, counts: Sequence[int]) -> None:
+async def allgather(group: Group, src: Span, counts: Sequence[int], dst: Span) -> None:
     """P−1 steps, (P−1)·S bytes. Each piece goes round once, starting from its owner."""
-    await abreast(group, buf.cut(counts), partial(allgather_pieces, group), group.chunk_size)
+    await gather_abreast(group, src, counts, dst, allgather_pieces)
 
 
 async def allreduce_block(group: Group, block: Span) -> None:

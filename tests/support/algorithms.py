@@ -134,7 +134,9 @@ class Trial:
         counts = self.counts(self.size)
         data = self.data(self.size, counts.sum())
         expected = data[np.repeat(range(self.size), counts), range(counts.sum())]
-        await self.run(body, lambda rank: [Span.of(data[rank]), counts.tolist()])
+        pieces = np.split(expected, np.cumsum(counts)[:-1])
+        data[...] = 0
+        await self.run(body, lambda rank: [frozen(pieces[rank]), counts.tolist(), Span.of(data[rank])])
         assert (data == expected).all()
 
     async def gather(self, body):

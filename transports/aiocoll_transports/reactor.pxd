@@ -26,6 +26,7 @@ cdef class Waitable:
 cdef class Source:
     cdef readonly Reactor reactor
     cdef bint listed
+    cdef bint heavy  # its last data was part of a bulk transfer
 
     cdef int poll(self) except -1
     cdef bint expecting(self) noexcept
@@ -46,6 +47,7 @@ cdef class Reactor:
     cdef int64_t slice_end
     cdef int yields
     cdef int64_t next_yield
+    cdef bint slice_is_new
     cdef bint awake
     cdef bint driving
     cdef bint spun_in_vain

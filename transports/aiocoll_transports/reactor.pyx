@@ -243,17 +243,29 @@ cdef class Reactor:
     cdef int _begin_slice(self) except -1:
         self.awake = True
         self.woke_task = False
+        self.slice_is_new = True
         self.slice_end = now_ns() + self.slice_ns
         for source in self.sources:
             (<Source>source).disarm()
         return 0
 
     cdef int _round(self) except -1:
-        """Poll each source, then run the jobs that are due. Jobs that those queue wait a round."""
+        """Poll each source, then run the jobs that are due. Jobs that those queue wait a round.
+
+        Bulk transfers that took turns would push each other's blocks out of the cache. So while the first
+        has work, the others get only one poll a slice.
+        """
         cdef bint progressed = False
         cdef Job job, last
+        cdef Source source
+        cdef bint heavy_served = False
         for source in self.sources:
-            progressed |= (<Source>source).poll()
+            if source.heavy and heavy_served and not self.slice_is_new:
+                continue
+            if source.poll():
+                progressed = True
+                heavy_served |= source.heavy
+        self.slice_is_new = False
         last = self.last_job
         while self.first_job is not None:
             job = self.first_job

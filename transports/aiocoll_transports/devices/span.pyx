@@ -89,6 +89,9 @@ cdef class Span:
         cdef Py_ssize_t most = max(1, max_bytes // self.itemsize)
         return self.split((self.count + most - 1) // most)
 
+    def _overlaps(self, Span other not None):
+        return self.overlaps(other)
+
     cdef Span part(self, Py_ssize_t start, Py_ssize_t stop):
         cdef Span part = self.over(self.owner, self.data + start * self.itemsize, stop - start)
         part.writable = self.writable

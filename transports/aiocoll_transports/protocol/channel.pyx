@@ -32,6 +32,7 @@ SIGNATURE_LIMIT = MAX_SIGNATURE
 cdef enum:
     BYTES_PER_RUN = 1 << 20
     FRAME_EFFORT = 4096  # what writing any frame costs, in bytes of copying
+    BULK_FRAME = 32 << 10
     NO_ROOM = -1
 
 
@@ -338,6 +339,7 @@ cdef class Channel(Sink):
         cdef Receiver receiver = None
         cdef Send send
         self.frame_kind = header.kind
+        self.link.heavy = header.length >= BULK_FRAME
         self.credit += header.credit
         if self.credit > WINDOW:
             raise TransportError("more credit than it was given")
