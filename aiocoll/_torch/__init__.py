@@ -1,0 +1,1 @@
+"""The `torch.distributed` backend. Importing this package alone does not import torch."""
