@@ -3,6 +3,7 @@
 from aiocoll._calls.messages import Message
 from aiocoll._calls.ragged import Ragged
 from aiocoll._calls.replicas import Replicas
+from aiocoll._calls.stream import Stream
 from aiocoll._connect import connect, local_group
 from aiocoll._context import Context
 from aiocoll._operation import Operation
@@ -39,6 +40,7 @@ __all__ = [
     "Stats",
     "Store",
     "StoreServer",
+    "Stream",
     "TransportError",
     "connect",
     "local_group",

@@ -1,12 +1,13 @@
 """The collectives that only move data. Pieces are cut along the first axis, and counts are in rows."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncIterable, Iterable, Mapping
 from typing import Any
 
 from aiocoll._calls import fused, gathering, objects, ragged, spreading
 from aiocoll._calls.objects import Codec
 from aiocoll._calls.ragged import Ragged
+from aiocoll._calls.stream import Stream, broadcast_stream
 from aiocoll._context.core import Buffer, Core, Tag, Timeout
 from aiocoll._operation import Operation, with_shortcut
 
@@ -36,6 +37,31 @@ class Movements(Core):
     ) -> Operation[Any]:
         """`broadcast` each array of a list, or of a dict by key, in one call. Gives `arrays`."""
         return self._collective(fused.broadcast_many, tag, timeout, arrays, root, algorithm)
+
+    def broadcast_stream(
+        self,
+        items: Iterable[tuple[str, object]]
+        | AsyncIterable[tuple[str, object]]
+        | Mapping[str, object]
+        | None = None,
+        root: int = 0,
+        *,
+        out: Mapping[str, object] | None = None,
+        like: object = None,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+    ) -> Stream:
+        """Send the root's `(name, array)` pairs to all ranks, which take them from the `Stream` in turn.
+
+        Other ranks pass None, and get new arrays of `like`'s kind, or `out[name]` filled in place. The
+        whole stream is one call, with one place in the order and one `timeout`.
+        """
+        stream = Stream.__new__(Stream)
+        stream._operation = self._collective(
+            broadcast_stream, tag, timeout, stream, items, root, out, like, algorithm
+        )
+        return stream
 
     def allgather(
         self,
