@@ -88,6 +88,12 @@ cdef class Link(Source):
         """Move some bytes. Returns whether any moved."""
         return False
 
+    def hold(self, bint held):
+        """While `held`, begin no more frames if they can wait where they are. Saves a striped link a copy.
+
+        It may be called from within the sink's `finish`, and must not deliver anything itself.
+        """
+
     def flushed(self):
         """Whether all that was written would arrive even if the link were closed now."""
         return True

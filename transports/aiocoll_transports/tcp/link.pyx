@@ -118,6 +118,8 @@ cdef class TcpLink(Link):
     cdef bint readable
     cdef bint unwritable
     cdef bint watching_room
+    cdef bint held
+    cdef bint deaf
     # The rest of a frame that the kernel took only in part: bytes of ours, then borrowed ones.
     cdef iovec rest[2]
     cdef bytes kept
@@ -134,6 +136,15 @@ cdef class TcpLink(Link):
     def start(self):
         self.reactor.loop.add_reader(self.stream.fd, self._on_readable)
         self.reactor.loop.add_reader(self.side.fileno(), self._on_side_event)
+
+    def hold(self, bint held):
+        self.held = held
+        if not held and not self.closed:
+            if self.deaf:
+                self.deaf = False
+                self.reactor.loop.add_reader(self.stream.fd, self._on_readable)
+            self.readable = True
+            self.reactor.attend(self)
 
     def flushed(self):
         # Closing may reset the connection, which loses whatever the peer's kernel has not taken.
@@ -161,6 +172,10 @@ cdef class TcpLink(Link):
         Link.drain(self)
 
     def _on_readable(self):
+        if self.held:  # the loop would call again and again
+            self.deaf = True
+            self.reactor.loop.remove_reader(self.stream.fd)
+            return
         self.readable = True
         self.reactor.signal(self)
 
@@ -262,7 +277,7 @@ cdef class TcpLink(Link):
                 self.give_back(True)
                 self.sink.schedule()
             progressed = self.rest[0].iov_len + self.rest[1].iov_len < unsent
-        while frames < FRAMES_PER_POLL and not self.closed:
+        while frames < FRAMES_PER_POLL and not self.closed and not self.held:
             if deframer.parse(self):
                 progressed = True
                 frames += 1
