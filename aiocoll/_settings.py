@@ -2,15 +2,18 @@
 
 # ruff: noqa: RUF009  (`_setting` gives a `field`, not a shared default)
 
+import ipaddress
 import math
 import operator
 import os
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from typing import Any, SupportsIndex, TypeAlias, TypedDict, TypeVar
 
 from aiocoll._units import parse_duration, parse_size
+from aiocoll_transports.net.interfaces import Selection
 
 Size: TypeAlias = int | str
 Duration: TypeAlias = float | str | timedelta
@@ -130,6 +133,49 @@ def _token(value: object, argument: str) -> str:
     return token
 
 
+def _listed(value: object) -> list[object]:
+    """The items of a list, tuple or set; anything else stands for itself."""
+    return list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
+
+
+def _interface(value: object, argument: str) -> Selection:
+    terms = [_text(term, argument) for term in _listed(value)]
+    if not isinstance(value, str):  # In a list, an exclusion does not reach the items after it.
+        terms.sort(key=lambda term: "^" in term)
+    return Selection.parse(",".join(terms), argument)
+
+
+def _advertise(value: object, argument: str) -> str:
+    host = _text(value, argument).rstrip("/")
+    try:
+        return str(ipaddress.ip_address(host.removeprefix("[").removesuffix("]").strip()))
+    except ValueError:
+        if re.fullmatch(r"[\w.-]{1,253}", host) and not re.fullmatch(r"[\d.]+", host):
+            return host.lower()
+    raise ValueError(
+        f"{argument}={host.rpartition('@')[2]!r:.80} must be one address or host name, such as '192.0.2.7', "
+        "with no scheme or port; ports= chooses the ports"
+    )
+
+
+def _ports(value: object, argument: str) -> tuple[range, ...]:
+    problem = f"{argument}={value!r:.80} must be ports from 1 to 65535, such as '20000-20099' or '7000,7001'"
+    spans = []
+    for item in _listed(value):
+        if isinstance(item, range):
+            spans += [item] if item.step == 1 else [range(port, port + 1) for port in item[:65536]]
+        elif isinstance(item, bool) or not isinstance(item, str | SupportsIndex):
+            raise TypeError(problem)
+        else:
+            for word in re.findall(r"[^\s,;]+", re.sub(r"\s*(?:[-:]|\.\.)\s*", "-", str(item))):
+                if not (match := re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", word)):
+                    raise ValueError(problem)
+                spans.append(range(int(match[1]), int(match[2] or match[1]) + 1))
+    if not spans or not all(0 < span.start < span.stop <= 65536 for span in spans):
+        raise ValueError(problem)
+    return tuple(spans)
+
+
 def _tls(value: object, argument: str) -> TlsFiles:
     if isinstance(value, TlsFiles):
         return value
@@ -188,8 +234,12 @@ class Settings:
     """Seconds to wait for the whole group to meet."""
     join: bool = _setting(False, _flag)
     """Ask a running group for admission. It assigns the rank, so `rank` and `size` are not used."""
-    advertise: str | None = _setting(None, _text)
+    interface: Selection | None = _setting(None, _interface)
+    """Names, prefixes or subnets to use, and after a `^` to avoid. Traffic is striped over several."""
+    advertise: str | None = _setting(None, _advertise)
     """The address at which peers should dial this rank, where the one it finds for itself is wrong."""
+    ports: tuple[range, ...] = _setting((), _ports)
+    """The ports on which this rank may listen, such as `20000-20099`. By default, any."""
     tls: TlsFiles | None = _setting(None, _tls)
     """Encrypts TCP traffic. Given as a mapping of paths, or as `ca=…,cert=…,key=…`."""
     chunk_size: int = _setting(256 * 1024, _size(1))
@@ -210,7 +260,9 @@ class Options(TypedDict, total=False):
     """The keywords of `connect` beyond its named arguments. `Settings` says what each means."""
 
     join: bool | None
+    interface: str | Sequence[str] | None
     advertise: str | None
+    ports: str | int | Sequence[int] | None
     tls: Mapping[str, str | os.PathLike[str]] | str | None
     chunk_size: Size | None
     pool_size: Size | None

@@ -1,1 +1,12 @@
+import pytest
+
+from support.net import interface, with_interfaces
+
 pytest_plugins = ["support.no_skips"]
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _loopback_only():
+    """Under a store that gives no route, ranks would otherwise listen on this machine's real interface."""
+    with with_interfaces(interface("lo", "127.0.0.1/8")):
+        yield

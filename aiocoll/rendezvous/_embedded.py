@@ -12,7 +12,8 @@ from aiocoll_transports.errors import RendezvousError
 from aiocoll_transports.net import handshake
 from aiocoll_transports.net.channel import Channel
 from aiocoll_transports.net.credentials import Credentials
-from aiocoll_transports.net.sockets import TcpAddress, describe, listen_if_local, resolve
+from aiocoll_transports.net.site import listen_as
+from aiocoll_transports.net.sockets import TcpAddress, describe, resolve
 from aiocoll_transports.net.waiting import Backoff, deadline
 
 PROBE_TIMEOUT = 1.0
@@ -36,6 +37,7 @@ class EmbeddedStore(TcpStore):
     def __init__(self, address: TcpAddress, credentials: Credentials, settings: Settings) -> None:
         super().__init__(address, credentials, liveness_timeout=settings.liveness_timeout)
         self._may_serve = settings.rank == 0 and not settings.join
+        self._selection = settings.interface
         self._key = asyncio.get_running_loop(), address
         self._share = _shares.setdefault(self._key, _Share())
         self._share.users += 1
@@ -62,8 +64,8 @@ class EmbeddedStore(TcpStore):
         while True:
             self._check_open()
             try:
-                if sock := listen_if_local(endpoints):
-                    self._share.server = StoreServer(sock, self._credentials, self._liveness_timeout)
+                if sockets := listen_as(self._address.host, endpoints, self._selection):
+                    self._share.server = StoreServer(sockets, self._credentials, self._liveness_timeout)
                 return
             except OSError as error:
                 if await self._leads_to_store():

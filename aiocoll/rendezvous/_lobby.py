@@ -33,13 +33,13 @@ class Guest:
 
 class Lobby:
     def __init__(self, site: Site, credentials: Credentials, liveness_timeout: float) -> None:
-        sock, address = site.listen()
-        self.invitation = Invitation(random_id(), address, this_machine())
+        sockets, listings = site.listen()
+        self.invitation = Invitation(random_id(), listings, this_machine(), site.reason)
         self.events: asyncio.Queue[tuple[Event, Guest]] = asyncio.Queue()
         self._unanswered: set[Channel] = set()
         self._answers = Tasks()
         self._over = False
-        self._listener = Listener(sock, self.invitation.id, credentials, liveness_timeout, self._receive)
+        self._listener = Listener(sockets, self.invitation.id, credentials, liveness_timeout, self._receive)
 
     def answer(self, guests: Iterable[Guest], answer: Answer) -> None:
         """Begin to send `answer`. A guest hears only the first that it is given."""

@@ -12,8 +12,10 @@ import hashlib
 import warnings
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, replace
+from urllib.parse import urlsplit
 
 from aiocoll._settings import Settings
+from aiocoll.rendezvous._embedded import EmbeddedStore
 from aiocoll.rendezvous._join import Door, wait_for_admission
 from aiocoll.rendezvous._lead import Leader
 from aiocoll.rendezvous._lobby import Lobby
@@ -25,11 +27,13 @@ from aiocoll_transports.errors import RendezvousError
 from aiocoll_transports.net.card import Card
 from aiocoll_transports.net.connector import SocketConnector
 from aiocoll_transports.net.credentials import Credentials
-from aiocoll_transports.net.site import Site
+from aiocoll_transports.net.descriptors import shortage
+from aiocoll_transports.net.site import LOOPBACK, Site
 from aiocoll_transports.net.sockets import describe
 from aiocoll_transports.net.waiting import DeadlineError, deadline
 
 _MAX_PLAIN_NAME = 200
+_OWN_DESCRIPTORS = 12  # Listeners, and connections to the store.
 
 
 @dataclass(frozen=True)
@@ -84,7 +88,10 @@ async def _meet(settings: Settings, due: float) -> Meeting:
     async with contextlib.AsyncExitStack() as undo:
         if owned:
             undo.push_async_callback(owned.close)
+        _check_descriptors(owned, settings, lanes=1)
         site = await _choose_site(owned, settings)
+        if site.lanes > 1:
+            _check_descriptors(owned, settings, site.lanes)
         try:
             connector = SocketConnector(
                 site,
@@ -123,12 +130,24 @@ def key_of(name: str) -> str:
 async def _choose_site(owned: OwnedStore | None, settings: Settings) -> Site:
     try:
         async with deadline(settings.connect_timeout):
-            route = await owned.route() if owned else "127.0.0.1"
-            return await Site.choose(route, settings.advertise and settings.advertise.strip("[]"))
+            route = await owned.route() if owned else None
+            host = urlsplit(str(owned)).hostname if route else None
+            if settings.transport == "shm":  # All ranks are on one host, whatever the store.
+                route, host = route or LOOPBACK, None
+            return await Site.choose(route, settings.advertise, settings.interface, settings.ports, host)
     except OSError as error:
         if isinstance(error, DeadlineError) and owned and owned.trouble:
             raise _no_store(owned, settings) from None
         raise _cannot_listen(error, settings) from error
+
+
+def _check_descriptors(owned: OwnedStore | None, settings: Settings, lanes: int) -> None:
+    """Refuse at once what would otherwise stall: rank 0 holds a connection to each rank while they meet."""
+    peers = 0 if settings.join else settings.size - 1
+    meeting = peers * (1 + isinstance(owned, EmbeddedStore)) if settings.rank == 0 else 0
+    barrier = min(peers, 2 * peers.bit_length()) * 2 * lanes
+    if problem := shortage(_OWN_DESCRIPTORS * lanes + max(meeting, barrier)):
+        raise RendezvousError(f"rank {settings.rank} of {settings.size} cannot connect: {problem}")
 
 
 async def _take_part(

@@ -4,7 +4,9 @@ import json
 from dataclasses import dataclass
 from typing import Any, Self
 
-from aiocoll_transports.net.card import Card, check_number, check_text
+from aiocoll_transports.net.card import Card
+from aiocoll_transports.net.checks import check_number, check_text
+from aiocoll_transports.net.listing import Listing, best_address, parse_listings
 from aiocoll_transports.net.sockets import TcpAddress, is_loopback
 
 MAX_APPLICATION = 1 << 14
@@ -22,26 +24,31 @@ class Invitation:
     """What a leader publishes in the store. `id` is fresh each time, so its listener knows a stale one."""
 
     id: int
-    address: TcpAddress
+    listings: tuple[Listing, ...]
     machine: str
+    reason: str = "the route to the store"
+
+    @property
+    def address(self) -> TcpAddress:
+        return self.listings[0].tcp
+
+    def address_for(self, guest: Card) -> TcpAddress:
+        return best_address(guest.listings, self.listings, guest.machine == self.machine)
 
     def is_out_of_reach(self, machine: str) -> bool:
         return is_loopback(self.address.host) and machine != self.machine
 
     def encode(self) -> bytes:
-        return _dump(id=self.id, host=self.address.host, port=self.address.port, machine=self.machine)
+        return _dump(**vars(self))
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
         fields = _load(data)
-        host, port = (
-            check_text("host", fields.get("host")),
-            check_number("port", fields.get("port"), 1, 65535),
-        )
         return cls(
             check_number("id", fields.get("id"), 1, _MAX_ID),
-            TcpAddress(host, port),
+            parse_listings(fields.get("listings")),
             check_text("machine", fields.get("machine")),
+            check_text("reason", fields.get("reason")),
         )
 
 

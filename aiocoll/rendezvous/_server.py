@@ -3,7 +3,7 @@
 import contextlib
 import os
 import socket
-from collections.abc import Coroutine, Generator, Mapping
+from collections.abc import Coroutine, Generator, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self
 
@@ -16,11 +16,12 @@ from aiocoll_transports.net.credentials import Credentials
 from aiocoll_transports.net.fork import close_in_children
 from aiocoll_transports.net.handshake import Hello, Purpose
 from aiocoll_transports.net.listener import Listener
+from aiocoll_transports.net.site import listen_as
 from aiocoll_transports.net.sockets import (
     TcpAddress,
     UnixAddress,
     describe,
-    listen_if_local,
+    is_loopback,
     local_address,
     resolve,
 )
@@ -30,10 +31,13 @@ from aiocoll_transports.net.waiting import race
 class StoreServer:
     """A running store, from `serve_store`. Pass its `url` to `connect` on every rank."""
 
-    def __init__(self, sock: socket.socket, credentials: Credentials, liveness_timeout: float) -> None:
-        self._address = local_address(sock)
+    def __init__(
+        self, sockets: Sequence[socket.socket], credentials: Credentials, liveness_timeout: float
+    ) -> None:
+        # Where the name that was given misleads, the addresses that others can reach come later.
+        self._address = min(map(local_address, sockets), key=lambda address: is_loopback(address.host))
         self._table = Table()
-        self._listener = Listener(sock, _wire.STORE_ID, credentials, liveness_timeout, self._serve)
+        self._listener = Listener(sockets, _wire.STORE_ID, credentials, liveness_timeout, self._serve)
         self._mark = contextlib.ExitStack()
         with contextlib.suppress(OSError):
             self._mark.enter_context(_mark_socket()).bind(_mark_of(self.port))
@@ -134,8 +138,8 @@ def serve_with(settings: _settings.Settings, host: str = "127.0.0.1", port: int 
 async def _start(address: TcpAddress, credentials: Credentials, liveness_timeout: float) -> StoreServer:
     mend = "give an address of this host"
     try:
-        if sock := listen_if_local(await resolve(address)):
-            return StoreServer(sock, credentials, liveness_timeout)
+        if sockets := listen_as(address.host, await resolve(address)):
+            return StoreServer(sockets, credentials, liveness_timeout)
         reason = "that address is not on this host"
     except OSError as error:
         reason = describe(error)

@@ -33,8 +33,8 @@ class OwnedStore(Store, Protocol):
     trouble: str | None
     """Why the store has not been reached, while it has not."""
 
-    async def route(self) -> str:
-        """The local address from which the store is reached."""
+    async def route(self) -> str | None:
+        """The local address from which the store is reached, or None if it is not reached over IP."""
 
     def hang_up(self) -> None:
         """Close the connections that are not in use. The next call makes a new one."""

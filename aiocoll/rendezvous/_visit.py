@@ -19,6 +19,7 @@ from aiocoll_transports.errors import RendezvousError
 from aiocoll_transports.net import handshake
 from aiocoll_transports.net.channel import Channel
 from aiocoll_transports.net.credentials import Credentials
+from aiocoll_transports.net.listing import advice
 from aiocoll_transports.net.sockets import describe
 from aiocoll_transports.net.waiting import Backoff, deadline, race
 
@@ -87,19 +88,24 @@ class Visitor:
             return False
         if invitation.is_out_of_reach(self._application.card.machine):
             await self._complain(invitation)
-        self._trouble = f"it does not answer at {invitation.address}, its last known address"
-        hello = handshake.Hello(handshake.Purpose.RENDEZVOUS, self._application.card.id)
+        card = self._application.card
+        address = invitation.address_for(card)
+        mend = "" if card.machine == invitation.machine else f"; {advice(invitation.reason)}"
+        # The next attempt must not hide why the last one failed.
+        if not self._trouble or str(address) not in self._trouble:
+            self._trouble = f"it does not answer at {address}, its last known address{mend}"
+        hello = handshake.Hello(handshake.Purpose.RENDEZVOUS, card.id)
         channel = None
         try:
             channel = await handshake.dial(
-                invitation.address, invitation.id, hello, self._credentials, self._liveness_timeout
+                address, invitation.id, hello, self._credentials, self._liveness_timeout
             )
             await channel.write(self._application.encode())
             self._channel, channel = channel, None
         except handshake.CredentialsError as error:
-            raise RendezvousError(f"cannot meet rank 0 at {invitation.address}: {describe(error)}") from None
+            raise RendezvousError(f"cannot meet rank 0 at {address}: {describe(error)}") from None
         except OSError as error:
-            self._trouble = f"its last known address, {invitation.address}, gives: {describe(error)}"
+            self._trouble = f"its last known address, {address}, gives: {describe(error)}{mend}"
         finally:
             if channel:
                 channel.close()

@@ -15,6 +15,7 @@ from aiocoll_transports.net.card import Card
 from aiocoll_transports.net.channel import Channel
 from aiocoll_transports.net.connector import SocketConnector
 from aiocoll_transports.net.credentials import Credentials
+from aiocoll_transports.net.listing import Listing
 from aiocoll_transports.net.site import Site
 from support.net import FakeSegment, make_tls, no_descriptors, on_both_loops, until, use_fake_links
 
@@ -63,6 +64,11 @@ async def members(*options, start=True, tls=None):
             await member.connector.wait_closed()
             for link in member.links.values():
                 link.close()
+
+
+def moved(member, port):
+    card = member.connector.card
+    return dataclasses.replace(card, listings=(card.listings[0]._replace(port=port),))
 
 
 async def assert_joined(a, b):
@@ -188,11 +194,11 @@ async def test_refusal(transport, why):
 @on_both_loops
 async def test_another_listener_on_the_port_proves_an_exit_but_silence_does_not(monkeypatch):
     async with members({}, {}, {}) as (a, b, c):
-        a.connector.introduce([dataclasses.replace(b.connector.card, port=c.connector.card.port)])
+        a.connector.introduce([moved(b, c.connector.card.tcp.port)])
         assert await a.connector.has_exited(b.id)
         monkeypatch.setattr(connector, "PROBE_TIMEOUT", 0.05)
         with socket.create_server(("127.0.0.1", 0)) as silent:
-            a.connector.introduce([dataclasses.replace(b.connector.card, port=silent.getsockname()[1])])
+            a.connector.introduce([moved(b, silent.getsockname()[1])])
             assert not await a.connector.has_exited(b.id)
 
 
@@ -203,7 +209,7 @@ async def test_connect_that_the_kernel_cannot_complete_times_out():
         with socket.create_server(("127.0.0.1", 0), backlog=0) as full:
             port = full.getsockname()[1]
             with socket.create_connection(("127.0.0.1", port)):
-                a.connector.introduce([dataclasses.replace(b.connector.card, port=port)])
+                a.connector.introduce([moved(b, port)])
                 error = await a.reach(b)
         assert isinstance(error, TimeoutError)
         assert f"127.0.0.1:{port}" in str(error)
@@ -271,7 +277,7 @@ async def test_forked_child_does_not_keep_a_listener_alive():
                 os.waitpid(child, 0)
 
 
-CARD = Card(1, "host", "machine", "process", "::1", 80, "auto")
+CARD = Card(1, "host", "machine", "process", (Listing("::1", 80, "::1"),), "auto")
 
 
 def test_card_round_trip():
@@ -285,7 +291,9 @@ def test_card_round_trip():
         {"id": 0},
         {"id": 2**63},
         {"id": True},
-        {"port": "80"},
+        {"listings": [["::1", "80", "::1", "", 0, 0]]},
+        {"listings": [["::1", 80]]},
+        {"listings": []},
         {"host": "\x1b[2J"},
         {"transport": []},
         {"x": 1},

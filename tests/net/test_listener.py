@@ -25,7 +25,7 @@ class Door:
 
     def __init__(self, sock, address, credentials):
         self.address, self.hellos = address, []
-        self.listener = listener.Listener(sock, ID, credentials, 30, self.echo)
+        self.listener = listener.Listener([sock], ID, credentials, 30, self.echo)
 
     async def echo(self, channel, hello):
         self.hellos.append(hello)

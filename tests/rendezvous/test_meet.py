@@ -14,6 +14,7 @@ from aiocoll.rendezvous._seating import absentees
 from aiocoll_transports.errors import RendezvousError
 from aiocoll_transports.net import connector
 from aiocoll_transports.net.card import this_machine
+from aiocoll_transports.net.listing import Listing
 from aiocoll_transports.net.sockets import TcpAddress
 from support.net import free_port, make_tls, on_both_loops, until
 
@@ -210,7 +211,9 @@ async def test_leftover_key(monkeypatch, leftover, last):
     store = DictStore()
     with socket.create_server(("127.0.0.1", 0)) as mute:
         address = TcpAddress("127.0.0.1", mute.getsockname()[1] if leftover == "mute" else free_port())
-        entry = Invitation(5, address, "far" if leftover == "other host" else this_machine()).encode()
+        entry = Invitation(
+            5, (Listing(*address, address.host),), "far" if leftover == "other host" else this_machine()
+        ).encode()
         store.values[KEY] = b"[" * 9999 if leftover == "garbage" else entry
         tasks = {1 - last: start(store, 1 - last, 2)}
         await asyncio.sleep(0.02)

@@ -7,8 +7,7 @@ import secrets
 import shutil
 import subprocess
 import sys
-
-import pytest
+import tempfile
 
 from aiocoll._launch import pickling
 
@@ -28,37 +27,47 @@ def ip(*words):
     subprocess.run(["ip", *map(str, words)], check=True, capture_output=True)
 
 
-class Cluster:
-    """Host `h` has the address 10.77.0.(h + 1) on its interface eth0."""
+def _skip(reason):
+    import pytest  # Not before it is needed: the benchmarks make hosts too.
 
-    def __init__(self, hosts):
+    pytest.skip(reason)
+
+
+class Cluster:
+    """On its interface eth`n`, host `h` has the addresses 10.77.`n`.(h + 1) and fd77:`n`::(h + 1).
+
+    Each interface has a bridge of its own, and sends at most `rate`, as `tc` writes it. No route leads out.
+    """
+
+    def __init__(self, hosts, interfaces=1, rate=None):
         self._prefix = f"aiocoll-{secrets.token_hex(4)}"
-        self.hosts = range(hosts)
+        self.hosts, self._networks, self._rate = range(hosts), range(interfaces), rate
         self.switch = self.namespace("switch")
+        self._names = {}
         self._undo = contextlib.ExitStack()
 
     def namespace(self, host):
         return f"{self._prefix}-{host}"
 
-    def address(self, host):
-        return f"10.77.0.{host + 1}"
+    def address(self, host, network=0):
+        return f"10.77.{network}.{host + 1}"
+
+    def address6(self, host, network=0):
+        return f"fd77:{network}::{host + 1:x}".replace(":0::", "::")
 
     def __enter__(self):
         if not shutil.which("ip") or os.geteuid():
-            pytest.skip("network namespaces need root and iproute2")
+            _skip("network namespaces need root and iproute2")
         with self._undo:
             try:
                 self._add_namespace(self.switch)
             except subprocess.CalledProcessError as error:
-                pytest.skip(f"cannot make a network namespace: {error.stderr.decode().strip()}")
-            ip("-n", self.switch, "link", "add", "bridge0", "up", "type", "bridge")
+                _skip(f"cannot make a network namespace: {error.stderr.decode().strip()}")
+            self.configure("switch", *(f"link add bridge{n} up type bridge" for n in self._networks))
             for host in self.hosts:
-                name, port = self.namespace(host), f"port{host}"
-                self._add_namespace(name)
-                ip("-n", name, "link", "add", "eth0", "type", "veth", "peer", port, "netns", self.switch)
-                ip("-n", name, "address", "add", f"{self.address(host)}/24", "dev", "eth0")
-                ip("-n", name, "link", "set", "eth0", "up")
-                ip("-n", self.switch, "link", "set", port, "master", "bridge0", "up")
+                self._add_namespace(self.namespace(host))
+                for network in self._networks:
+                    self._plug_in(host, network)
             self._undo = self._undo.pop_all()
         return self
 
@@ -70,13 +79,69 @@ class Cluster:
         self._undo.callback(ip, "netns", "delete", name)
         ip("-n", name, "link", "set", "lo", "up")
 
-    def unplug_command(self, host):
+    def _plug_in(self, host, network):
+        device, port = f"eth{network}", f"port{host}-{network}"
+        self.configure(
+            host,
+            f"link add {device} type veth peer {port} netns {self.switch}",
+            f"address add {self.address(host, network)}/24 dev {device}",
+            f"address add {self.address6(host, network)}/64 dev {device} nodad",
+            f"link set {device} up",
+        )
+        self.configure("switch", f"link set {port} master bridge{network} up")
+        if self._rate:
+            shape = f"qdisc add dev {device} root tbf rate {self._rate} burst 128kb latency 50ms"
+            subprocess.run(["tc", "-n", self.namespace(host), *shape.split()], check=True)
+
+    def configure(self, host, *commands):
+        """Run these commands of `ip` on `host`."""
+        batch = ["ip", "-n", self.namespace(host), "-batch", "-"]
+        subprocess.run(batch, input="\n".join(commands), text=True, check=True)
+
+    def add_docker_bridge(self, host):
+        """As on a host with a running container: up, and with the address that it has everywhere."""
+        self.configure(
+            host,
+            "link add docker0 up type bridge",
+            "address add 172.17.0.1/16 dev docker0",
+            "link add veth0 up master docker0 type veth peer veth1",
+            "link set veth1 up",
+        )
+
+    def forward(self, host, rules):
+        """Make `host` a router with these nftables rules."""
+        if not shutil.which("nft"):
+            _skip("a NAT needs nftables")
+        script = "echo 1 > /proc/sys/net/ipv4/ip_forward && nft -f -"
+        subprocess.run(
+            ["ip", "netns", "exec", self.namespace(host), "sh", "-c", script],
+            input=rules,
+            text=True,
+            check=True,
+        )
+
+    def name(self, host, **addresses):
+        """Give the processes that start on `host` an /etc/hosts of their own, with these names."""
+        file = self._undo.enter_context(tempfile.NamedTemporaryFile("w"))  # noqa: SIM115
+        for name, known_as in {"localhost": "127.0.0.1", **addresses}.items():
+            file.writelines(f"{address} {name}\n" for address in known_as.split())
+        file.flush()
+        self._names[host] = ["sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', file.name]
+
+    def unplug_command(self, host, network=0):
         """Cuts `host` off without a word: its interface stays up, and its frames go nowhere."""
-        return ["ip", "-n", self.switch, "link", "set", f"port{host}", "nomaster"]
+        return ["ip", "-n", self.switch, "link", "set", f"port{host}-{network}", "nomaster"]
 
     def start(self, host, fn, *args):
         """Call `fn(*args)`, async or not, in a new process on `host`. Returns a way to wait for it."""
-        command = ["ip", "netns", "exec", self.namespace(host), sys.executable, "-c", _CALL, *sys.path]
+        enter = [
+            "ip",
+            "netns",
+            "exec",
+            self.namespace(host),
+            *self._names.get(host, ()),
+        ]  # with private mounts
+        command = [*enter, sys.executable, "-c", _CALL, *sys.path]
         process = self._undo.enter_context(
             subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         )

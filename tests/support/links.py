@@ -19,7 +19,9 @@ from aiocoll import local_group
 from aiocoll._connect import closing_all, link_locally, local_settings
 from aiocoll_transports.inproc.connector import Hub
 from aiocoll_transports.protocol.link import FrameLink
-from support.net import make_tls, on_both_loops
+from aiocoll_transports.protocol.stripes import StripedLink
+from aiocoll_transports.tcp.link import TcpLink
+from support.net import interface, make_tls, on_both_loops, with_interfaces
 
 KiB, MiB = 1 << 10, 1 << 20
 WINDOW, MAX_EAGER, RING_CAPACITY = 4 * MiB, MiB, MiB
@@ -105,6 +107,28 @@ async def _tiny_buffers(**options):
             yield contexts
 
 
+@contextlib.asynccontextmanager
+async def _striped(**options):
+    with with_interfaces(*(interface(f"lane{n}", f"127.0.{n}.1/24", speed=n * 1000) for n in (1, 2, 3))):
+        async with local_group(2, transport="tcp", interface="lane", **options) as contexts:
+            assert len(channel_of(contexts[0]).link.links) == 3
+            yield contexts
+
+
+def _tcp_pair():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        pairs = [(socket.create_connection(server.getsockname()), server.accept()[0]) for _ in range(2)]
+    for sock in pairs[0]:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return [TcpLink(data, side) for data, side in zip(*pairs, strict=True)]
+
+
+def _mixed_stripes(*_members):
+    """Lanes that hold their frames and lanes that cannot, of unequal speeds."""
+    ends = zip(LateLink.pair(), _tcp_pair(), LateLink.pair(), strict=True)
+    return [StripedLink(links, [1, 3, 2]) for links in ends]
+
+
 # Each takes the options of `connect`, and is an async context manager that gives two linked contexts.
 LINKS = {
     "tcp": functools.partial(local_group, 2, transport="tcp"),
@@ -113,6 +137,8 @@ LINKS = {
     "shm": functools.partial(local_group, 2, transport="shm"),
     "inproc": functools.partial(local_group, 2, transport="inproc"),
     "late": functools.partial(linked_by, LateLink.pair),
+    "striped": _striped,
+    "mixed_stripes": functools.partial(linked_by, _mixed_stripes),
 }
 
 

@@ -4,17 +4,28 @@ import asyncio
 import contextlib
 import gc
 import inspect
+import ipaddress
 import os
 import resource
 import socket
+from unittest import mock
 
 import pytest
 import uvloop
 
 from aiocoll._settings import TlsFiles
-from aiocoll_transports.net import links
+from aiocoll_transports.net import interfaces, links
 from aiocoll_transports.net.sockets import TcpAddress, listen_on, local_address, resolve
 from aiocoll_transports.net.waiting import Backoff
+
+
+def interface(name, *addresses, **facts):
+    return interfaces.Interface(name, tuple(map(ipaddress.ip_interface, addresses)), **facts)
+
+
+def with_interfaces(*known):
+    """Have this process see only these interfaces. The kernel takes any address in 127.0.0.0/8 as its own."""
+    return mock.patch.object(interfaces, "list_interfaces", return_value=list(known))
 
 
 def descriptors():

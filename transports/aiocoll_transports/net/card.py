@@ -9,10 +9,11 @@ import socket
 from collections.abc import Collection
 from typing import Any, Self
 
+from aiocoll_transports.net.checks import check_number, check_text
+from aiocoll_transports.net.listing import Listing, Path, parse_listings, paths
 from aiocoll_transports.net.sockets import TcpAddress, UnixAddress
 
 TRANSPORTS = ("auto", "tcp", "shm")
-MAX_TEXT = 255
 
 # Process ids repeat between containers that share a network, so they alone do not tell processes apart.
 _INTERPRETER = secrets.token_hex(8)
@@ -27,28 +28,36 @@ class Card:
     machine: str
     """Equal for processes that share a running kernel and a network namespace."""
     process: str
-    address: str
-    port: int
+    listings: tuple[Listing, ...]
     transport: str
     cpus: int = 0
     """A bit for each processor that the member may run on."""
+    reason: str = "the route to the store"
+    """Where the member got its addresses from, to tell whoever cannot reach them."""
 
     def __post_init__(self) -> None:
         check_number("id", self.id, 1, 2**63 - 1)
-        check_number("port", self.port, 1, 65535)
+        object.__setattr__(self, "listings", parse_listings(self.listings))
         check_number("cpus", self.cpus, 0, 2**64 - 1)
-        for name in ("host", "machine", "process", "address"):
+        for name in ("host", "machine", "process", "reason"):
             check_text(name, getattr(self, name))
         if self.transport not in TRANSPORTS:
             raise ValueError(f"transport must be one of {', '.join(TRANSPORTS)}, not {self.transport!r:.80}")
 
     @property
+    def address(self) -> str:
+        return self.tcp.host
+
+    @property
     def tcp(self) -> TcpAddress:
-        return TcpAddress(self.address, self.port)
+        return self.listings[0].tcp
 
     @property
     def unix(self) -> UnixAddress:
         return UnixAddress(f"aiocoll-{self.id:016x}")
+
+    def paths_to(self, other: "Card") -> list[Path]:
+        return paths(self.listings, other.listings, self.machine == other.machine)
 
     def shares_host(self, other: "Card") -> bool:
         return self.host == other.host and self.machine == other.machine
@@ -66,18 +75,6 @@ class Card:
         if not isinstance(fields, dict) or fields.keys() != names:
             raise ValueError(f"a card must have exactly the fields {', '.join(sorted(names))}")
         return cls(**fields)
-
-
-def check_number(name: str, value: object, low: int, high: int) -> int:
-    if type(value) is not int or not low <= value <= high:
-        raise ValueError(f"{name} must be an integer from {low} to {high}, not {value!r:.80}")
-    return value
-
-
-def check_text(name: str, value: object) -> str:
-    if not isinstance(value, str) or not 0 < len(value) <= MAX_TEXT or not value.isprintable():
-        raise ValueError(f"{name} must be 1 to {MAX_TEXT} printable characters, not {value!r:.80}")
-    return value
 
 
 def this_machine() -> str:

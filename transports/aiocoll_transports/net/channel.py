@@ -17,7 +17,7 @@ from collections.abc import Callable
 from typing import Self, TypeVar
 
 from aiocoll_transports.net.fork import close_in_children
-from aiocoll_transports.net.sockets import Address, Endpoint, new_socket, resolve, tune
+from aiocoll_transports.net.sockets import Address, Endpoint, endpoint_of, new_socket, resolve, tune
 from aiocoll_transports.net.waiting import Backoff, DeadlineError, deadline
 
 T = TypeVar("T")
@@ -42,20 +42,22 @@ class Channel:
         self._open = True
 
     @classmethod
-    async def connect(cls, address: Address, liveness_timeout: float) -> Self:
+    async def connect(cls, address: Address, liveness_timeout: float, source: str | None = None) -> Self:
         """Connect to the first of the endpoints behind `address` that answers within the timeout."""
         failures = []
         for endpoint in await resolve(address):
             try:
-                return await cls._connect(endpoint, liveness_timeout)
+                return await cls._connect(endpoint, liveness_timeout, source)
             except OSError as error:
                 failures.append(error)
         raise failures[0]
 
     @classmethod
-    async def _connect(cls, endpoint: Endpoint, liveness_timeout: float) -> Self:
+    async def _connect(cls, endpoint: Endpoint, liveness_timeout: float, source: str | None) -> Self:
         channel = cls(sock := new_socket(endpoint.family))
         try:
+            if source:
+                sock.bind(endpoint_of(source).sockaddr)
             backoff = Backoff()
             while (code := sock.connect_ex(endpoint.sockaddr)) == errno.EAGAIN:
                 await backoff.pause()  # A Unix listener whose backlog is full: alive, but busy.

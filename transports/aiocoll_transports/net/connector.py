@@ -1,6 +1,6 @@
 """Makes the one link between two members, on demand, over shared memory or TCP.
 
-The dialler brings all that a link needs (a segment, or two connections) and the acceptor gives a
+The dialler brings all that a link needs (a segment, or two connections a lane) and the acceptor gives a
 verdict of one byte. The acceptor attaches in the very step in which it says yes, and the dialler when it
 hears so, which leaves no half-made link to undo.
 
@@ -12,18 +12,18 @@ import asyncio
 import contextlib
 import errno
 import os
-import resource
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from aiocoll_transports.errors import TransportError
-from aiocoll_transports.net import handshake, links
+from aiocoll_transports.net import descriptors, handshake, links
 from aiocoll_transports.net.card import Card, these_cpus, this_machine, this_process
 from aiocoll_transports.net.channel import Channel
 from aiocoll_transports.net.credentials import Credentials
 from aiocoll_transports.net.handshake import Hello, Purpose
 from aiocoll_transports.net.listener import Listener
+from aiocoll_transports.net.listing import Path, advice
 from aiocoll_transports.net.site import Site
 from aiocoll_transports.net.sockets import EXHAUSTED, describe, listen_on, stop_keepalive
 from aiocoll_transports.net.waiting import Tasks, deadline, race
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from aiocoll_transports.protocol.link import Link
 
 PROBE_TIMEOUT = 1.0
+STRIPE_SIZE = 64 * 1024
 
 _ACCEPTED, _REFUSED, _NO_SEGMENT = b"A", b"R", b"S"
 
@@ -55,7 +56,7 @@ class SocketConnector:
         self._cards: dict[int, Card] = {}
         self._routes: dict[int, str] = {}
         self._dials: dict[int, asyncio.Task[None]] = {}
-        self._sides: dict[tuple[int, int], Channel] = {}  # By member and ticket, until their twin comes.
+        self._sides: dict[tuple[int, int], Channel] = {}  # By member and ticket, until the last one comes.
         self._changed = asyncio.Event()
         self._tasks = Tasks()
         self._closed = False
@@ -64,16 +65,18 @@ class SocketConnector:
 
         machine = this_machine()
         with contextlib.ExitStack() as undo:
-            tcp, address = site.listen()
-            sockets = [undo.enter_context(tcp)]
+            sockets, listings = site.listen()
+            for sock in sockets:
+                undo.enter_context(sock)
             self.card = Card(
                 handshake.random_id(),
                 host or machine,
                 machine,
                 this_process(),
-                *address,
+                listings,
                 transport,
                 these_cpus(),
+                reason=site.reason,
             )
             if transport != "tcp":
                 try:
@@ -82,9 +85,7 @@ class SocketConnector:
                     if transport == "shm":  # Under `auto`, peers that are refused here try TCP.
                         raise
             undo.pop_all()
-        self._listeners = [
-            Listener(sock, self.card.id, credentials, liveness_timeout, self._answer) for sock in sockets
-        ]
+        self._listener = Listener(sockets, self.card.id, credentials, liveness_timeout, self._answer)
 
     def introduce(self, cards: Iterable[Card]) -> None:
         """Learn of members. One that dials before it has been introduced is kept waiting."""
@@ -112,7 +113,7 @@ class SocketConnector:
     async def has_exited(self, member: int) -> bool:
         try:
             async with deadline(min(PROBE_TIMEOUT, self._liveness_timeout)):
-                address = self._cards[member].tcp
+                address = self.card.paths_to(self._cards[member])[0].target
                 await handshake.probe(address, member, self._credentials, self._liveness_timeout)
         except OSError as error:
             return isinstance(error, ConnectionRefusedError)
@@ -120,14 +121,12 @@ class SocketConnector:
 
     def close(self) -> None:
         self._closed = True
-        for listener in self._listeners:
-            listener.close()
+        self._listener.close()
         self._tasks.cancel()
         self._dials.clear()
 
     async def wait_closed(self) -> None:
-        for listener in self._listeners:
-            await listener.wait_closed()
+        await self._listener.wait_closed()
         await self._tasks.wait()
 
     def _needs_shm(self, peer: Card) -> bool:
@@ -184,29 +183,43 @@ class SocketConnector:
             return link
 
     async def _dial_tcp(self, peer: Card) -> "Link":
-        ticket = handshake.random_id()
+        """Each path gets a side and a data connection. The acceptor keeps them all until the last comes."""
+        ticket, paths = handshake.random_id(), self.card.paths_to(peer)
+        *first, last = [path for path in paths for _ in ("side", "data")]
         with contextlib.ExitStack() as undo:
             try:
-                side = await self._open(peer, Purpose.TCP_SIDE, ticket, undo)
-                data = await self._open(peer, Purpose.TCP_DATA, ticket, undo)
-                await self._hear_verdict(data)
-                return _tcp_link(data, side)
-            except handshake.CredentialsError as error:
-                raise TransportError(f"cannot link to {peer.tcp}: {describe(error)}") from None
-            except ConnectionRefusedError as error:
-                raise _refused(peer.tcp, error) from None
+                channels = []
+                for number, path in enumerate(first):
+                    channels.append(await self._open(peer, Purpose.TCP_SIDE, ticket + number, undo, path))
+                channels.append(await self._open(peer, Purpose.TCP_DATA, ticket, undo, path := last))
+                await self._hear_verdict(channels[-1])
+                return _tcp_link(channels, paths)
             except OSError as error:
-                if error.errno in EXHAUSTED:  # Our own trouble, for which the peer must not be blamed.
-                    raise TransportError(
-                        f"cannot link to {peer.tcp}: {describe(error)}; a peer takes two descriptors, and "
-                        f"`ulimit -n` allows {resource.getrlimit(resource.RLIMIT_NOFILE)[0]}"
-                    ) from None
-                raise OSError(error.errno, f"cannot reach {peer.tcp}: {describe(error)}") from None
+                raise self._explain(error, peer, path) from None
 
-    async def _open(self, peer: Card, purpose: Purpose, ticket: int, undo: contextlib.ExitStack) -> Channel:
-        address = peer.unix if purpose == Purpose.SHM else peer.tcp
+    def _explain(self, error: OSError, peer: Card, path: Path) -> Exception:
+        problem = f"{path.target}: {describe(error)}"
+        if isinstance(error, handshake.CredentialsError):
+            return TransportError(f"cannot link to {problem}")
+        if error.errno in EXHAUSTED:  # Our own trouble, for which the peer must not be blamed.
+            unlinked = len(self._cards.keys() - self._routes.keys() - {self.card.id})
+            shortage = descriptors.shortage(2 * len(self.card.paths_to(peer)) * unlinked)
+            mend = f"; to link this process to every other, {shortage}" if shortage else ""
+            return TransportError(f"cannot link to {problem}{mend}")
+        if peer.machine != self.card.machine:
+            problem += f"; {advice(peer.reason)}"
+        if isinstance(error, ConnectionRefusedError):
+            return ConnectionRefusedError(errno.ECONNREFUSED, f"cannot link to {problem}")
+        return OSError(error.errno, f"cannot reach {problem}")
+
+    async def _open(
+        self, peer: Card, purpose: Purpose, ticket: int, undo: contextlib.ExitStack, path: Path | None = None
+    ) -> Channel:
+        address, source = (path.target, path.source) if path else (peer.unix, None)
         hello = Hello(purpose, self.card.id, self.run, ticket)
-        channel = await handshake.dial(address, peer.id, hello, self._credentials, self._liveness_timeout)
+        channel = await handshake.dial(
+            address, peer.id, hello, self._credentials, self._liveness_timeout, source
+        )
         undo.callback(channel.close)
         return channel
 
@@ -236,9 +249,13 @@ class SocketConnector:
             await self._answer_shm(channel, hello)
 
     async def _answer_tcp(self, data: Channel, hello: Hello) -> None:
-        if await self._admit(data, hello) and (side := self._sides.get((hello.member, hello.ticket))):
+        if not await self._admit(data, hello):
+            return
+        paths = self._cards[hello.member].paths_to(self.card)
+        keys = [(hello.member, hello.ticket + number) for number in range(2 * len(paths) - 1)]
+        if all(key in self._sides for key in keys):
             data.write_now(_ACCEPTED)
-            self._attach(hello.member, "tcp", _tcp_link(data, side))
+            self._attach(hello.member, "tcp", _tcp_link([*(self._sides[key] for key in keys), data], paths))
 
     async def _answer_shm(self, channel: Channel, hello: Hello) -> None:
         fd = await channel.read_descriptor()
@@ -284,13 +301,17 @@ class SocketConnector:
             await self._changed.wait()
 
 
-def _tcp_link(data: Channel, side: Channel) -> "Link":
-    stop_keepalive(data.sock)
-    side.drop_tls()  # It has proved itself and will carry nothing.
+def _tcp_link(channels: Sequence[Channel], paths: Sequence[Path]) -> "Link":
+    lanes = []
     with contextlib.ExitStack() as undo:
-        link = links.TcpLink(undo.enter_context(data.detach()), undo.enter_context(side.detach()))
+        for side, data in zip(channels[::2], channels[1::2], strict=True):
+            stop_keepalive(data.sock)
+            side.drop_tls()  # It has proved itself and will carry nothing.
+            lanes.append(links.TcpLink(undo.enter_context(data.detach()), undo.enter_context(side.detach())))
         undo.pop_all()
-    return link
+    if len(lanes) == 1:
+        return lanes[0]
+    return links.StripedLink(lanes, [path.speed for path in paths], STRIPE_SIZE)
 
 
 def _refused(address: object, error: OSError) -> ConnectionRefusedError:

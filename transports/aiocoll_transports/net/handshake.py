@@ -73,12 +73,17 @@ def random_id() -> int:
 
 
 async def dial(
-    address: Address, acceptor: int, hello: Hello, credentials: Credentials, liveness_timeout: float
+    address: Address,
+    acceptor: int,
+    hello: Hello,
+    credentials: Credentials,
+    liveness_timeout: float,
+    source: str | None = None,
 ) -> Channel:
     """Connect to the listener whose id is `acceptor`, and prove the token both ways. Raises OSError."""
     backoff = Backoff()
     while True:
-        channel, heard = await _reach(address, acceptor, credentials, liveness_timeout)
+        channel, heard = await _reach(address, acceptor, credentials, liveness_timeout, source)
         try:
             await _prove(channel, heard, hello, credentials)
         except BaseException as error:
@@ -140,14 +145,18 @@ def _banner(channel: Channel, credentials: Credentials) -> bytes:
 
 
 async def _reach(
-    address: Address, acceptor: int, credentials: Credentials, liveness_timeout: float
+    address: Address,
+    acceptor: int,
+    credentials: Credentials,
+    liveness_timeout: float,
+    source: str | None = None,
 ) -> tuple[Channel, bytes]:
     """A channel on which `acceptor` has spoken its first words, and those words."""
     backoff = Backoff()
     for _ in range(_MAX_WORDLESS_HANGUPS):
         channel = None
         try:
-            channel = await Channel.connect(address, liveness_timeout)
+            channel = await Channel.connect(address, liveness_timeout, source)
             return channel, await _hear_challenge(channel, acceptor, credentials)
         except BaseException as error:
             if channel:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from aiocoll_transports.net import handshake
@@ -30,20 +30,20 @@ class _Pending:
 
 
 class Listener:
-    """Runs `handler` in a task for each authenticated connection to the listening socket `sock`.
+    """Runs `handler` in a task for each authenticated connection to one of the listening `sockets`.
 
     The channel is closed when the handler ends, unless it was detached. An OSError just ends it.
     """
 
     def __init__(
         self,
-        sock: socket.socket,
+        sockets: Sequence[socket.socket],
         acceptor: int,
         credentials: Credentials,
         liveness_timeout: float,
         handler: Handler,
     ) -> None:
-        self._sock = sock
+        self._sockets = sockets
         self._id = acceptor
         self._credentials = credentials
         self._liveness_timeout = liveness_timeout
@@ -56,12 +56,13 @@ class Listener:
         self._resume()
 
     def close(self) -> None:
-        if self._sock.fileno() < 0:  # Also in a forked child, which must not touch its parent's poller.
+        if self._sockets[0].fileno() < 0:  # Also in a forked child, which must not touch its parent's poller.
             return
         if self._paused:
             self._paused.cancel()
-        self._loop.remove_reader(self._sock.fileno())
-        self._sock.close()
+        for sock in self._sockets:
+            self._loop.remove_reader(sock.fileno())
+            sock.close()
         self._tasks.cancel()
         for channel in self._channels:
             channel.close()
@@ -73,14 +74,16 @@ class Listener:
 
     def _resume(self) -> None:
         self._paused = None
-        self._loop.add_reader(self._sock.fileno(), self._accept)
+        for sock in self._sockets:
+            self._loop.add_reader(sock.fileno(), self._accept, sock)
 
     def _pause(self) -> None:
         """Leave newcomers in the kernel's backlog for a moment."""
-        self._loop.remove_reader(self._sock.fileno())
+        for sock in self._sockets:
+            self._loop.remove_reader(sock.fileno())
         self._paused = self._loop.call_later(_PAUSE, self._resume)
 
-    def _accept(self) -> None:
+    def _accept(self, listening: socket.socket) -> None:
         for attempt in range(_ACCEPTS_PER_TURN):
             if len(self._pending) >= MAX_PENDING:
                 if attempt:  # Only on the first do we know that somebody is waiting for the room.
@@ -89,7 +92,7 @@ class Listener:
                     self._pause()
                     return
             try:
-                sock, _ = self._sock.accept()
+                sock, _ = listening.accept()
             except OSError as error:
                 if error.errno in EXHAUSTED and not attempt and not self._evict(silent_for=_FAIR_CHANCE):
                     self._pause()

@@ -15,6 +15,7 @@ BACKLOG = 65535
 EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 # Errors from binding an address that is some other host's.
 _NOT_LOCAL = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
+_LOOPBACK_NAMES = ("localhost", "localhost4", "localhost6", "ip6-localhost", "ip6-loopback")
 
 
 class Endpoint(NamedTuple):
@@ -22,6 +23,11 @@ class Endpoint(NamedTuple):
 
     family: socket.AddressFamily
     sockaddr: Any
+
+    @property
+    def host(self) -> str:
+        """Of a TCP endpoint. Unlike the first item of `sockaddr`, it keeps an IPv6 scope."""
+        return socket.getnameinfo(self.sockaddr, socket.NI_NUMERICHOST | socket.NI_NUMERICSERV)[0]
 
 
 class TcpAddress(NamedTuple):
@@ -52,7 +58,22 @@ def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
-        return host == "localhost"
+        return host.rstrip(".").removesuffix(".localdomain").rpartition(".")[2] in _LOOPBACK_NAMES
+
+
+def is_name(host: str) -> bool:
+    """Whether `host` is a name that other hosts may know by another address than this one does."""
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return not is_loopback(host)
+    return False
+
+
+def endpoint_of(address: str, port: int = 0) -> Endpoint:
+    """For a numeric address."""
+    found = socket.getaddrinfo(address.encode(), port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
+    return Endpoint(found[0][0], found[0][4])
 
 
 async def resolve(address: Address) -> list[Endpoint]:
@@ -88,6 +109,17 @@ def listen_on(endpoint: Endpoint) -> socket.socket:
     return sock
 
 
+def is_local(endpoint: Endpoint) -> bool:
+    try:
+        with new_socket(endpoint.family) as sock:
+            sock.bind(endpoint.sockaddr)
+    except OSError as error:
+        if error.errno not in _NOT_LOCAL:
+            raise
+        return False
+    return True
+
+
 def listen_if_local(endpoints: list[Endpoint]) -> socket.socket | None:
     """Listen on the first of `endpoints` that belongs to this host."""
     for endpoint in endpoints:
@@ -100,9 +132,8 @@ def listen_if_local(endpoints: list[Endpoint]) -> socket.socket | None:
 
 
 def local_address(sock: socket.socket) -> TcpAddress:
-    flags = socket.NI_NUMERICHOST | socket.NI_NUMERICSERV  # Unlike getsockname, keeps an IPv6 scope.
-    host, port = socket.getnameinfo(sock.getsockname(), flags)
-    return TcpAddress(host, int(port))
+    sockaddr = sock.getsockname()
+    return TcpAddress(Endpoint(sock.family, sockaddr).host, sockaddr[1])
 
 
 def tune(sock: socket.socket, liveness_timeout: float) -> None:
