@@ -93,7 +93,7 @@ class _Batch:
 
     def add(self, name: bytes, array: Array) -> None:
         label = Label(name, describe(array.dtype, array.shape))
-        if array.nbytes > LARGEST_FUSED:
+        if array.nbytes > LARGEST_FUSED or type(array) is not np.ndarray:  # or not in plain host memory
             self.manifest.alone, self.alone = label, array
             return
         if array.nbytes:
