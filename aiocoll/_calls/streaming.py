@@ -7,6 +7,8 @@ succeeds only if every rank has taken every array.
 """
 
 import asyncio
+import contextlib
+import mmap
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Generator, Iterable, Mapping
@@ -32,6 +34,7 @@ READ_AHEAD = 16 * 1024 * 1024
 _OVERHEAD = 2 * manifests.MAX_NAME_BYTES
 # A large array goes in parts, which bounds the copy that strides call for.
 _LARGEST_PART = 16 * 1024 * 1024
+_HUGE_PAGE = 2 * 1024 * 1024
 
 _EXHAUSTED = object()
 
@@ -254,7 +257,7 @@ class Receiver(End):
 
     def _destination(self, array: Announced) -> tuple[Array, object]:
         if self._out is None:
-            target = np.empty(array.shape, array.dtype)
+            target = _allocate(array)
             return target, wrap_like(target, self._like)
         try:
             buffer = self._out[array.name]
@@ -264,3 +267,14 @@ class Receiver(End):
                 f"{describe(array.dtype, array.shape):.200}; add it, or pass no out"
             ) from None
         return output_view(buffer, array.dtype, array.shape, f"out[{array.name!r:.200}]"), buffer
+
+
+def _allocate(array: Announced) -> Array:
+    """Large arrays start on a huge page. NumPy's do not, and paging in their ragged ends is slow."""
+    if array.nbytes < _HUGE_PAGE:
+        return np.empty(array.shape, array.dtype)
+    memory = mmap.mmap(-1, array.nbytes + _HUGE_PAGE, mmap.MAP_PRIVATE)
+    start = -np.frombuffer(memory, np.uint8).ctypes.data % _HUGE_PAGE
+    with contextlib.suppress(OSError):  # the kernel may have no huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE, 0, start + array.nbytes)
+    return np.ndarray(array.shape, array.dtype, memory, start)

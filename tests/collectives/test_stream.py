@@ -97,7 +97,9 @@ def test_every_rank_gets_every_array_in_order(run, source):
         if ctx.rank == 1:
             assert all(array is original for (_, array), (_, original) in zip(got, items, strict=True))
         else:
-            assert all(array.flags.owndata and array.flags.writeable for _, array in got)
+            assert all(array.flags.writeable for _, array in got)
+            assert [name for name, array in got if not array.flags.owndata] == ["large"]
+            assert dict(got)["large"].ctypes.data % (2 * MiB) == 0
         assert ctx.stats().calls == 1
 
     run(rank, 3)
@@ -193,7 +195,7 @@ def test_out_is_filled_in_place():
 @pytest.mark.slow
 def test_tensors():
     torch = pytest.importorskip("torch")
-    state = torch.nn.Linear(600, 300).to(torch.bfloat16).state_dict()
+    state = torch.nn.Linear(1100, 1000).to(torch.bfloat16).state_dict()
     got = dict(run(lambda ctx: collect(stream_of(ctx, state, like=torch)), 2)[1])
     torch.testing.assert_close(got, dict(state), rtol=0, atol=0)
 
