@@ -43,6 +43,8 @@ cdef class Send(Transfer):
     cdef uint32_t number
     cdef size_t written
     cdef int loans
+    cdef list stretches
+    cdef size_t granted
 
 
 cdef class Receiver:
@@ -52,8 +54,11 @@ cdef class Receiver:
     cdef size_t received
     cdef size_t cost
     cdef bint awaits_grant
+    cdef bint grant_queued
+    cdef size_t granted
 
     cdef char* landing(self) noexcept
+    cdef uint32_t expose(self, size_t nbytes) except? 0
     cdef int absorb(self, const char* payload, size_t nbytes) except -1
     cdef int progressed(self) except -1
     cdef int withdrawn(self) except -1
@@ -102,4 +107,7 @@ cdef class Channel(Sink):
     cdef Py_ssize_t _write_part(self, Send send) except -2
     cdef int _write(self, Header* header, const char* payload, Send loan) except -1
     cdef int _conclude(self, Send send) except -1
+    cdef int _grant_ahead(self, Receiver receiver) except -1
+    cdef int _grant_stretch(self, Header* header) except -1
+    cdef int _take_grant(self, Send send, const Header* header) except -1
     cdef int _begin_message(self, const Header* header, const char* envelope) except -1

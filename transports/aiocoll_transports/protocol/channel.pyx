@@ -68,6 +68,10 @@ cdef class Receiver:
     cdef char* landing(self) noexcept:
         return NULL
 
+    cdef uint32_t expose(self, size_t nbytes) except? 0:
+        """Show the link where the `nbytes` after those granted belong. Returns its number for the place."""
+        return 0
+
     cdef int absorb(self, const char* payload, size_t nbytes) except -1:
         raise NotImplementedError
 
@@ -222,6 +226,8 @@ cdef class Channel(Sink):
             return False
         self.urgent.popleft()
         self.backlog -= 1
+        if header.kind == GRANT and self.link.stretch:
+            self._grant_stretch(&header)
         self._write(&header, payload, None)
         return True
 
@@ -254,6 +260,8 @@ cdef class Channel(Sink):
             header.kind = EAGER
             if size > MAX_EAGER or cost > self.credit:
                 header.kind, header.length, cost = OFFER, 0, 0
+        elif send.stretches is not None:
+            fit_to_stretch(header, send, self.link)
         if not self.link.has_room(sizeof(Header) + envelope_length(header) + header.length, False):
             return NO_ROOM
         if self.router.gate is not None:
@@ -281,8 +289,9 @@ cdef class Channel(Sink):
             send.state = OFFERED
         elif send.written < size:
             send.state = STREAMING
-            self.streaming.append(send)
-            self.backlog += 1
+            if send.stretches is None or send.written < send.granted:
+                self.streaming.append(send)
+                self.backlog += 1
         else:
             send.state = WRITTEN
             if send.number:
@@ -304,7 +313,9 @@ cdef class Channel(Sink):
             raise
 
     cdef int returned(self, object loan, bint sent) except -1:
-        cdef Send send = <Send?>loan
+        if type(loan) is not Send:
+            return (<Transfer?>loan).party.settle()
+        cdef Send send = <Send>loan
         if not sent and send.state != DROPPED:
             send.party.stranded(self)
         send.loans -= 1
@@ -320,8 +331,38 @@ cdef class Channel(Sink):
     # Incoming
 
     cdef int grant(self, Receiver receiver) except -1:
-        receiver.awaits_grant = False
+        receiver.awaits_grant, receiver.grant_queued = False, True
         return self._queue_urgent(GRANT, receiver.number, b"")
+
+    cdef int _grant_stretch(self, Header* header) except -1:
+        cdef Receiver receiver = self.receiving.get(header.message)
+        if receiver is None:
+            return 0
+        header.size = min(receiver.size - receiver.granted, self.link.stretch)
+        header.strand = receiver.expose(header.size)
+        receiver.granted += header.size
+        receiver.grant_queued = False
+        return self._grant_ahead(receiver)
+
+    cdef int _grant_ahead(self, Receiver receiver) except -1:
+        """Prepare the next stretch while the last one is filled."""
+        if not receiver.grant_queued and receiver.granted < receiver.size:
+            if receiver.granted <= receiver.received + self.link.stretch:
+                self.grant(receiver)
+        return 0
+
+    cdef int _take_grant(self, Send send, const Header* header) except -1:
+        cdef bint waiting = send.state == OFFERED or send.written == send.granted
+        if self.link.stretch:
+            check_part(header.size, send.span.nbytes - send.granted)
+            send.granted += header.size
+            send.stretches = [*(send.stretches or ()), (send.granted, header.strand)]
+        if waiting:
+            send.state = STREAMING
+            self.streaming.append(send)
+            self.backlog += 1
+            self.schedule()
+        return 0
 
     cdef int forget(self, Receiver receiver) except -1:
         self.receiving.pop(receiver.number, None)
@@ -352,11 +393,8 @@ cdef class Channel(Sink):
             check_part(header.length, receiver.size - receiver.received)
         elif header.kind == GRANT:
             send = self.sending.get(header.message)  # it may have been dropped meanwhile
-            if send is not None and send.state == OFFERED:
-                send.state = STREAMING
-                self.streaming.append(send)
-                self.backlog += 1
-                self.schedule()
+            if send is not None and (send.state == OFFERED or send.stretches is not None):
+                self._take_grant(send, header)
         elif header.kind == CANCEL:
             receiver = self.receiving.pop(header.message, None)
             if receiver is not None:
@@ -404,6 +442,8 @@ cdef class Channel(Sink):
             self.frame_receiver = None
             if receiver.number and receiver.received == receiver.size:
                 self.forget(receiver)
+            elif receiver.granted:
+                self._grant_ahead(receiver)
             receiver.progressed()
         elif self.frame_kind == NOTE:
             self.router.on_note(self, self.frame_note)
@@ -412,6 +452,16 @@ cdef class Channel(Sink):
     cdef int ended(self, str reason) except -1:
         self.router.on_link_ended(self, reason)
         return 0
+
+
+cdef int fit_to_stretch(Header* header, Send send, Link link) except -1:
+    """Give the next frame of `send` the place of its stretch, and end it no later than that."""
+    cdef size_t end
+    if send.written == send.stretches[0][0] and len(send.stretches) > 1:
+        del send.stretches[0]
+    end, header.strand = send.stretches[0]
+    header.length = min(end - send.written, link.placed_frame_size if header.strand else link.frame_size)
+    return 0
 
 
 cdef inline int check_part(size_t length, size_t outstanding) except -1:

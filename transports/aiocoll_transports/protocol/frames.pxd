@@ -9,6 +9,10 @@
 #   CANCEL   no        none        no more of `message` will come
 #   CREDIT   no        none        nothing but the `credit` that every frame can return
 #   NOTE     no        MessagePack anything rare: aborts, probes, news of deaths, farewells
+#
+# Over a link that writes into the peer's memory, a message is granted in stretches. Each GRANT then
+# allows `size` more bytes, and its `strand` is the link's number for the place where they belong, or
+# zero. The DATA of a stretch repeats that number.
 
 from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
 

@@ -1,3 +1,5 @@
+from libc.stdint cimport uint32_t
+
 from aiocoll_transports.protocol.frames cimport Header
 from aiocoll_transports.reactor cimport Job, Source
 
@@ -19,6 +21,8 @@ cdef class Link(Source):
     cdef public str transport
     cdef public size_t frame_size
     cdef public size_t window
+    cdef size_t stretch
+    cdef size_t placed_frame_size
     cdef readonly bint closed
     cdef object __weakref__
 
@@ -26,6 +30,7 @@ cdef class Link(Source):
     cdef int check_started(self) except -1
     cdef int has_room(self, size_t nbytes, bint urgent) except -1
     cdef int write(self, const Header* head, const char* payload, object loan) except -1
+    cdef uint32_t expose(self, uint32_t message, char* memory, size_t nbytes, object loan) except? 0
     cdef int pump(self) except -1
     cdef int hand_over(self, const Header* header, const char* envelope, const char* payload) except -1
     cdef int broke(self, object error) except -1

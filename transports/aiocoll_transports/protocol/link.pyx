@@ -3,6 +3,11 @@
 A link takes a frame whenever it has room. It may *borrow* the payload, and then gives the loan back
 once it has let go of the memory and the bytes would arrive even if this process blocked. It hands
 incoming frames to its sink, and tells the sink once, after the last of them, that it has ended.
+
+A link that sets `stretch` can have the peer write straight into this process's memory. Offered
+messages are then granted so many bytes at a time, each stretch is `expose`d first, and its frames
+may have up to `placed_frame_size` bytes. The receive is a loan like any other: the link gives it
+back once the peer can write to it no more, and its call does not end until then.
 """
 
 from cpython.buffer cimport PyBUF_READ
@@ -80,6 +85,14 @@ cdef class Link(Source):
         With no `loan` the payload must not be borrowed.
         """
         raise NotImplementedError
+
+    cdef uint32_t expose(self, uint32_t message, char* memory, size_t nbytes, object loan) except? 0:
+        """Prepare for the next `nbytes` of `message`, whose GRANT is written next. They belong at `memory`.
+
+        Returns a number for the place, and has then borrowed `loan`; or 0. Bytes that are to be reduced
+        come with neither `memory` nor `loan`. Frames that the peer has placed are handed over as usual.
+        """
+        return 0
 
     cpdef recall(self, object loan):
         """Give `loan` back as soon as can be. The frames that were begun must still go out whole."""

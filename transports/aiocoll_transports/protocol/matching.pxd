@@ -33,6 +33,7 @@ cdef class Receive(Transfer):
     cdef bint incoming_first
     cdef bytes signature
     cdef object allocate
+    cdef Channel exposed_to
 
     cdef int store(self, size_t offset, const char* payload, size_t nbytes) except -1
 

@@ -37,7 +37,8 @@ cdef class Receive(Transfer):
     cdef int store(self, size_t offset, const char* payload, size_t nbytes) except -1:
         cdef char* target = self.span.data + offset
         if self.kernel is None:
-            memcpy(target, payload, nbytes)
+            if target != payload:  # else the peer has written it there
+                memcpy(target, payload, nbytes)
         elif self.incoming_first:
             self.kernel.function(target, payload, self.operand.data + offset, nbytes // self.kernel.itemsize)
         else:
@@ -55,6 +56,19 @@ cdef class Arrival(Receiver):
         if self.receive is not None and self.receive.kernel is None:
             return self.receive.span.data + self.received
         return NULL
+
+    cdef uint32_t expose(self, size_t nbytes) except? 0:
+        cdef Receive receive = self.receive
+        cdef uint32_t place
+        if receive is None:
+            return 0
+        if receive.kernel is not None:
+            return self.channel.link.expose(self.number, NULL, nbytes, None)
+        place = self.channel.link.expose(self.number, receive.span.data + self.granted, nbytes, receive)
+        if place:
+            receive.exposed_to = self.channel
+            receive.party.pending += 1
+        return place
 
     cdef int absorb(self, const char* payload, size_t nbytes) except -1:
         if self.stash is not None:
@@ -357,6 +371,8 @@ cdef class Call(Party):
             elif receive.mailbox is not None:
                 mailbox = receive.mailbox
                 mailbox.unpost(receive)
+            if receive.exposed_to is not None:
+                receive.exposed_to.link.recall(receive)
             self.transferred(receive, 0, 0)
         if self.activities:
             self.settle()
