@@ -1,0 +1,379 @@
+"""Small frames are copied through slots, and large ones written straight to where they belong.
+
+The GRANT of a stretch tells where its target lies. The sender registers one frame's worth of its
+buffer, writes it, and registers the next while the adapter is busy; the receiver reduces each as it
+lands. Whatever either side cannot register goes through the slots.
+
+A write to memory that is no longer registered kills the queue pair. So a receive that is given up
+revokes its targets by way of the socket, which needs no credit, and is held until the peer says that
+it has stopped. A peer that does not answer is not writing either, and it looks for revocations just
+before each write: after REVOKE_PATIENCE the memory is taken away without its word.
+"""
+
+import contextlib
+import socket
+from collections import deque, namedtuple
+
+cimport cython
+from libc.stdint cimport uint32_t, uintptr_t
+from libc.string cimport memcpy, memset
+
+from aiocoll_transports.protocol.frames cimport CANCEL, DATA, GRANT, NOTE, Header, envelope_length
+from aiocoll_transports.protocol.link cimport check_header
+from aiocoll_transports.rdma.wire cimport CREDIT_ONLY, FRAME, MORE, PLACED, PUT, RELEASED, Wire
+
+from aiocoll_transports.errors import TransportError
+from aiocoll_transports.rdma import verbs
+from aiocoll_transports.rdma.memory import PLACE, Window
+from aiocoll_transports.rdma.ports import pci_distance
+from aiocoll_transports.rdma.targets import MOST_TARGETS, STRETCH, Targets
+
+REVOKE_PATIENCE = 2.0
+
+# Of payload: copied into or out of a slot; written by this side; landed in a receive's buffer; or in a stage.
+Counters = namedtuple("Counters", "work_requests bytes_copied bytes_written bytes_landed bytes_staged")
+
+
+cdef enum:
+    PIECE = 32 * 1024
+    WRITE_SIZE = 1 << 20
+    LARGEST_PUT = 1 << 30
+    WRITES_PER_RAIL = 3
+    # Kept free of data, so that a farewell can be written while the peer is not reading.
+    URGENT_RESERVE = 2
+
+
+cdef inline size_t payload_offset(const Header* header) noexcept:
+    return (sizeof(Header) + envelope_length(header) + 15) // 16 * 16
+
+
+@cython.final
+cdef class Aim:
+    """One of the peer's targets."""
+
+    cdef uint32_t place
+    cdef int rail
+    cdef object address, key
+
+
+@cython.final
+cdef class RdmaLink(Wire):
+    cdef object targets
+    cdef list aims
+    cdef list revoked
+    cdef object releases
+    cdef object puts
+    cdef Py_ssize_t writes
+    cdef bint room_wanted
+    # The rest of a frame that did not fit the free slots. It lies in `kept`, or is borrowed.
+    cdef const char* rest
+    cdef size_t rest_length
+    cdef bytes kept
+    cdef object loan
+    # The frame that is coming in.
+    cdef size_t awaited
+    cdef bytearray note
+    cdef size_t bytes_copied, bytes_written, bytes_landed, bytes_staged
+
+    def __init__(self, rails, side):
+        Wire.__init__(self, rails, side)
+        self.transport = "rdma"
+        self.frame_size, self.placed_frame_size, self.stretch = PIECE, WRITE_SIZE, STRETCH
+        self.targets = Targets(rails)
+        self.aims, self.revoked = [None] * MOST_TARGETS, [0] * MOST_TARGETS
+        self.releases, self.puts = deque(), deque()
+
+    def counters(self):
+        requests = sum([rail.posted for rail in self.rails])
+        return Counters(requests, self.bytes_copied, self.bytes_written, self.bytes_landed, self.bytes_staged)
+
+    def flushed(self):
+        return self.closed or not (self.busy or self.rest_length or self.puts)
+
+    def close(self):
+        if self.closed:
+            return
+        Wire.close(self)
+        self.rest_length = 0
+        self.give_back(False)
+        while self.puts:
+            self.on_finished(self.puts.popleft()[-1], False)
+        targets, self.targets = self.targets, None
+        for target in targets.all():
+            targets.close(target)
+            self.return_target(target)
+
+    # Windows: see `memory`
+
+    def nearest_rail(self, pci_address):
+        distances = [pci_distance(rail.port, pci_address) for rail in self.rails]
+        return distances.index(min(distances))
+
+    def share(self, memory):
+        if self.closed:
+            raise ConnectionError("the RDMA link has ended")
+        with contextlib.ExitStack() as undo:
+            regions = []
+            for rail in self.rails:
+                regions.append(rail.register(memory, verbs.LOCAL_WRITE | verbs.REMOTE_WRITE))
+                undo.callback(regions[-1].close)
+            undo.pop_all()
+        return Window(regions)
+
+    def put(self, window, offset, bytes theirs not None, their_offset, nbytes, rail=0):
+        """Write from `window` to the peer's whose handle is `theirs`, before any frame that follows.
+
+        The future is done when the adapter has let go, with ConnectionError if the link ended first.
+        """
+        source = window.regions[rail]
+        address, length, key = PLACE.unpack_from(theirs, rail * PLACE.size)
+        room = min(source.nbytes - offset, length - their_offset, LARGEST_PUT)
+        if min(offset, their_offset) < 0 or not 0 < nbytes <= room:
+            raise ValueError(f"{nbytes} bytes from offset {offset} to {their_offset} do not fit the windows")
+        done = self.reactor.loop.create_future()
+        if self.closed:
+            self.on_finished(done, False)
+        else:
+            self.puts.append((rail, (source, offset, nbytes, address + their_offset, key), done))
+            self.reactor.attend(self)
+        return done
+
+    # Sending
+
+    cdef int has_room(self, size_t nbytes, bint urgent) except -1:
+        cdef bint room = not self.rest_length and not self.puts and self.can_signal(0 if urgent else URGENT_RESERVE)
+        if nbytes > 2 * PIECE and not urgent and self.writes >= WRITES_PER_RAIL * len(self.rails):
+            room = False
+        self.room_wanted |= not room
+        return room
+
+    cdef int write(self, const Header* head, const char* payload, object loan) except -1:
+        cdef char* slot = self.next_slot()
+        cdef size_t offset = payload_offset(head), first = min(head.length, <size_t>PIECE)
+        cdef bytes place
+        self.reactor.attend(self)
+        if head.kind == DATA and head.strand and self.place(head, payload, loan):
+            return True
+        memcpy(slot, head, sizeof(Header) + envelope_length(head))
+        memcpy(slot + offset, payload, first)
+        if head.kind == GRANT and head.strand:
+            target = self.targets.find(head.strand)
+            place = target.region.place + bytes([target.rail])
+            memcpy(slot + offset, <char*>place, len(place))
+            offset += len(place)
+        self.send_slot(FRAME, offset + first)
+        if head.kind != NOTE:
+            self.bytes_copied += head.length
+        self.rest, self.rest_length = payload + first, head.length - first
+        if self.write_rest():
+            return False
+        if loan is None:
+            self.keep()
+        self.loan = loan
+        return loan is not None
+
+    cdef int place(self, const Header* head, const char* payload, object loan) except -1:
+        """Write a frame's payload to its target. Returns whether that could be done."""
+        cdef int index = head.strand % MOST_TARGETS
+        cdef Aim aim = self.aims[index]
+        if aim is None or aim.place != head.strand:
+            return False
+        address, aim.address = aim.address, aim.address + head.length
+        try:
+            source = self.targets.register(aim.rail, <uintptr_t>payload, head.length, verbs.READ_ONLY)
+        except OSError:
+            return False
+        self.read_side()
+        if self.revoked[index] == aim.place:
+            source.close()
+            return False
+        self.send_write(PLACED, index, aim.rail, (source, 0, head.length, address, aim.key), (source, loan))
+        self.writes += 1
+        self.bytes_written += head.length
+        return True
+
+    cdef int write_rest(self) except -1:
+        """Returns whether all of it has gone."""
+        cdef size_t nbytes
+        while self.rest_length and self.can_signal(0):
+            nbytes = min(self.rest_length, <size_t>PIECE)
+            memcpy(self.next_slot(), self.rest, nbytes)
+            self.send_slot(MORE, nbytes)
+            self.rest += nbytes
+            self.rest_length -= nbytes
+        return not self.rest_length
+
+    cdef int keep(self) except -1:
+        self.kept = self.rest[:self.rest_length]
+        self.rest = self.kept
+        return 0
+
+    cdef int give_back(self, bint sent) except -1:
+        loan, self.loan = self.loan, None
+        if loan is not None:
+            self.sink.returned(loan, sent)
+        return 0
+
+    cdef int on_room(self) except -1:
+        cdef uint32_t place
+        while self.releases and self.can_signal(0):
+            place = self.releases.popleft()
+            memcpy(self.next_slot(), &place, sizeof(place))
+            self.send_slot(RELEASED, sizeof(place))
+        if self.rest_length and self.write_rest():
+            self.kept = None
+            self.give_back(True)
+        while self.puts and self.can_signal(0):
+            rail, request, done = self.puts[0]
+            self.send_write(PUT, 0, rail, request, done)
+            self.puts.popleft()
+            self.bytes_written += request[2]
+        if self.room_wanted and not self.rest_length and self.can_signal(0):
+            self.room_wanted = False
+            self.sink.schedule()
+        return 0
+
+    cdef int on_finished(self, object work, bint sent) except -1:
+        if type(work) is tuple:
+            source, loan = work
+            source.close()
+            self.writes -= 1
+            self.sink.returned(loan, sent)
+        elif not work.done():
+            work.set_result(None) if sent else work.set_exception(ConnectionError("the RDMA link has ended"))
+            self.reactor.woke_task = True
+        return 0
+
+    cdef int on_side_word(self, uint32_t place) except -1:
+        """The peer revokes a target, whose GRANT may yet be on its way."""
+        self.revoked[place % MOST_TARGETS] = place
+        self.releases.append(place)
+        return 0
+
+    # Targets
+
+    cdef uint32_t expose(self, uint32_t message, char* memory, size_t nbytes, object loan) except? 0:
+        target = self.targets.open(message, <uintptr_t>memory, nbytes, loan)
+        return 0 if target is None else target.place
+
+    cpdef recall(self, object loan):
+        if self.closed:
+            return
+        if loan is self.loan:
+            self.keep()
+            self.give_back(True)
+        for target in self.targets.all():
+            if target.loan is loan and target.patience is None:
+                target.patience = self.reactor.loop.call_later(REVOKE_PATIENCE, self._take_away, target)
+                with contextlib.suppress(OSError):  # then the link is about to end
+                    self.side.send(target.place.to_bytes(4, "little"), socket.MSG_NOSIGNAL)
+
+    def _take_away(self, target):
+        if not self.closed:
+            self.drain()  # it may be this loop that was blocked
+            target.region.close()
+            self.drain()  # what has landed may be wanted by another receive
+            target.lost = True
+            self.return_target(target)
+            self.reactor.attend(self)
+
+    cdef int return_target(self, object target) except -1:
+        loan, target.loan = target.loan, None
+        if loan is not None:
+            self.sink.returned(loan, True)
+        return 0
+
+    cdef int release(self, object target) except -1:
+        self.targets.close(target)
+        return self.return_target(target)
+
+    cdef int fill(self, object target, size_t nbytes) except -1:
+        """Count the bytes of a frame, however they came. Returns whether they were the last."""
+        if nbytes > target.missing:
+            raise TransportError("more than it was granted")
+        target.address += nbytes
+        target.missing -= nbytes
+        return not target.missing
+
+    # Receiving
+
+    cdef int on_signal(self, int signal, int index, const char* slot, size_t nbytes) except -1:
+        cdef uint32_t place
+        if signal == FRAME and not self.awaited:
+            self.on_frame(slot, nbytes)
+        elif signal == MORE and self.awaited:
+            self.on_piece(slot, nbytes)
+        elif signal == PLACED and not self.awaited and index < MOST_TARGETS:
+            self.on_placed(self.targets.by_index[index], nbytes)
+        elif signal == RELEASED and nbytes == sizeof(place):
+            memcpy(&place, slot, sizeof(place))
+            if (target := self.targets.find(place)) is not None:
+                self.release(target)
+        elif signal != PUT and signal != CREDIT_ONLY:
+            raise TransportError("a signal out of turn")
+        return 0
+
+    cdef int on_frame(self, const char* slot, size_t nbytes) except -1:
+        cdef Header header
+        cdef size_t offset
+        memcpy(&header, slot, sizeof(Header))
+        check_header(&header)
+        offset = payload_offset(&header)
+        if nbytes < offset:
+            raise TransportError("a frame shorter than its head")
+        if header.kind == GRANT and header.strand:
+            self.take_aim(header.strand, slot[offset:nbytes])
+            nbytes = offset
+        elif header.kind == DATA and header.strand:
+            target = self.targets.find(header.strand)
+            if target is not None and self.fill(target, header.length):
+                self.release(target)
+        elif header.kind == CANCEL:
+            for target in self.targets.all():
+                if target.message == header.message:
+                    self.release(target)
+        self.sink.begin(&header, slot + sizeof(Header))
+        self.awaited = header.length
+        self.note = bytearray() if header.kind == NOTE else None
+        return 0 if self.closed else self.on_piece(slot + offset, nbytes - offset)
+
+    cdef int on_piece(self, const char* piece, size_t nbytes) except -1:
+        if nbytes != min(self.awaited, <size_t>PIECE):
+            raise TransportError("a piece that does not fit its frame")
+        self.awaited -= nbytes
+        if self.note is None:
+            self.bytes_copied += nbytes
+            self.sink.absorb(piece, nbytes)  # whole elements, so it may be reduced at once
+        else:
+            self.note += piece[:nbytes]
+            if not self.awaited:
+                self.sink.absorb(self.note, len(self.note))
+        return 0 if self.awaited else self.sink.finish()
+
+    cdef int take_aim(self, uint32_t place, bytes where) except -1:
+        cdef Aim aim = Aim.__new__(Aim)
+        if len(where) != PLACE.size + 1 or where[-1] >= len(self.rails):
+            raise TransportError("a grant that names no place")
+        aim.place, aim.rail = place, where[-1]
+        aim.address, _, aim.key = PLACE.unpack_from(where)
+        self.aims[place % MOST_TARGETS] = aim
+        return 0
+
+    cdef int on_placed(self, object target, size_t nbytes) except -1:
+        cdef Header header
+        if target is None or target.lost:
+            raise TransportError("a write that it had no grant for")
+        cdef const char* payload = <const char*><uintptr_t>target.address
+        memset(&header, 0, sizeof(Header))
+        header.kind, header.message, header.length = DATA, target.message, nbytes
+        if target.stage is None:
+            self.bytes_landed += nbytes
+        else:
+            self.bytes_staged += nbytes
+        if not self.fill(target, nbytes):
+            return self.hand_over(&header, NULL, payload)
+        self.targets.close(target)
+        try:
+            return self.hand_over(&header, NULL, payload)
+        finally:
+            self.return_target(target)

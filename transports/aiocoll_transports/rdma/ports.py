@@ -1,0 +1,123 @@
+"""The machine's RDMA ports as the kernel lists them, what is wrong with each, and which to use."""
+
+import contextlib
+import ipaddress
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from aiocoll_transports.errors import TransportError
+
+SYSFS = Path("/sys")
+
+NO_DEVICE = (
+    "there is no RDMA device; load the adapter's driver and ib_uverbs, and in a container pass "
+    "/dev/infiniband in"
+)
+
+
+class Gid(NamedTuple):
+    number: int
+    address: ipaddress.IPv6Address
+    routable: bool
+    """Whether it is of RoCE v2."""
+
+
+@dataclass(frozen=True)
+class Port:
+    device: str
+    number: int
+    link_layer: str
+    """"InfiniBand", or "Ethernet" for RoCE."""
+    state: str
+    gigabits: float
+    lid: int
+    gid: Gid | None
+    """The one to use."""
+    problem: str | None
+    """Why it cannot be used, with the mend."""
+
+    def __str__(self) -> str:
+        return f"{self.device}:{self.number}"
+
+
+def list_ports(gid_index: int | None = None) -> list[Port]:
+    """Every port, usable or not. This needs no pyverbs."""
+    return [_read_port(folder, gid_index) for folder in sorted(SYSFS.glob("class/infiniband/*/ports/[0-9]*"))]
+
+
+def choose_ports(names: Sequence[str] = (), gid_index: int | None = None) -> list[Port]:
+    """The ports named as "mlx5_0:1" or "mlx5_0", or else the fastest. Raises TransportError."""
+    ports = list_ports(gid_index)
+    if not ports:
+        raise TransportError(NO_DEVICE)
+    chosen = []
+    for name in names:
+        matches = [port for port in ports if name in (port.device, str(port))]
+        if not matches:
+            raise TransportError(
+                f"rdma_device={name!r:.80} names no port here; choose from {', '.join(map(str, ports))}"
+            )
+        chosen.append(_best(matches))
+    return list(dict.fromkeys(chosen)) or [_best(ports)]
+
+
+def pci_distance(port: Port, pci_address: str) -> int:
+    """How many bridges lie between a port's adapter and the device at an address such as "0000:3b:00.0"."""
+    domain, _, rest = pci_address.lower().partition(":")  # CUDA's tools print a longer domain
+    adapter = (SYSFS / "class/infiniband" / port.device / "device").resolve()
+    other = (SYSFS / "bus/pci/devices" / f"{domain[-4:]}:{rest}").resolve()
+    shared = len(Path(os.path.commonpath([adapter, other])).parts)
+    across_sockets = _read(adapter / "numa_node") != _read(other / "numa_node")
+    return len(adapter.parts) + len(other.parts) - 2 * shared + 100 * across_sockets
+
+
+def _best(ports: list[Port]) -> Port:
+    if usable := [port for port in ports if port.problem is None]:
+        return max(usable, key=lambda port: (port.gigabits, port.link_layer == "InfiniBand"))
+    raise TransportError(". ".join(f"{port} {port.problem}" for port in ports[:4]))
+
+
+def _read_port(folder: Path, gid_index: int | None) -> Port:
+    layer, state = _read(folder / "link_layer"), _read(folder / "state").rpartition(" ")[2]
+    lid = int(_read(folder / "lid") or "0", 16)
+    gids = _read_gids(folder)
+    if gid_index is not None:
+        gids = [gid for gid in gids if gid.number == gid_index]
+    elif layer == "Ethernet":
+        gids = [gid for gid in gids if gid.routable]
+    gid = min(gids, key=_preference, default=None)
+
+    problem = None
+    if state == "INIT" and layer == "InfiniBand":
+        problem = "has not been set up by a subnet manager; start one, such as opensm"
+    elif state != "ACTIVE":
+        problem = f"is {state.lower()}; check its cable, and bring its interface up"
+    elif gid is None and gid_index is not None:
+        problem = f"has no GID at rdma_gid_index={gid_index}; leave that out, or see `ibv_devinfo -v`"
+    elif gid is None:
+        problem = "has no RoCE v2 GID; give its interface an IP address"
+    rate = float(_read(folder / "rate").partition(" ")[0] or 0)
+    return Port(folder.parents[1].name, int(folder.name), layer, state, rate, lid, gid, problem)
+
+
+def _read_gids(folder: Path) -> list[Gid]:
+    gids = []
+    for entry in folder.glob("gids/[0-9]*"):
+        address = ipaddress.IPv6Address(_read(entry) or "::")
+        if int(address) % 2**64:
+            kind = _read(folder / "gid_attrs/types" / entry.name)
+            gids.append(Gid(int(entry.name), address, kind == "RoCE v2"))
+    return gids
+
+
+def _preference(gid: Gid) -> tuple[bool, bool, int]:
+    return gid.address.ipv4_mapped is None, gid.routable and gid.address.is_link_local, gid.number
+
+
+def _read(path: Path) -> str:
+    with contextlib.suppress(OSError):  # the kernel refuses to read entries that are not in use
+        return path.read_text().strip()
+    return ""

@@ -1,0 +1,110 @@
+"""pyverbs, loaded on first use, with the differences between its versions evened out.
+
+Version 59 renamed the module of constants, so those that we need are given here as `verbs.h` fixes
+them. Before it, a completion channel did not tell its descriptor.
+"""
+
+import contextlib
+import functools
+import importlib
+import logging
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+from aiocoll_transports.errors import TransportError
+
+WRITE, WRITE_WITH_IMMEDIATE, SEND_WITH_IMMEDIATE = 0, 1, 3
+READ_ONLY, LOCAL_WRITE, REMOTE_WRITE = 0, 1, 2
+RELIABLE_CONNECTED = 2
+RETRIES_EXCEEDED = 12
+STATUS_NAMES = {
+    1: "LOC_LEN_ERR",
+    2: "LOC_QP_OP_ERR",
+    4: "LOC_PROT_ERR",
+    5: "WR_FLUSH_ERR",
+    9: "REM_INV_REQ_ERR",
+    10: "REM_ACCESS_ERR",
+    11: "REM_OP_ERR",
+    12: "RETRY_EXC_ERR",
+    13: "RNR_RETRY_EXC_ERR",
+}
+
+_NAMES = {
+    "addr": ["GID", "AHAttr", "GlobalRoute"],
+    "cq": ["CQ", "CompChannel"],
+    "device": ["Context"],
+    "mr": ["MR", "DmaBufMR"],
+    "pd": ["PD"],
+    "pyverbs_error": ["PyverbsError"],
+    "qp": ["QP", "QPAttr", "QPCap", "QPInitAttr"],
+    "wr": ["SGE", "RecvWR", "SendWR"],
+}
+
+_contexts: weakref.WeakValueDictionary[tuple[int, str], Any] = weakref.WeakValueDictionary()
+_opening_channel = threading.Lock()
+
+
+@functools.cache
+def library() -> SimpleNamespace:
+    """The classes of pyverbs, by name. Raises TransportError if it cannot be imported."""
+    # The import configures the root logger, unless that has a handler.
+    guard = logging.NullHandler()
+    logging.root.addHandler(guard)
+    try:
+        modules = {module: importlib.import_module(f"pyverbs.{module}") for module in _NAMES}
+    except ImportError as error:
+        raise TransportError(
+            f"pyverbs cannot be imported ({error}); install the system's python3-pyverbs and link it into "
+            "the virtualenv, as docs/rdma.md shows"
+        ) from None
+    finally:
+        logging.root.removeHandler(guard)
+    return SimpleNamespace(**{name: getattr(modules[m], name) for m in _NAMES for name in _NAMES[m]})
+
+
+@contextlib.contextmanager
+def attempting(action: str) -> Iterator[None]:
+    """Turn the errors of pyverbs into OSError."""
+    failure = library().PyverbsError
+    try:
+        yield
+    except failure as error:
+        code = abs(getattr(error, "error_code", 0))
+        raise OSError(code, f"cannot {action}: {os.strerror(code) if code > 1 else error}") from None
+
+
+def open_device(name: str) -> Any:
+    """This process's one context on a device. It closes when the last reference is dropped."""
+    context = _contexts.get((os.getpid(), name))
+    if context is None:
+        with attempting(f"open {name}"):
+            context = _contexts[os.getpid(), name] = library().Context(name=name)
+    return context
+
+
+def open_channel(context: Any) -> tuple[Any, int]:
+    """A completion channel and its descriptor, which does not block."""
+    make = library().CompChannel
+    if hasattr(make, "fd"):
+        channel = make(context)
+        fd = channel.fd
+    else:
+        with _opening_channel:
+            known = _channel_descriptors()
+            channel = make(context)
+            (fd,) = _channel_descriptors() - known
+    os.set_blocking(fd, False)
+    return channel, fd
+
+
+def _channel_descriptors() -> set[int]:
+    found = set()
+    for entry in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            if os.readlink(f"/proc/self/fd/{entry}").endswith("[infinibandevent]"):
+                found.add(int(entry))
+    return found

@@ -1,0 +1,9 @@
+import socket
+
+from aiocoll_transports.protocol.link import Link
+from aiocoll_transports.rdma.rail import Rail
+
+class Wire(Link):
+    def __init__(self, rails: list[Rail], side: socket.socket) -> None: ...
+    @property
+    def rails(self) -> list[Rail]: ...
