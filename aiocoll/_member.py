@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import AsyncGenerator, Hashable, Iterable
 
-from aiocoll._settings import Settings
+from aiocoll._settings import CHUNK_SIZE, RDMA_CHUNK_SIZE, Settings
 from aiocoll.rendezvous._meet import Meeting
 from aiocoll_transports.devices.span import Pool
 from aiocoll_transports.inproc.link import InprocLink
-from aiocoll_transports.net.card import outnumber_cpus
+from aiocoll_transports.net.card import meet_over_rdma, outnumber_cpus
 from aiocoll_transports.net.fork import close_in_children
 from aiocoll_transports.protocol.connector import Connector
 from aiocoll_transports.protocol.endpoint import Endpoint
@@ -46,6 +46,11 @@ class Member:
     def are_crowded(self, members: Iterable[int]) -> bool:
         """Whether these members, if they share a host, outnumber its processors. The same on all of them."""
         return self.meeting is not None and outnumber_cpus(list(map(self.meeting.connector.card_of, members)))
+
+    def chunk_size(self, members: Iterable[int]) -> int:
+        """For calls among these members. The default is the same on all of them."""
+        rdma = self.meeting is not None and meet_over_rdma(list(map(self.meeting.connector.card_of, members)))
+        return self.settings.chunk_size or (RDMA_CHUNK_SIZE if rdma else CHUNK_SIZE)
 
     async def close_with_loop(self) -> None:
         """Have contexts that are still open closed when the loop shuts down, lest peers see a death."""

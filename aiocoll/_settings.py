@@ -18,7 +18,10 @@ from aiocoll_transports.net.interfaces import Selection
 Size: TypeAlias = int | str
 Duration: TypeAlias = float | str | timedelta
 
-TRANSPORTS = ("auto", "tcp", "shm", "inproc")
+TRANSPORTS = ("auto", "tcp", "shm", "rdma", "inproc")
+CHUNK_SIZE = 256 * 1024
+# Only a message of several MiB pays for registering its memory.
+RDMA_CHUNK_SIZE = 4 * 1024 * 1024
 
 _T = TypeVar("_T")
 # A reader takes a value and the name to blame (the argument or the variable), and gives the checked value.
@@ -58,16 +61,16 @@ def _flag(value: object, argument: str) -> bool:
         raise ValueError(f"{argument}={value!r:.80} must be true or false") from None
 
 
-def _integer(least: int) -> _Reader[int]:
+def _integer(least: int, most: int = 2**31 - 1) -> _Reader[int]:
     def read(value: object, argument: str) -> int:
-        problem = f"{argument}={value!r:.80} must be a whole number from {least} to {2**31 - 1}"
+        problem = f"{argument}={value!r:.80} must be a whole number from {least} to {most}"
         if isinstance(value, bool) or not isinstance(value, str | SupportsIndex):
             raise TypeError(problem)
         try:
             number = int(value) if isinstance(value, str) else operator.index(value)
         except ValueError:
             raise ValueError(problem) from None
-        if not least <= number < 2**31:
+        if not least <= number <= most:
             raise ValueError(problem)
         return number
 
@@ -176,6 +179,13 @@ def _ports(value: object, argument: str) -> tuple[range, ...]:
     return tuple(spans)
 
 
+def _rdma_ports(value: object, argument: str) -> tuple[str, ...]:
+    names = re.findall(r"[^\s,;]+", ",".join(_text(item, argument) for item in _listed(value)))
+    if not names:
+        raise ValueError(f"{argument}={value!r:.80} names no port; give one such as 'mlx5_0:1'")
+    return tuple(name.replace("/", ":") for name in names)
+
+
 def _tls(value: object, argument: str) -> TlsFiles:
     if isinstance(value, TlsFiles):
         return value
@@ -242,8 +252,14 @@ class Settings:
     """The ports on which this rank may listen, such as `20000-20099`. By default, any."""
     tls: TlsFiles | None = _setting(None, _tls)
     """Encrypts TCP traffic. Given as a mapping of paths, or as `ca=…,cert=…,key=…`."""
-    chunk_size: int = _setting(256 * 1024, _size(1))
-    """Bytes in each of the segments into which algorithms cut a large buffer."""
+    rdma_device: tuple[str, ...] = _setting((), _rdma_ports)
+    """RDMA ports such as `mlx5_0:1`, over all of which traffic is striped. By default, the fastest."""
+    rdma_gid_index: int | None = _setting(None, _integer(0, 255))
+    """Which of a port's GIDs to use. By default that of RoCE v2 for its IP address, or InfiniBand's first."""
+    rdma_traffic_class: int = _setting(0, _integer(0, 255))
+    """The traffic class of RDMA packets. On RoCE it is four times the DSCP, plus the ECN bits."""
+    chunk_size: int | None = _setting(None, _size(1))
+    """Bytes in each of the segments into which algorithms cut a large buffer. By default, suits the links."""
     pool_size: int = _setting(64 * 1024 * 1024, _size(0))
     """Bytes of scratch memory kept for reuse between calls."""
     liveness_timeout: float = _setting(30.0, _finite_timeout)
@@ -264,6 +280,9 @@ class Options(TypedDict, total=False):
     advertise: str | None
     ports: str | int | Sequence[int] | None
     tls: Mapping[str, str | os.PathLike[str]] | str | None
+    rdma_device: str | Sequence[str] | None
+    rdma_gid_index: int | None
+    rdma_traffic_class: int | None
     chunk_size: Size | None
     pool_size: Size | None
     liveness_timeout: Duration | None

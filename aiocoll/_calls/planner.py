@@ -7,10 +7,9 @@ from typing import Any, TypeVar
 from aiocoll._buffers import describe
 from aiocoll._calls.arguments import Array
 from aiocoll._operation import Starter
-from aiocoll._settings import Settings
+from aiocoll._settings import CHUNK_SIZE
 from aiocoll.algorithms._selection import Algorithm, Situation, choose
 
-_DEFAULT_CHUNK_SIZE = Settings().chunk_size
 _LONGEST_PART = 400
 _ANSWERS_KEPT = 1024
 
@@ -19,14 +18,14 @@ _T = TypeVar("_T")
 
 class Planner:
     def __init__(
-        self, rank: int, hosts: tuple[int, ...], crowded: bool, settings: Settings, starter: Starter
+        self, rank: int, hosts: tuple[int, ...], crowded: bool, chunk_size: int, starter: Starter
     ) -> None:
         self.rank = rank
         self.size = len(hosts)
         self.hosts = hosts
         self.host_count = max(hosts) + 1
         self.crowded = crowded
-        self.chunk_size = settings.chunk_size
+        self.chunk_size = chunk_size
         self.starter = starter
         self._prepared: dict[tuple[object, ...], tuple[Algorithm, str]] = {}
         self._chosen: dict[tuple[object, ...], Algorithm] = {}
@@ -68,7 +67,7 @@ class Planner:
 
     def signature(self, collective: str, *operands: str, **settings: Any) -> str:
         """The call as ranks compare it and errors show it. Settings that are None are left out."""
-        if self.chunk_size != _DEFAULT_CHUNK_SIZE:
+        if self.chunk_size != CHUNK_SIZE:
             settings["chunk_size"] = self.chunk_size
         parts = [*operands, *(f"{name}={value}" for name, value in settings.items() if value is not None)]
         return f"{collective}({', '.join(map(_abridged, parts))})"

@@ -41,8 +41,9 @@ class Core:
         hosts = tuple([host_numbers.setdefault(member.hosts[peer], len(host_numbers)) for peer in members])
         self._member = member
         self._scope = member.endpoint.open_scope(context_id, members, settings.timeout)
-        self._starter = Starter(self._scope, member.pool, self.rank, hosts, settings.chunk_size)
-        self._planner = Planner(self.rank, hosts, member.are_crowded(members), settings, self._starter)
+        chunk_size = member.chunk_size(members)
+        self._starter = Starter(self._scope, member.pool, self.rank, hosts, chunk_size)
+        self._planner = Planner(self.rank, hosts, member.are_crowded(members), chunk_size, self._starter)
         self._sweeper = Sweeper(self._scope, self._starter)
         return self
 
@@ -58,7 +59,7 @@ class Core:
         return f"<Context rank {self.rank} of {self.size}{', closed' * self._scope.closed}>"
 
     def transport_to(self, peer: int) -> str:
-        """How bytes travel to `peer`: "shm", "tcp" or "inproc". Before first contact, how they should."""
+        """How bytes travel to `peer`: "shm", "rdma", "tcp" or "inproc"; before first contact, the plan."""
         channel = self._scope.channels[check_rank(peer, "peer", self.size)]
         return self._member.endpoint.transport_to(channel.member)
 

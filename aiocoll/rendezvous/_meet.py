@@ -28,6 +28,7 @@ from aiocoll_transports.net.card import Card
 from aiocoll_transports.net.connector import SocketConnector
 from aiocoll_transports.net.credentials import Credentials
 from aiocoll_transports.net.descriptors import shortage
+from aiocoll_transports.net.fabric import RdmaOptions
 from aiocoll_transports.net.site import LOOPBACK, Site
 from aiocoll_transports.net.sockets import describe
 from aiocoll_transports.net.waiting import DeadlineError, deadline
@@ -99,6 +100,7 @@ async def _meet(settings: Settings, due: float) -> Meeting:
                 transport=settings.transport,
                 liveness_timeout=settings.liveness_timeout,
                 host=settings.host,
+                rdma=RdmaOptions(settings.rdma_device, settings.rdma_gid_index, settings.rdma_traffic_class),
             )
         except OSError as error:
             raise _cannot_listen(error, settings) from error

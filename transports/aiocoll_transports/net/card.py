@@ -13,7 +13,7 @@ from aiocoll_transports.net.checks import check_number, check_text
 from aiocoll_transports.net.listing import Listing, Path, parse_listings, paths
 from aiocoll_transports.net.sockets import TcpAddress, UnixAddress
 
-TRANSPORTS = ("auto", "tcp", "shm")
+TRANSPORTS = ("auto", "tcp", "shm", "rdma")
 
 # Process ids repeat between containers that share a network, so they alone do not tell processes apart.
 _INTERPRETER = secrets.token_hex(8)
@@ -34,6 +34,8 @@ class Card:
     """A bit for each processor that the member may run on."""
     reason: str = "the route to the store"
     """Where the member got its addresses from, to tell whoever cannot reach them."""
+    rdma: bool = False
+    """Whether it has an RDMA port to use."""
 
     def __post_init__(self) -> None:
         check_number("id", self.id, 1, 2**63 - 1)
@@ -41,6 +43,8 @@ class Card:
         check_number("cpus", self.cpus, 0, 2**64 - 1)
         for name in ("host", "machine", "process", "reason"):
             check_text(name, getattr(self, name))
+        if type(self.rdma) is not bool:
+            raise ValueError(f"rdma must be true or false, not {self.rdma!r:.80}")
         if self.transport not in TRANSPORTS:
             raise ValueError(f"transport must be one of {', '.join(TRANSPORTS)}, not {self.transport!r:.80}")
 
@@ -94,6 +98,12 @@ def outnumber_cpus(cards: Collection[Card]) -> bool:
     """Whether members that run on one kernel must take turns. Each may be bound to a processor of its own."""
     cpus = functools.reduce(operator.or_, (card.cpus for card in cards), 0)
     return len(cards) > cpus.bit_count() and cpus != 2**64 - 1
+
+
+def meet_over_rdma(cards: Collection[Card]) -> bool:
+    """Whether RDMA is what joins these members."""
+    apart = len({(card.host, card.machine) for card in cards}) > 1
+    return all(card.rdma for card in cards) and (apart or any(card.transport == "rdma" for card in cards))
 
 
 def this_process() -> str:

@@ -1,4 +1,4 @@
-"""Makes the one link between two members, on demand, over shared memory or TCP.
+"""Makes the one link between two members, on demand, over shared memory, RDMA or TCP.
 
 The dialler brings all that a link needs (a segment, or two connections a lane) and the acceptor gives a
 verdict of one byte. The acceptor attaches in the very step in which it says yes, and the dialler when it
@@ -18,9 +18,10 @@ from typing import TYPE_CHECKING
 
 from aiocoll_transports.errors import TransportError
 from aiocoll_transports.net import descriptors, handshake, links
-from aiocoll_transports.net.card import Card, these_cpus, this_machine, this_process
+from aiocoll_transports.net.card import Card, meet_over_rdma, these_cpus, this_machine, this_process
 from aiocoll_transports.net.channel import Channel
 from aiocoll_transports.net.credentials import Credentials
+from aiocoll_transports.net.fabric import Fabric, NoRdmaError, RdmaOptions, make_link
 from aiocoll_transports.net.handshake import Hello, Purpose
 from aiocoll_transports.net.listener import Listener
 from aiocoll_transports.net.listing import Path, advice
@@ -49,7 +50,11 @@ class SocketConnector:
         transport: str = "auto",
         liveness_timeout: float = 30.0,
         host: str | None = None,
+        rdma: RdmaOptions | None = None,
     ) -> None:
+        self._fabric = Fabric(
+            rdma or RdmaOptions(), transport, bool(credentials.tls_client), liveness_timeout
+        )
         self._credentials = credentials
         self._liveness_timeout = liveness_timeout
         self._owner: LinkOwner | None = None
@@ -77,6 +82,7 @@ class SocketConnector:
                 transport,
                 these_cpus(),
                 reason=site.reason,
+                rdma=bool(self._fabric.ports),
             )
             if transport != "tcp":
                 try:
@@ -107,6 +113,8 @@ class SocketConnector:
         if made := self._routes.get(member):
             return made
         peer = self._cards[member]
+        if self._needs_rdma(peer) or meet_over_rdma([self.card, peer]):
+            return "rdma"
         near = self.card.shares_host(peer) and "tcp" not in (self.card.transport, peer.transport)
         return "shm" if near or self._needs_shm(peer) else "tcp"
 
@@ -132,12 +140,17 @@ class SocketConnector:
     def _needs_shm(self, peer: Card) -> bool:
         return "shm" in (self.card.transport, peer.transport)
 
+    def _needs_rdma(self, peer: Card) -> bool:
+        return "rdma" in (self.card.transport, peer.transport)
+
     def _notify(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
 
     def _attach(self, member: int, route: str, link: "Link") -> None:
         assert self._owner is not None
+        if route == "tcp" and self.route(member) == "tcp" and not self.card.shares_host(self._cards[member]):
+            self._fabric.note_fallback(self._fabric.problem or "a peer cannot use it, and logs why")
         self._routes[member] = route
         if (dial := self._dials.pop(member, None)) and dial is not asyncio.current_task():
             dial.cancel()
@@ -149,10 +162,10 @@ class SocketConnector:
     async def _dial(self, peer: Card) -> None:
         assert self._owner is not None
         try:
-            link = await self._dial_shm(peer) if self.route(peer.id) == "shm" else None
-            route = "tcp" if link is None else "shm"
+            route = self.route(peer.id)
+            link = await {"shm": self._dial_shm, "rdma": self._dial_rdma, "tcp": self._dial_tcp}[route](peer)
             if link is None:
-                link = await self._dial_tcp(peer)
+                route, link = "tcp", await self._dial_tcp(peer)
         except (OSError, TransportError) as error:
             del self._dials[peer.id]
             self._notify()
@@ -179,6 +192,28 @@ class SocketConnector:
                     "use transport='auto' or 'tcp'"
                 ) from error
             link = links.ShmLink(channel.sock, segment)
+            undo.pop_all()
+            return link
+
+    async def _dial_rdma(self, peer: Card) -> "Link | None":
+        """None if TCP should be tried instead. A first verdict spares a losing dial its locked memory."""
+        path = self.card.paths_to(peer)[0]
+        with contextlib.ExitStack() as undo:
+            try:
+                channel = await self._open(peer, Purpose.RDMA, 0, undo, path)
+                await self._hear_verdict(channel)
+                rails = await self._fabric.dial(channel, undo)
+                await self._hear_verdict(channel)
+            except NoRdmaError as error:
+                if self._needs_rdma(peer):
+                    raise TransportError(f"RDMA to {path.target} cannot be set up: {error}") from None
+                self._fabric.note_fallback(str(error))
+                return None
+            except OSError as error:
+                if isinstance(error, ConnectionError):
+                    error = ConnectionRefusedError(errno.ECONNREFUSED, describe(error))
+                raise self._explain(error, peer, path) from None
+            link = make_link(channel, rails)
             undo.pop_all()
             return link
 
@@ -247,6 +282,8 @@ class SocketConnector:
             await self._answer_tcp(channel, hello)
         elif hello.purpose == Purpose.SHM and channel.sock.family == socket.AF_UNIX:
             await self._answer_shm(channel, hello)
+        elif hello.purpose == Purpose.RDMA and await self._admit(channel, hello):
+            await self._answer_rdma(channel, hello)
 
     async def _answer_tcp(self, data: Channel, hello: Hello) -> None:
         if not await self._admit(data, hello):
@@ -278,6 +315,17 @@ class SocketConnector:
             undo.pop_all()
         channel.detach()
         self._attach(hello.member, "shm", link)
+
+    async def _answer_rdma(self, channel: Channel, hello: Hello) -> None:
+        channel.write_now(_ACCEPTED)
+        with contextlib.ExitStack() as undo:
+            rails = await self._fabric.answer(channel, undo)
+            if not await self._admit(channel, hello):
+                return
+            channel.write_now(_ACCEPTED)
+            link = make_link(channel, rails)
+            undo.pop_all()
+        self._attach(hello.member, "rdma", link)
 
     async def _admit(self, channel: Channel, hello: Hello) -> bool:
         """Wait until a verdict can be given. Gives it if it is no; a yes holds until the caller yields."""

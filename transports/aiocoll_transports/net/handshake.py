@@ -48,6 +48,7 @@ class Purpose(enum.IntEnum):
     SHM = 3
     TCP_DATA = 4
     TCP_SIDE = 5
+    RDMA = 6
 
 
 class Hello(NamedTuple):

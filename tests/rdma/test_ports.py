@@ -1,0 +1,133 @@
+"""Finding ports in a made-up sysfs, and the errors of a machine that cannot use RDMA."""
+
+import asyncio
+import logging
+import sys
+
+import pytest
+
+import aiocoll
+from aiocoll._settings import resolve
+from aiocoll_transports.rdma import ports, verbs
+from support.net import make_tls
+
+LINK_LOCAL, MAPPED = "fe80:0000:0000:0000:0002:c903:0001:0002", "0000:0000:0000:0000:0000:ffff:0a00:0001"
+UNUSED = "fe80:0000:0000:0000:0000:0000:0000:0000"
+V1, V2 = "IB/RoCE v1", "RoCE v2"
+ROCE = [(LINK_LOCAL, V1), (LINK_LOCAL, V2), (MAPPED, V1), (MAPPED, V2)]
+
+
+@pytest.fixture
+def add_port(tmp_path, monkeypatch):
+    monkeypatch.setattr(ports, "SYSFS", tmp_path)
+
+    def add(name, layer="Ethernet", state="4: ACTIVE", rate=100, gids=ROCE):
+        device, number = name.split(":")
+        files = {"link_layer": layer, "state": state, "rate": f"{rate} Gb/sec (4X EDR)", "lid": "0x1a"}
+        for index, (gid, kind) in enumerate(gids):
+            files |= {f"gids/{index}": gid, f"gid_attrs/types/{index}": kind}
+        for file, text in files.items():
+            path = tmp_path / "class/infiniband" / device / "ports" / number / file
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text + "\n")
+
+    return add
+
+
+@pytest.fixture
+def _no_pyverbs(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyverbs.addr", None)
+    verbs.library.cache_clear()
+
+
+async def connect(**options):
+    async with aiocoll.local_group(2, transport="rdma", **options):
+        pass
+
+
+def test_roce_takes_the_routable_gid_of_its_ipv4_address(add_port):
+    add_port("mlx5_0:1")
+    assert ports.choose_ports()[0].gid.number == 3
+    assert ports.choose_ports(gid_index=0)[0].gid.number == 0
+
+
+def test_infiniband_has_a_lid(add_port):
+    add_port("mlx5_0:1", "InfiniBand", gids=[(LINK_LOCAL, V1), (UNUSED, V1)])
+    (port,) = ports.choose_ports()
+    assert (port.lid, port.gid.number) == (26, 0)
+
+
+def test_the_fastest_active_port_is_taken_unless_others_are_named(add_port):
+    add_port("mlx5_0:1", rate=25)
+    add_port("mlx5_1:1", state="1: DOWN", rate=400)
+    add_port("mlx5_1:2", rate=200)
+    assert list(map(str, ports.choose_ports())) == ["mlx5_1:2"]
+    assert list(map(str, ports.choose_ports(["mlx5_0:1", "mlx5_1", "mlx5_0"]))) == ["mlx5_0:1", "mlx5_1:2"]
+
+
+@pytest.mark.parametrize(
+    ("port", "options", "mend"),
+    [
+        (None, {}, "no RDMA device; load the adapter's driver"),
+        ({"state": "1: DOWN"}, {}, "mlx5_0:1 is down; check its cable"),
+        ({"layer": "InfiniBand", "state": "2: INIT"}, {}, "start one, such as opensm"),
+        ({"gids": ROCE[:1]}, {}, "give its interface an IP address"),
+        ({}, {"rdma_gid_index": 7}, "no GID at rdma_gid_index=7"),
+        ({}, {"rdma_device": "mlx5_0:2"}, "'mlx5_0:2' names no port here; choose from mlx5_0:1"),
+        ({}, {}, "pyverbs cannot be imported .* install the system's python3-pyverbs"),
+    ],
+)
+@pytest.mark.usefixtures("_no_pyverbs")
+async def test_what_is_missing_is_named_with_its_mend(add_port, port, options, mend):
+    if port is not None:
+        add_port("mlx5_0:1", **port)
+    with pytest.raises(aiocoll.TransportError, match=mend):
+        await connect(**options)
+
+
+async def test_rdma_does_not_pretend_to_encrypt(tmp_path):
+    with pytest.raises(aiocoll.TransportError, match="tls= does not encrypt RDMA"):
+        await connect(tls=make_tls(tmp_path))
+
+
+@pytest.mark.usefixtures("add_port")
+async def test_auto_says_once_why_it_takes_tcp(caplog):
+    async def rank(url, number):
+        async with aiocoll.connect(url, rank=number, size=3, token="secret", host=f"h{number}") as ctx:
+            await ctx.barrier()
+            return ctx.transport_to((number + 1) % 3)
+
+    caplog.set_level(logging.INFO, "aiocoll")
+    async with aiocoll.serve_store(token="secret") as server:
+        assert await asyncio.gather(*(rank(server.url, number) for number in range(3))) == ["tcp"] * 3
+    assert [record.levelno for record in caplog.records if ports.NO_DEVICE in record.message] == [20] * 3
+
+
+def test_the_nearest_adapter_shares_most_bridges_with_the_gpu(add_port, tmp_path):
+    def plug(link, path):
+        (tmp_path / "devices" / path).mkdir(parents=True)
+        (tmp_path / "devices" / path / "numa_node").write_text(str(int("pci0000:80" in path)))
+        (tmp_path / link).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / link).symlink_to(tmp_path / "devices" / path)
+
+    plug("bus/pci/devices/0000:3b:00.0", "pci0000:00/root/switch/a/0000:3b:00.0")
+    for number, path in enumerate(["pci0000:80/x", "pci0000:00/root/switch/b/y", "pci0000:00/other/c/d/z"]):
+        add_port(f"mlx5_{number}:1")
+        plug(f"class/infiniband/mlx5_{number}/device", path)
+    ranked = sorted(ports.list_ports(), key=lambda port: ports.pci_distance(port, "00000000:3B:00.0"))
+    assert [port.device for port in ranked] == ["mlx5_1", "mlx5_2", "mlx5_0"]
+
+
+@pytest.mark.parametrize("text", ["mlx5_0:1,mlx5_1", " mlx5_0:1, mlx5_1 ", "mlx5_0/1 mlx5_1"])
+def test_devices_as_people_type_them(text):
+    expected = ("mlx5_0:1", "mlx5_1")
+    assert resolve(environ={"AIOCOLL_RDMA_DEVICE": text}).rdma_device == expected
+    assert resolve(options={"rdma_device": list(expected)}, environ={}).rdma_device == expected
+
+
+@pytest.mark.parametrize(
+    ("option", "value"), [("rdma_device", ","), ("rdma_gid_index", 256), ("rdma_traffic_class", "-1")]
+)
+def test_bad_settings_are_refused(option, value):
+    with pytest.raises(ValueError, match=option):
+        resolve(options={option: value}, environ={})

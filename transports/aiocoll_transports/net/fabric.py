@@ -1,0 +1,159 @@
+"""This process's way onto an RDMA fabric, and the talk over a socket that sets up a link on it.
+
+    dialler                          acceptor
+                                  <- its rails' addresses
+    its rails' addresses ->
+                                  <- nothing, once it has reached the dialler's adapters
+
+In place of any of these comes the reason why there can be no link. Nothing is sent over the fabric
+before both ends are ready, since a lost packet is slow to be repeated.
+"""
+
+import contextlib
+import errno
+import logging
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import msgspec
+
+from aiocoll_transports.errors import TransportError
+from aiocoll_transports.net.channel import Channel, ProtocolError
+from aiocoll_transports.net.sockets import describe
+from aiocoll_transports.net.waiting import Backoff
+from aiocoll_transports.protocol.wording import printable
+from aiocoll_transports.rdma import ports, verbs
+from aiocoll_transports.rdma.rail import Address, Rail, explain
+
+if TYPE_CHECKING:
+    from aiocoll_transports.protocol.link import Link
+
+log = logging.getLogger("aiocoll")
+
+KNOCK_TIMEOUT = 3.0
+
+_LONGEST_WORD = 1 << 14
+
+
+class NoRdmaError(OSError):
+    """The peer is there, but cannot be linked to over RDMA."""
+
+
+class RdmaOptions(NamedTuple):
+    devices: Sequence[str] = ()
+    gid_index: int | None = None
+    traffic_class: int = 0
+
+
+class Fabric:
+    def __init__(self, options: RdmaOptions, transport: str, tls: bool, liveness_timeout: float) -> None:
+        """Raises TransportError if `transport` is "rdma" and that cannot be used."""
+        self.ports: list[ports.Port] = []
+        self.problem = ""
+        self._wanted = transport in ("auto", "rdma")
+        self._options = options
+        self._liveness_timeout = liveness_timeout
+        self._told: set[str] = set()
+        if not self._wanted:
+            return
+        try:
+            if tls:
+                raise TransportError("tls= does not encrypt RDMA; leave it out, or use transport='tcp'")
+            chosen = ports.choose_ports(options.devices, options.gid_index)
+            verbs.library()
+            self.ports = chosen
+        except TransportError as error:
+            if transport == "rdma":
+                raise TransportError(f"transport='rdma' cannot be used: {error}") from None
+            self.problem = str(error)
+
+    def note_fallback(self, reason: str) -> None:
+        """Say once for each reason why TCP is used. It is a warning where RDMA was to be expected."""
+        if self._wanted and reason not in self._told:
+            self._told.add(reason)
+            level = logging.WARNING if self.ports or self._options.devices else logging.INFO
+            log.log(level, "using TCP between hosts, not RDMA: %s", reason)
+
+    async def dial(self, channel: Channel, undo: contextlib.ExitStack) -> list[Rail]:
+        """The dialler's part. `undo` closes the rails. Raises NoRdmaError, or the channel's errors."""
+        theirs = await _hear(channel)
+        try:
+            rails = self._open_rails(len(theirs), undo)
+            self._connect(rails, theirs)
+        except OSError as error:
+            raise await _give_up(channel, error) from None
+        await channel.write(msgspec.json.encode([rail.address for rail in rails]))
+        await _hear(channel)
+        return rails
+
+    async def answer(self, channel: Channel, undo: contextlib.ExitStack) -> list[Rail]:
+        """The acceptor's part."""
+        try:
+            rails = self._open_rails(len(self.ports), undo)
+        except OSError as error:
+            raise await _give_up(channel, error) from None
+        await channel.write(msgspec.json.encode([rail.address for rail in rails]))
+        theirs = await _hear(channel)
+        while len(rails) > max(len(theirs), 1):
+            rails.pop().close()
+        try:
+            self._connect(rails, theirs)
+            for rail, address in zip(rails, theirs, strict=False):
+                await _knock(rail, address)
+        except OSError as error:
+            raise await _give_up(channel, error) from None
+        await channel.write(msgspec.json.encode([]))
+        return rails
+
+    def _open_rails(self, most: int, undo: contextlib.ExitStack) -> list[Rail]:
+        if not self.ports:
+            raise OSError(self.problem or "another transport was asked for")
+        rails: list[Rail] = []
+        for port in self.ports[:most]:
+            rails.append(Rail(port, first=not rails))
+            undo.callback(rails[-1].close)
+        return rails
+
+    def _connect(self, rails: list[Rail], theirs: list[Address]) -> None:
+        if not theirs:
+            raise OSError("no adapter was named")
+        for rail, address in zip(rails, theirs, strict=False):
+            rail.connect(address, self._options.traffic_class, self._liveness_timeout)
+
+
+def make_link(channel: Channel, rails: list[Rail]) -> "Link":
+    from aiocoll_transports.rdma.link import RdmaLink
+
+    return RdmaLink(rails, channel.detach())
+
+
+async def _knock(rail: Rail, peer: Address) -> None:
+    """Connecting a queue pair sends nothing, so it succeeds between fabrics that do not meet."""
+    rail.knock()
+    backoff = Backoff()
+    while not (completions := rail.poll()) and backoff.elapsed < KNOCK_TIMEOUT:
+        await backoff.pause()
+    if not completions or completions[0].status:
+        outcome = explain(completions[0].status) if completions else "there was no answer"
+        raise OSError(
+            errno.EHOSTUNREACH,
+            f"{rail.port} does not reach {peer.gid}: {outcome}; "
+            "choose ports of one fabric with rdma_device= and rdma_gid_index=",
+        )
+
+
+async def _hear(channel: Channel) -> list[Address]:
+    try:
+        word: list[Address] | str = msgspec.json.decode(
+            await channel.read(_LONGEST_WORD), type=list[Address] | str
+        )
+    except ValueError as error:
+        raise ProtocolError(f"it sent no RDMA addresses: {error}") from None
+    if isinstance(word, str):
+        raise NoRdmaError(f"at the other end, {printable(word)}")
+    return word
+
+
+async def _give_up(channel: Channel, error: OSError) -> NoRdmaError:
+    await channel.write(msgspec.json.encode(describe(error)))
+    return NoRdmaError(describe(error))
