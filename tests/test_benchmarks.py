@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from support.commands import ROOT
+from support.hosts import Cluster
 
 BENCHMARKS = ROOT / "benchmarks"
 
@@ -43,3 +44,14 @@ async def test_race_refuses_a_contender_that_does_nothing(collective, monkeypatc
 def test_idle_reports_both_transports():
     lines = run_benchmark("idle.py", "--seconds", "0.05").splitlines()
     assert [line.split(":")[0] for line in lines] == ["shm", "tcp"]
+
+
+@pytest.mark.slow
+def test_hosts_compares_two_interfaces_with_one(tmp_path):
+    with Cluster(0):  # or skip
+        flags = "2-hosts 2-interfaces --size 256K --rounds 1 --no-gloo --json"
+        output = run_benchmark("hosts.py", *flags.split(), tmp_path / "hosts.json")
+    seconds, ratios = json.loads((tmp_path / "hosts.json").read_text()).values()
+    (ratio,) = ratios.values()
+    assert ratio == pytest.approx(seconds["2-hosts"]["aiocoll"] / seconds["2-interfaces"]["aiocoll"])
+    assert f"{ratio:.2f}×" in output

@@ -1,0 +1,150 @@
+"""Races allreduce against Gloo on hosts that are network namespaces, with links shaped by `tc tbf`.
+
+It needs root and iproute2. The hosts share this machine's processors, and their links have no delay.
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import os
+import secrets
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import aiocoll
+from aiocoll._units import parse_size
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from support.hosts import Cluster
+
+
+class Layout(NamedTuple):
+    hosts: int
+    ranks: int
+    """Numbered round-robin over the hosts."""
+    interfaces: int = 1
+    gloo: bool = False
+
+
+LAYOUTS = {
+    "2-hosts": Layout(2, 2),
+    "8-hosts": Layout(8, 8, gloo=True),
+    "4-hosts-of-2": Layout(4, 8, gloo=True),
+    "2-interfaces": Layout(2, 2, interfaces=2),
+}
+
+
+async def be_rank(rank, layout, store, token, gloo_store, nbytes, rounds):
+    """The seconds of each round, by contender. They take turns, after a round that is not counted."""
+    async with contextlib.AsyncExitStack() as stack:
+        interface = "eth" if layout.interfaces > 1 else None
+        joining = aiocoll.connect(store, rank=rank, size=layout.ranks, token=token, interface=interface)
+        ctx = await stack.enter_async_context(joining)
+        contenders = {"aiocoll": ctx.allreduce}
+        if gloo_store:
+            import torch
+            import torch.distributed as dist
+
+            os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
+            dist.init_process_group("gloo", gloo_store, rank=rank, world_size=layout.ranks)
+            stack.callback(dist.destroy_process_group)
+
+            async def gloo(buf):
+                dist.all_reduce(torch.from_numpy(buf))
+
+            contenders["gloo"] = gloo
+
+        pattern = np.arange(nbytes // 4, dtype=np.float32) % 251
+        times = {name: [] for name in contenders}
+        for _ in range(1 + rounds):
+            for name, allreduce in contenders.items():
+                buf = pattern + rank
+                await ctx.barrier()
+                began = time.monotonic()
+                await allreduce(buf)
+                times[name].append((began, time.monotonic()))
+                await ctx.barrier()
+                if not np.array_equal(buf, pattern * layout.ranks + sum(range(layout.ranks))):
+                    raise SystemExit(f"{name} gave a wrong result")
+        return {name: spans[1:] for name, spans in times.items()}
+
+
+def measure(layout, args):
+    """Median seconds by contender, from the first rank's start to the last one's end: they share a clock."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Cluster(layout.hosts, layout.interfaces, f"{args.mbits}mbit") as cluster,
+    ):
+        gloo_store = Path(folder, "store").as_uri() if layout.gloo and not args.no_gloo else None
+        shared = layout, f"tcp://{cluster.address(0)}:29500", secrets.token_hex(), gloo_store
+        started = [
+            cluster.start(rank % layout.hosts, be_rank, rank, *shared, args.size, args.rounds)
+            for rank in range(layout.ranks)
+        ]
+        results = [result() for result in started]
+    return {
+        name: statistics.median(
+            max(ended for _, ended in spans) - min(began for began, _ in spans)
+            for spans in zip(*(result[name] for result in results), strict=True)
+        )
+        for name in results[0]
+    }
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("layouts", nargs="*", help=f"any of {', '.join(LAYOUTS)}; by default all")
+    parser.add_argument("--size", type=lambda text: parse_size(text, "--size"), default="16MiB")
+    parser.add_argument("--mbits", type=int, default=200, help="the rate of each interface, in Mbit/s")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--no-gloo", action="store_true")
+    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    args = parser.parse_args()
+    if unknown := [name for name in args.layouts if name not in LAYOUTS]:
+        parser.error(f"{unknown[0]!r} is not a layout; choose from {', '.join(LAYOUTS)}")
+    if args.size < 4 or args.mbits < 1 or args.rounds < 1:
+        parser.error("--size must be at least 4, and --mbits and --rounds at least 1")
+    if os.geteuid() or not shutil.which("tc"):
+        parser.error("network namespaces need root and iproute2")
+    if not args.no_gloo and not importlib.util.find_spec("torch"):
+        parser.error("Gloo needs torch; install it, or pass --no-gloo")
+    return args
+
+
+def main():
+    args = parse_arguments()
+    print(f"allreduce of {args.size:,} bytes, {args.mbits} Mbit/s an interface, median of {args.rounds}")
+    seconds, bus = {}, {}
+    for name in args.layouts or LAYOUTS:
+        layout = LAYOUTS[name]
+        seconds[name] = measure(layout, args)
+        for contender, took in seconds[name].items():
+            mbits = bus[name, contender] = 2 * (layout.ranks - 1) / layout.ranks * args.size * 8e-6 / took
+            share = f"{mbits / args.mbits:6.1%} of one link"
+            print(f"{name:13} {contender:8} {took:7.3f} s  bus {mbits:7.1f} Mbit/s  {share}", flush=True)
+    ratios = {
+        f"{' '.join(one)} / {' '.join(other)}": bus[one] / bus[other]
+        for one, other in [
+            (("8-hosts", "aiocoll"), ("8-hosts", "gloo")),
+            (("8-hosts", "aiocoll"), ("2-hosts", "aiocoll")),
+            (("4-hosts-of-2", "aiocoll"), ("4-hosts-of-2", "gloo")),
+            (("2-interfaces", "aiocoll"), ("2-hosts", "aiocoll")),
+        ]
+        if one in bus and other in bus
+    }
+    for name, ratio in ratios.items():
+        print(f"{ratio:5.2f}×  {name}")
+    if args.json:
+        args.json.write_text(json.dumps({"seconds": seconds, "ratios": ratios}, indent=1))
+
+
+if __name__ == "__main__":
+    main()
