@@ -33,8 +33,11 @@ async def allreduce(group: Group, buf: Span) -> None:
         await _direct.allgather_pieces(within, pieces)
 
     # A block for each stage keeps the network busy while the hosts work within.
-    block_size = min(block_size, max(group.chunk_size, -(-buf.nbytes // STAGES)))
-    await group.pipeline(buf.segments(block_size), allreduce_block, depth=STAGES)
+    if buf.nbytes >= STAGES * block_size:
+        blocks = buf.segments(block_size)
+    else:
+        blocks = buf.split(min(STAGES, buf.nbytes // group.chunk_size) or 1)
+    await group.pipeline(blocks, allreduce_block, depth=STAGES)
 
 
 async def _allreduce_by_skips(group: Group, buf: Span) -> None:

@@ -55,10 +55,14 @@ AUTO = {
     "allreduce": [
         Rule("all_to_one", max_bytes=128 * KiB, max_ranks=16, crowded=True),
         Rule("recursive_doubling", max_bytes=256 * KiB, max_ranks=2),
+        # Doubling sends every rank's whole buffer through its host's interface, lg H times.
+        Rule("recursive_doubling", max_bytes=16 * KiB),
+        Rule("hierarchical", layout="shared hosts"),
         Rule("recursive_doubling", max_bytes=64 * KiB),
         Rule("ring_chunked", layout="one host", max_ranks=16),
-        Rule("hierarchical", layout="shared hosts"),
         Rule("halving_doubling", max_bytes=512 * KiB),
+        Rule("ring_chunked", max_ranks=8),
+        Rule("hierarchical", layout="a host each"),  # It turns to a ring only once that is full.
         Rule("ring_chunked"),
     ],
     "reduce_scatter": [

@@ -31,7 +31,7 @@ def test_auto_always_has_an_answer():
         assert rules[-1] == Rule(rules[-1].algorithm)
 
 
-def test_auto_is_hierarchical_only_where_hosts_hold_several_ranks():
+def test_among_few_ranks_auto_is_hierarchical_only_where_hosts_hold_several():
     chosen = [choose("allreduce", "auto", Situation(1 << 26, 8, hosts)).name for hosts in (1, 2, 7, 8)]
     assert [name == "hierarchical" for name in chosen] == [False, True, True, False]
 

@@ -24,7 +24,9 @@ async def links_after_a_barrier(ctx):
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_64_processes_on_one_host():
-    links, processes, transports = zip(*aiocoll.spawn(links_after_a_barrier, 64), strict=True)
+    links, processes, transports = zip(
+        *aiocoll.spawn(links_after_a_barrier, 64, connect_timeout=280), strict=True
+    )
     assert len(set(processes)) == 64
     assert set(transports) == {"shm"}
     assert max(links) <= 2 * 6
