@@ -1,6 +1,7 @@
 """Races allreduce against Gloo on hosts that are network namespaces, with links shaped by `tc tbf`.
 
 It needs root and iproute2. The hosts share this machine's processors, and their links have no delay.
+The rate counts headers, which leaves 95.6% for payload; a link that was idle may send a burst of 128 KiB.
 """
 
 import argparse

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from aiocoll.rendezvous._store import Routed
 from aiocoll_transports.errors import RendezvousError
 from aiocoll_transports.net.sockets import TcpAddress, local_address, resolve
 from aiocoll_transports.net.waiting import Backoff
@@ -16,7 +17,7 @@ _T = TypeVar("_T")
 _PREFIX, _PROBE = b"=", b"?"
 
 
-class TorchStore:
+class TorchStore(Routed):
     """Wraps any `torch.distributed.Store`. It never waits in there, which would hold up its other users."""
 
     def __init__(self, store: Any) -> None:
@@ -41,15 +42,12 @@ class TorchStore:
     async def delete(self, key: str) -> None:
         await self._call(self._store.delete_key, key)
 
-    async def route(self) -> str:
-        """The local address from which a `TCPStore` is reached. Other stores give loopback."""
-        store = self._store
-        while hasattr(store, "underlying_store"):
-            store = store.underlying_store
-        if not hasattr(store, "host"):
-            return "127.0.0.1"
-        failure = OSError(f"{store.host!r:.80} has no address")
-        for endpoint in await resolve(TcpAddress(store.host, store.port)):
+    async def route(self) -> str | None:
+        """The local address from which a `TCPStore` is reached. Other stores have none."""
+        if (address := self._address()) is None:
+            return None
+        failure = OSError(f"{address.host!r:.80} has no address")
+        for endpoint in await resolve(address):
             try:
                 with socket.socket(endpoint.family, socket.SOCK_DGRAM) as sock:
                     sock.connect(endpoint.sockaddr)  # picks a route, and sends nothing
@@ -62,6 +60,15 @@ class TorchStore:
         """Let go of the thread and of torch's store, whose server holds its port while referred to."""
         self._thread.shutdown(wait=False, cancel_futures=True)
         self._store = None
+
+    def __str__(self) -> str:
+        return f"torch://{self._address() or ''}"
+
+    def _address(self) -> TcpAddress | None:
+        store = self._store
+        while hasattr(store, "underlying_store"):
+            store = store.underlying_store
+        return TcpAddress(store.host, store.port) if hasattr(store, "host") else None
 
     async def _peek(self, key: str) -> bytes | None:
         return await self._swap(key, _PROBE, _PROBE)

@@ -9,6 +9,7 @@ alive when it was made, and all that a killed run leaves behind is one key that 
 import asyncio
 import contextlib
 import hashlib
+import os
 import warnings
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, replace
@@ -20,7 +21,7 @@ from aiocoll.rendezvous._join import Door, wait_for_admission
 from aiocoll.rendezvous._lead import Leader
 from aiocoll.rendezvous._lobby import Lobby
 from aiocoll.rendezvous._messages import Application, Roster
-from aiocoll.rendezvous._store import OwnedStore, Store
+from aiocoll.rendezvous._store import OwnedStore, Routed, Store
 from aiocoll.rendezvous._url import open_store
 from aiocoll.rendezvous._visit import LeaderLostError, Visitor
 from aiocoll_transports.errors import RendezvousError
@@ -34,6 +35,8 @@ from aiocoll_transports.net.sockets import describe
 from aiocoll_transports.net.waiting import DeadlineError, deadline
 
 _MAX_PLAIN_NAME = 200
+# How many processes Open MPI and MPICH have started on this host, and in all.
+_MPI_SIZES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE"), ("MPI_LOCALNRANKS", "PMI_SIZE")
 _OWN_DESCRIPTORS = 12  # Listeners, and connections to the store.
 
 
@@ -132,15 +135,22 @@ def key_of(name: str) -> str:
 async def _choose_site(owned: OwnedStore | None, settings: Settings) -> Site:
     try:
         async with deadline(settings.connect_timeout):
-            route = await owned.route() if owned else None
-            host = urlsplit(str(owned)).hostname if route else None
-            if settings.transport == "shm":  # All ranks are on one host, whatever the store.
+            store = settings.store if isinstance(settings.store, Routed) else owned
+            route = await store.route() if store else None
+            host = urlsplit(str(store)).hostname if route else None
+            if _is_on_one_host(owned, settings):
                 route, host = route or LOOPBACK, None
             return await Site.choose(route, settings.advertise, settings.interface, settings.ports, host)
     except OSError as error:
         if isinstance(error, DeadlineError) and owned and owned.trouble:
             raise _no_store(owned, settings) from None
         raise _cannot_listen(error, settings) from error
+
+
+def _is_on_one_host(owned: OwnedStore | None, settings: Settings) -> bool:
+    """Whether it is certain, before they have met, that all ranks are."""
+    world_is_here = any(os.environ.get(here, "") == os.environ.get(world) for here, world in _MPI_SIZES)
+    return settings.transport == "shm" or (str(owned) == "mpi://" and world_is_here)
 
 
 def _check_descriptors(owned: OwnedStore | None, settings: Settings, lanes: int) -> None:

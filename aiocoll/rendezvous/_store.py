@@ -1,5 +1,6 @@
 """What ranks need of a store in order to meet."""
 
+import abc
 from typing import Protocol, runtime_checkable
 
 from aiocoll_transports.errors import RendezvousError
@@ -40,6 +41,14 @@ class OwnedStore(Store, Protocol):
         """Close the connections that are not in use. The next call makes a new one."""
 
     async def close(self) -> None: ...
+
+
+class Routed(abc.ABC):
+    """The base of a store that is passed as an object, yet knows its way. `str` gives a URL with its host."""
+
+    @abc.abstractmethod
+    async def route(self) -> str | None:
+        """As for an `OwnedStore`."""
 
 
 class StoreLostError(RendezvousError):

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import aiocoll
-from aiocoll._settings import resolve
+from aiocoll._settings import Settings, resolve
+from aiocoll.rendezvous._meet import _choose_site
+from aiocoll.rendezvous._store import Routed
 from aiocoll_transports.net import site
 from aiocoll_transports.net.listing import Listing, paths
 from aiocoll_transports.net.site import Site
@@ -175,3 +177,38 @@ async def test_stripes_are_encrypted_too(tmp_path):
     async with LINKS["striped"](tls=make_tls(tmp_path)) as (a, b):
         await check_delivery(a, b, 3 << 20)
         await check_delivery(b, a, 300_001, recv_first=False)
+
+
+class NamedStore(Routed):
+    def __init__(self, url, route):
+        self.url, self._route = url, route
+
+    def __str__(self):
+        return self.url
+
+    async def route(self):
+        return self._route
+
+
+@pytest.mark.parametrize(
+    ("url", "route", "environ", "transport", "expected"),
+    [
+        ("torch://head:1", "10.3.0.5", {}, "auto", "10.3.0.5"),
+        ("redis://***@head:1", "127.0.0.1", {}, "auto", "10.1.0.5"),
+        ("redis://***@head:1", "127.0.0.1", {}, "shm", "127.0.0.1"),
+        ("file:///shared", None, {"MPI_LOCALNRANKS": "2", "PMI_SIZE": "2"}, "auto", "10.1.0.5"),
+        ("mpi://", None, {"MPI_LOCALNRANKS": "2", "PMI_SIZE": "2"}, "auto", "127.0.0.1"),
+        ("mpi://", None, {"MPI_LOCALNRANKS": "2", "PMI_SIZE": "4"}, "auto", "10.1.0.5"),
+        ("mpi://", None, {}, "auto", "10.1.0.5"),
+    ],
+)
+async def test_what_the_store_tells_of_the_way(monkeypatch, url, route, environ, transport, expected):
+    monkeypatch.setattr(site, "is_local", lambda endpoint: True)
+    for variable, value in environ.items():
+        monkeypatch.setenv(variable, value)
+    store = NamedStore(url, route)
+    with with_interfaces(*HOST):
+        found = await _choose_site(
+            None if "torch" in url else store, Settings(store=store, transport=transport)
+        )
+    assert found.berths[0].address == expected
