@@ -1,12 +1,13 @@
 """What a striped link does beyond what every link must."""
 
 import asyncio
+import socket
 
 import numpy as np
 import pytest
 
 from aiocoll_transports.protocol.stripes import StripedLink
-from support.links import LateLink, MiB, channel_of, check_delivery, linked_by, pattern, turns
+from support.links import LateLink, MiB, channel_of, check_delivery, linked_by, pattern, tcp_pair, turns
 
 
 class CountingLink(LateLink):
@@ -57,3 +58,17 @@ async def test_the_end_of_any_lane_ends_them_all(lane):
         assert all(link.closed for link in links)
         with pytest.raises(ConnectionError):
             await b.recv(src=0)
+
+
+async def test_a_lane_that_breaks_while_both_ends_hold_it_is_noticed():
+    sockets = []
+
+    def pair(*_members):
+        return [StripedLink(ends) for ends in zip(tcp_pair(), tcp_pair(sockets), strict=True)]
+
+    async with asyncio.timeout(20), linked_by(pair) as (a, b):
+        channel_of(b).link.links[0].hold(True)  # so that the turn never comes to the broken lane there
+        sockets[0].shutdown(socket.SHUT_RDWR)
+        with pytest.raises(ConnectionError):
+            await a.send(pattern(MiB), 1)
+        channel_of(b).link.end("the test is over")

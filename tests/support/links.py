@@ -115,17 +115,20 @@ async def _striped(**options):
             yield contexts
 
 
-def _tcp_pair():
+def tcp_pair(data_sockets=None):
+    """Two linked ends. Their data sockets are added to the list, if one is given."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         pairs = [(socket.create_connection(server.getsockname()), server.accept()[0]) for _ in range(2)]
     for sock in pairs[0]:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if data_sockets is not None:
+        data_sockets += pairs[0]
     return [TcpLink(data, side) for data, side in zip(*pairs, strict=True)]
 
 
 def _mixed_stripes(*_members):
     """Lanes that hold their frames and lanes that cannot, of unequal speeds."""
-    ends = zip(LateLink.pair(), _tcp_pair(), LateLink.pair(), strict=True)
+    ends = zip(LateLink.pair(), tcp_pair(), LateLink.pair(), strict=True)
     return [StripedLink(links, [1, 3, 2]) for links in ends]
 
 

@@ -138,8 +138,8 @@ cdef class TcpLink(Link):
         self.reactor.loop.add_reader(self.side.fileno(), self._on_side_event)
 
     def hold(self, bint held):
-        self.held = held
-        if not held and not self.closed:
+        self.held = held and not self.unwritable  # a broken link is read to its end, in turn or not
+        if not self.held and not self.closed:
             if self.deaf:
                 self.deaf = False
                 self.reactor.loop.add_reader(self.stream.fd, self._on_readable)
@@ -253,7 +253,8 @@ cdef class TcpLink(Link):
             written = self.stream.write(self.rest + first, 1 + (not first and self.rest[1].iov_len > 0))
             if written == BROKEN:
                 # What the peer sent before it went says why, so the link ends by reading.
-                self.unwritable = self.readable = True
+                self.unwritable = True
+                self.hold(False)
             if written < 0:
                 return False
             for part in range(2):
