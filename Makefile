@@ -20,7 +20,7 @@ LISTED := $(BIN)/python -c 'import functools, sys, tomllib; \
 .PHONY: demo test test-sanitizers lint bench build clean
 .NOTPARALLEL:
 
-demo: build $(VENV)/extra-examples
+demo: build $(VENV)/extra-demo
 	$(BIN)/aiocoll run -n 4 examples/train_digits.py
 
 test: build $(VENV)/extra-test

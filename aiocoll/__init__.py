@@ -9,7 +9,7 @@ from aiocoll._context import Context
 from aiocoll._operation import Operation
 from aiocoll._run import run
 from aiocoll._spawn import spawn
-from aiocoll._stats import Stats
+from aiocoll._stats import CallStats, Stats, Traffic
 from aiocoll.rendezvous import Store, StoreServer, serve_store
 from aiocoll_transports.errors import (
     AbortedError,
@@ -26,6 +26,7 @@ from aiocoll_transports.errors import (
 __all__ = [
     "AbortedError",
     "AiocollError",
+    "CallStats",
     "ClosedError",
     "CollectiveTimeoutError",
     "Context",
@@ -41,6 +42,7 @@ __all__ = [
     "Store",
     "StoreServer",
     "Stream",
+    "Traffic",
     "TransportError",
     "connect",
     "local_group",

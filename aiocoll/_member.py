@@ -1,8 +1,11 @@
 """This process's place in one job: what a context shares with all that are derived from it."""
 
 import asyncio
+import logging
+import os
 from collections.abc import AsyncGenerator, Hashable, Iterable
 
+from aiocoll import _inspection
 from aiocoll._settings import CHUNK_SIZE, RDMA_CHUNK_SIZE, Settings
 from aiocoll.rendezvous._meet import Meeting
 from aiocoll_transports.devices.span import Pool
@@ -12,6 +15,9 @@ from aiocoll_transports.net.fork import close_in_children
 from aiocoll_transports.protocol.connector import Connector
 from aiocoll_transports.protocol.endpoint import Endpoint
 from aiocoll_transports.protocol.scope import Scope
+from aiocoll_transports.protocol.tracing import Tracer
+
+log = logging.getLogger("aiocoll")
 
 # How long a rank that is failing tries to get its farewell out.
 HURRIED_CLOSE = 0.25
@@ -41,7 +47,17 @@ class Member:
         self.meeting = meeting
         self._loop_watch: AsyncGenerator[None, None] | None = None
         self._fork_guard = close_in_children(_ForkGuard(self.endpoint))
+        self._tracer: Tracer | None = None
         connector.start(self.endpoint)
+
+    def observe(self, scope: Scope) -> None:
+        """Show a new context in traces and to the launcher."""
+        run = self.meeting.connector.run if self.meeting else id(self.hosts) ^ os.getpid() << 48
+        if self.settings.trace is not None:
+            self._tracer = self._tracer or Tracer(self.settings.trace, run, self.settings.name, scope)
+            self._tracer.follow(scope)
+        _inspection.show(run, scope)
+        log.debug("rank %d of %d has opened context %x", scope.rank, scope.size, scope.context)
 
     def are_crowded(self, members: Iterable[int]) -> bool:
         """Whether these members, if they share a host, outnumber its processors. The same on all of them."""
@@ -96,6 +112,8 @@ class Member:
                 self.endpoint.cut()
 
     async def _after_close(self) -> None:
+        if self._tracer is not None:
+            self._tracer.close()
         if self.meeting is not None:
             await self.meeting.close()
         watch, self._loop_watch = self._loop_watch, None

@@ -218,6 +218,20 @@ def _file(value: object, argument: str) -> str:
     return path
 
 
+def _folder(value: object, argument: str) -> str:
+    path = _text(os.fspath(value) if isinstance(value, os.PathLike) else value, argument)
+    path = os.path.abspath(os.path.expanduser(path))
+    try:
+        os.makedirs(path, exist_ok=True)
+    except OSError as error:
+        raise ValueError(
+            f"{argument}={path!r:.200} cannot be made a folder ({error.strerror}); give another"
+        ) from None
+    if not os.access(path, os.W_OK | os.X_OK):
+        raise ValueError(f"{argument}={path!r:.200} cannot be written to; give another folder")
+    return path
+
+
 def _setting(default: _T, read: _Reader[_T], *, secret: bool = False) -> _T:
     return field(default=default, repr=not secret, metadata={"read": read})
 
@@ -268,6 +282,8 @@ class Settings:
     """Seconds that `close` waits for peers to take what was sent."""
     max_unmatched: int = _setting(100_000, _integer(1))
     """How many messages may wait for their receive."""
+    trace: str | None = _setting(None, _folder)
+    """A folder in which this rank writes a trace of its calls, for `aiocoll trace`."""
     host: str | None = _setting(None, _text)
     """Overrides which host this rank counts as being on; ranks that agree on it are neighbours."""
 
@@ -288,6 +304,7 @@ class Options(TypedDict, total=False):
     liveness_timeout: Duration | None
     close_timeout: Duration | None
     max_unmatched: int | None
+    trace: str | os.PathLike[str] | None
     host: str | None
 
 

@@ -17,7 +17,7 @@ RACES = {
     "others": "--sizes 8,64K,1M,5M,64M --transports shm "
     "--collectives broadcast,allgather,reduce_scatter,alltoall",
 }
-OTHERS = ["citizen.py", "scaling.py", "fused.py", "idle.py"]
+OTHERS = ["citizen.py", "scaling.py", "fused.py", "idle.py", "observing.py"]
 NAMES = {"aiocoll": "aiocoll", "gloo": "Gloo", "openmpi": "Open MPI", "mpich": "MPICH"}
 
 

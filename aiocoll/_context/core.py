@@ -11,8 +11,9 @@ from aiocoll._calls.planner import Planner
 from aiocoll._member import Member
 from aiocoll._operation import Operation, Plan, Starter
 from aiocoll._settings import Duration
-from aiocoll._stats import Stats
+from aiocoll._stats import Stats, take_stats
 from aiocoll._sweep import Sweeper
+from aiocoll_transports.protocol import recorder
 from aiocoll_transports.protocol.ledger import COLLECTIVE, MESSAGE, encode_tag
 from aiocoll_transports.protocol.scope import Scope
 from aiocoll_transports.protocol.wording import name_error
@@ -44,6 +45,7 @@ class Core:
         chunk_size = member.chunk_size(members)
         self._starter = Starter(self._scope, member.pool, self.rank, hosts, chunk_size)
         self._planner = Planner(self.rank, hosts, member.are_crowded(members), chunk_size, self._starter)
+        member.observe(self._scope)
         self._sweeper = Sweeper(self._scope, self._starter)
         return self
 
@@ -64,8 +66,12 @@ class Core:
         return self._member.endpoint.transport_to(channel.member)
 
     def stats(self) -> Stats:
-        scope = self._scope
-        return Stats(calls=scope.calls_made, bytes_sent=scope.bytes_sent, bytes_received=scope.bytes_received)
+        """A snapshot of this context's totals: in all, and by collective, peer and transport."""
+        return take_stats(self._scope)
+
+    def describe(self) -> str:
+        """The flight recorder, as text: the last calls, and those under way with whom they wait for."""
+        return recorder.describe(self._scope)
 
     # Messages
 

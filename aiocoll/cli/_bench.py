@@ -15,6 +15,7 @@ import psutil
 import aiocoll
 from aiocoll._settings import TRANSPORTS
 from aiocoll.cli._measure import MAX_ITERATIONS, Effort, Row, measure
+from aiocoll.cli._plot import PLOT_FILE, plot
 from aiocoll.cli._table import table
 from aiocoll.cli._types import DURATION, RANKS, SIZE
 from aiocoll.cli._workloads import DTYPES, NCCL_DTYPE_NAMES, OPS, WORKLOADS, Case
@@ -71,6 +72,9 @@ def _choice(*names: str) -> "click.Choice[str]":
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
     help="Also write the results to this file.",
 )
+@click.option(
+    "--plot", "plot_path", type=PLOT_FILE, metavar="FILE", help="Also plot them: .png, .svg or .pdf."
+)
 def bench(
     collective: str,
     ranks: int | None,
@@ -88,6 +92,7 @@ def bench(
     transport: str | None,
     algorithm: str,
     json_path: Path | None,
+    plot_path: Path | None,
 ) -> None:
     """Time a collective and verify its results.
 
@@ -111,7 +116,7 @@ def bench(
         for dtype, reduction in _types_and_ops(datatype, op if workload.has_op else "sum")
         for count in dict.fromkeys(size // DTYPES[dtype].itemsize for size in sizes)
     ]
-    sweep = Sweep(collective, cases, Effort(warmup, iters, seconds, check), json_path)
+    sweep = Sweep(collective, cases, Effort(warmup, iters, seconds, check), json_path, plot_path)
 
     try:
         if launched:
@@ -171,6 +176,7 @@ class Sweep:
     cases: Sequence[Case]
     effort: Effort
     json_path: Path | None
+    plot_path: Path | None = None
 
     async def run(self, ctx: aiocoll.Context) -> int:
         """Measure every case, report on rank 0, and return how many elements were wrong."""
@@ -197,6 +203,8 @@ class Sweep:
                 "rows": [dataclasses.asdict(row) for row in rows],
             }
             self.json_path.write_text(json.dumps(report, indent=2) + "\n")
+        if self.plot_path and ctx.rank == 0:
+            plot(title, rows, self.plot_path)
         return sum(row.wrong or 0 for row in rows)
 
 

@@ -6,7 +6,7 @@ import importlib
 import click
 
 # Subcommand `x` is the function `x` in the module `_x`.
-SUBCOMMANDS = ("run", "bench", "store")
+SUBCOMMANDS = ("run", "bench", "store", "trace")
 
 
 class _LazyGroup(click.Group):

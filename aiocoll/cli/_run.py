@@ -13,11 +13,12 @@ import click
 
 from aiocoll._launch.job import Exit, Job
 from aiocoll.cli import _blame
+from aiocoll.cli._inspector import Inspector
 from aiocoll.cli._relay import Relay
 from aiocoll.cli._types import DURATION, RANKS
 
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP, signal.SIGCONT)
+_PASSED_ON = (signal.SIGUSR2, signal.SIGTSTP, signal.SIGCONT)
 # A wrapper such as `make` or `timeout` may pass on a signal that the launcher got as well.
 _SAME_KEYPRESS = 0.5
 
@@ -55,10 +56,11 @@ def run(
     """
     command = [*_program(script, is_module=is_module, no_python=no_python), *args]
     job = Job(ranks, grace=grace)
-    signals = _SignalForwarder(job)
-    with Relay(ranks) as relay, job, signals.installed():
+    inspector = Inspector(range(ranks))
+    signals = _SignalForwarder(job, inspector)
+    with Relay(ranks) as relay, job, contextlib.closing(inspector), signals.installed():
         for rank in range(ranks):
-            _start_rank(job, relay, command, reads_input=rank == 0)
+            _start_rank(job, relay, inspector, command, reads_input=rank == 0)
         relay.start()
         signals.release()
         exits = job.wait(keep_going=keep_going)
@@ -93,13 +95,14 @@ def _program(script: str, *, is_module: bool, no_python: bool) -> list[str]:
     return [sys.executable, "--", script]
 
 
-def _start_rank(job: Job, relay: Relay, command: Sequence[str], *, reads_input: bool) -> None:
+def _start_rank(
+    job: Job, relay: Relay, inspector: Inspector, command: Sequence[str], *, reads_input: bool
+) -> None:
     # Reading the terminal from outside its foreground process group would suspend the job.
     stdin = None if reads_input and not os.isatty(0) else subprocess.DEVNULL
+    defaults = {"PYTHONUNBUFFERED": "1", **inspector.environment}
     try:
-        process = job.start(
-            command, {"PYTHONUNBUFFERED": "1"}, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE
-        )
+        process = job.start(command, defaults, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     except OSError as error:
         raise click.ClickException(f"cannot start {command[0]!r}: {error.strerror}") from None
     assert process.stdout is not None
@@ -119,7 +122,8 @@ def _report(cause: Exit, exits: Sequence[Exit], error_tail: bytes) -> None:
 class _SignalForwarder:
     """Passes the launcher's signals to the ranks. They wait for `release`, so that none is missed."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, inspector: Inspector) -> None:
+        self._inspector = inspector
         self.stopped_by: signal.Signals | None = None
         self._job = job
         self._stopped_at = 0.0
@@ -128,7 +132,7 @@ class _SignalForwarder:
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         with contextlib.ExitStack() as restore:
-            for signum in _STOPPING + _PASSED_ON:
+            for signum in (*_STOPPING, *_PASSED_ON, signal.SIGUSR1):
                 if signal.getsignal(signum) != signal.SIG_IGN:  # as SIGHUP is under `nohup`
                     restore.callback(signal.signal, signum, signal.signal(signum, self._handle))
             yield
@@ -141,6 +145,8 @@ class _SignalForwarder:
     def _handle(self, signum: int, frame: object) -> None:
         if self._held is not None:
             self._held.append(signum)
+        elif signum == signal.SIGUSR1:
+            self._inspector.print_soon()
         elif signum in _PASSED_ON:
             self._job.send_signal(signum)
             if signum == signal.SIGTSTP:

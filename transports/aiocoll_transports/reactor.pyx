@@ -11,7 +11,6 @@ from weakref import WeakValueDictionary
 
 cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 
 cdef extern from "<sched.h>" nogil:
@@ -41,12 +40,6 @@ def reactor_for(loop):
     if reactor is None:
         reactor = reactors[id(loop)] = Reactor(loop)
     return reactor
-
-
-cdef inline int64_t now_ns() noexcept:
-    cdef timespec now
-    clock_gettime(CLOCK_MONOTONIC, &now)
-    return now.tv_sec * 1_000_000_000 + now.tv_nsec
 
 
 cdef class Job:

@@ -207,6 +207,7 @@ class Endpoint(Switchboard):
         channel = self.channel(member)
         self.wanted_channels[channel] = None
         channel.attach(link)
+        log.debug("member %x is linked to member %x by %s", self.member, member, link.transport)
         news: list[notes.Note] = [Hello()]
         news += [Death(lost, gone.story) for lost, gone in self.departures.items() if gone.kind == "died"]
         news += [leave for leave, members in self._farewells.values() if channel in members]
@@ -241,6 +242,8 @@ class Endpoint(Switchboard):
         if self._cleanup or self.forked or not departure.supersedes(self.departures.get(member)):
             return
         self.departures[member] = departure
+        level = logging.DEBUG if departure.kind == "left" else logging.INFO
+        log.log(level, "member %x %s", member, departure.story)
         channel, scopes = self.channel(member), self.open_scopes()
         for scope in scopes:
             scope.depart(channel, departure)

@@ -1,7 +1,7 @@
 from libc.stdint cimport uint8_t, uint64_t
 
 from aiocoll_transports.protocol.channel cimport Router
-from aiocoll_transports.protocol.matching cimport Arrival, Call, Roster
+from aiocoll_transports.protocol.matching cimport Arrival, Call, Roster, Tally
 
 
 cdef class Lane:
@@ -17,7 +17,12 @@ cdef class Ledger(Roster):
     cdef readonly dict lanes
     cdef readonly dict messages
     cdef list history
-    cdef readonly uint64_t calls_made
+    cdef readonly dict tallies
+    cdef public bint keeps_history
+    cdef public object tracer
+    cdef public list traced
+    cdef bytes tallied_signature
+    cdef Tally tally
     cdef Lane default_lane
     cdef Py_ssize_t oldest
     cdef Py_ssize_t tagged_calls
@@ -26,6 +31,7 @@ cdef class Ledger(Roster):
     cdef Call _early_call(self, Lane lane, uint64_t sequence)
     cdef Call _open(self, bytes tag, bytes signature)
     cdef int _retire(self, Call call) except -1
+    cdef int account(self, Call call) except -1
     cdef int record(self, Call call) except -1
 
 

@@ -1,6 +1,7 @@
 from aiocoll_transports.protocol.channel import Router
-from aiocoll_transports.protocol.matching import Call, Roster
+from aiocoll_transports.protocol.matching import Call, Roster, Tally
 from aiocoll_transports.protocol.notes import Failure
+from aiocoll_transports.protocol.tracing import Traced, Tracer
 from aiocoll_transports.reactor import Reactor
 
 COLLECTIVE: bytes
@@ -21,13 +22,16 @@ class Lane:
 class Ledger(Roster):
     epoch: int
     closed: bool
+    keeps_history: bool
+    tracer: Tracer | None
+    traced: list[Traced]
     broken: Failure | None
     @property
     def lanes(self) -> dict[bytes, Lane]: ...
     @property
     def messages(self) -> dict[Call, None]: ...
     @property
-    def calls_made(self) -> int: ...
+    def tallies(self) -> dict[str, Tally]: ...
     def lane(self, tag: bytes) -> Lane: ...
     def drop_if_unused(self, lane: Lane) -> None: ...
     def early_call(self, lane: Lane, sequence: int) -> Call: ...

@@ -8,6 +8,7 @@ from libc.string cimport memcmp
 from aiocoll_transports.protocol.channel cimport Channel, Receiver
 from aiocoll_transports.protocol.frames cimport MAX_TAG, Header
 from aiocoll_transports.protocol.matching cimport Mailbox, new_call
+from aiocoll_transports.reactor cimport now_ns
 
 # The first byte of a tag keeps these kinds of call apart.
 COLLECTIVE, MESSAGE, AGREEMENT, UPKEEP = b"c", b"m", b"a", b"u"
@@ -18,6 +19,7 @@ cdef bytes default_tag = DEFAULT_TAG
 cdef enum:
     HISTORY = 1024
     CALLS_PER_SWEEP = 1024
+    TRACED_PER_BATCH = 256
     TAG_TEXT_LIMIT = 256
 
 
@@ -61,6 +63,9 @@ cdef class Ledger(Roster):
         self.lanes = {}
         self.messages = {}
         self.history = []
+        self.keeps_history = True
+        self.tallies = {}
+        self.traced = []
         self.default_lane = self.lane(DEFAULT_TAG)
 
     def lane(self, bytes tag):
@@ -106,7 +111,8 @@ cdef class Ledger(Roster):
                 if self.tagged_calls % CALLS_PER_SWEEP == 0:
                     self.sweep_due()
         call.signature, call.epoch, call.started = signature, self.epoch, True
-        self.calls_made += tag[0] != ord("u")
+        if self.tracer is not None:
+            call.started_ns = now_ns()
         return call
 
     def skip(self, Call call not None):
@@ -122,15 +128,32 @@ cdef class Ledger(Roster):
         if call.watch is not None:
             call.watch.stop()
         call.error = call.watch = call.probed = None
+        if call.tag[0] != ord("u"):
+            self.account(call)
+        if self.keeps_history:
+            self.record(call)
         if call.mailbox is None:
             del self.messages[call]
             return 0
         cdef Lane lane = self.default_lane if call.tag is self.default_lane.tag else self.lanes[call.tag]
         del lane.calls[call.sequence]
-        self.record(call)
         if call.mailbox.arrived:
             for channel, number in call.mailbox.discard_all():
                 self.late_offer(channel, number, call.tag, call.sequence)
+        return 0
+
+    cdef int account(self, Call call) except -1:
+        if call.signature is not self.tallied_signature or call.mailbox is None:
+            self.tallied_signature = call.signature
+            self.tally = self.tallies.get(call.kind) or self.tallies.setdefault(call.kind, Tally())
+        self.tally.calls += 1
+        self.tally.failures += call.failed
+        self.tally.bytes_sent += call.bytes_sent
+        self.tally.bytes_received += call.bytes_received
+        if call.started_ns:
+            self.traced.append((call.tag, call.signature, call.receives, call.started_ns, now_ns(), call.failure))
+            if len(self.traced) % TRACED_PER_BATCH == 1:
+                self.tracer.has_news(self)
         return 0
 
     cdef int record(self, Call call) except -1:
@@ -144,11 +167,11 @@ cdef class Ledger(Roster):
             record = <Call>self.history[self.oldest]
             self.oldest = (self.oldest + 1) % HISTORY
         record.tag, record.sequence, record.epoch = call.tag, call.sequence, call.epoch
-        record.signature, record.failure = call.signature, call.failure
+        record.signature, record.failure, record.receives = call.signature, call.failure, call.receives
         return 0
 
     def past_calls(self):
-        """The last collective calls to have ended, oldest first."""
+        """The last calls to have ended, oldest first."""
         return self.history[self.oldest:] + self.history[:self.oldest]
 
     def past_call(self, bytes tag, uint64_t sequence):

@@ -1,4 +1,4 @@
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from aiocoll_transports.devices.kernels cimport Kernel
 from aiocoll_transports.devices.span cimport Span
@@ -12,14 +12,20 @@ cdef class Mailbox
 cdef class Receive
 
 
+cdef class Tally:
+    cdef readonly uint64_t calls
+    cdef readonly uint64_t failures
+    cdef readonly uint64_t bytes_sent
+    cdef readonly uint64_t bytes_received
+
+
 cdef class Roster:
     cdef readonly Reactor reactor
     cdef readonly uint64_t context
     cdef public list channels
     cdef readonly dict departed
     cdef readonly dict mailboxes
-    cdef readonly uint64_t bytes_sent
-    cdef readonly uint64_t bytes_received
+    cdef readonly dict peer_tallies
 
     cdef Mailbox mailbox(self, bytes tag)
 
@@ -78,6 +84,9 @@ cdef class Call(Party):
     cdef public object watch
     cdef public dict probed
     cdef public list early_notes
+    cdef readonly bint receives
+    cdef readonly int64_t started_ns
+    cdef uint64_t bytes_sent, bytes_received
     cdef object error
     cdef Transfer last_transfer
     cdef Receive receipt
@@ -91,6 +100,7 @@ cdef class Call(Party):
     cdef int waits_on(self, Channel channel) except -1
     cdef void begin(self, Transfer transfer) noexcept
     cdef list transfers(self)
+    cdef int count(self, Channel channel, size_t sent, size_t received) except -1
     cdef int leave(self) except -1
     cdef int put_back(self) except -1
     cpdef abandon(self, error)

@@ -15,6 +15,11 @@ from libc.string cimport memcpy
 from aiocoll_transports.protocol.channel cimport OFFERED, WRITTEN
 
 
+@cython.final
+cdef class Tally:
+    """Running totals, of payload only."""
+
+
 cdef class Roster:
     """What the calls of one context share."""
 
@@ -23,6 +28,7 @@ cdef class Roster:
         self.context = context
         self.departed = {}
         self.mailboxes = {}
+        self.peer_tallies = {}
 
     cdef Mailbox mailbox(self, bytes tag):
         cdef Mailbox mailbox = self.mailboxes.get(tag)
@@ -266,7 +272,7 @@ cdef class Call(Party):
         if self.mailbox is not None:
             self.mailbox.post(receive)
         else:
-            self.receipt = receive
+            self.receipt, self.receives = receive, True
             self.roster.mailbox(self.tag).post(receive)
         if receive.pending:
             if self.roster.departed and (channel is None or channel in self.roster.departed):
@@ -321,11 +327,20 @@ cdef class Call(Party):
         transfer.earlier = transfer.later = None
         if type(transfer) is Receive and transfer.channel is not None:
             transfer.channel.expected -= 1
-        if self.tag[0] != ord("u"):  # the library's own upkeep is not the user's payload
-            self.roster.bytes_sent += sent
-            self.roster.bytes_received += received
+        if (sent or received) and self.tag[0] != ord("u"):  # the library's own upkeep is not payload
+            self.count(transfer.channel if sent else (<Receive>transfer).arrival.channel, sent, received)
         transfer.settle()
         return self.settle()
+
+    cdef int count(self, Channel channel, size_t sent, size_t received) except -1:
+        cdef Tally tally = <Tally>self.roster.peer_tallies.get(channel)
+        if tally is None:
+            tally = self.roster.peer_tallies[channel] = Tally()
+        tally.bytes_sent += sent
+        tally.bytes_received += received
+        self.bytes_sent += sent
+        self.bytes_received += received
+        return 0
 
     cdef int stranded(self, Channel channel) except -1:
         self.roster.stranded(self, channel)
@@ -383,9 +398,11 @@ cdef class Call(Party):
         return self.failed or not self.pending
 
     @property
-    def only_sends(self):
-        """Whether this is a `send`."""
-        return self.mailbox is None and self.receipt is None
+    def kind(self):
+        """The name of the method that made the call."""
+        if self.tag[0] != ord("m"):
+            return self.signature.partition(b"(")[0].decode("ascii", "replace")
+        return "recv" if not self.signature else "sendrecv" if self.receives else "send"
 
     def held_signatures(self):
         """Who sent each message that this collective has yet to receive, and in what call."""

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from aiocoll_transports.errors import ClosedError, TransportError
-from aiocoll_transports.protocol import notes, probes
+from aiocoll_transports.errors import AiocollError, ClosedError, TransportError
+from aiocoll_transports.protocol import notes, probes, recorder
 from aiocoll_transports.protocol.agreement import Agreements
 from aiocoll_transports.protocol.channel import Channel
 from aiocoll_transports.protocol.departures import Departure
@@ -54,6 +54,15 @@ class Scope(Ledger):
         calls = [call for lane in self.lanes.values() for call in lane.calls.values() if call.started]
         return (call for call in [*calls, *self.messages] if not call.over)
 
+    def unretired_calls(self) -> list[Call]:
+        """The user's calls that have not ended. Safe from another thread."""
+        calls = [call for lane in list(self.lanes.values()) for call in list(lane.calls.values())]
+        return [
+            call
+            for call in [*calls, *list(self.messages)]
+            if call.started and not call.tag.startswith(UPKEEP)
+        ]
+
     def linked_channels(self) -> list[Channel]:
         """The channels to other members whose link is open, or on its way."""
         return [
@@ -95,6 +104,9 @@ class Scope(Ledger):
         if call.tag.startswith(AGREEMENT):  # only the waiting ends: the vote stands, so peers are not told
             call.abandon(error or failure.error(name_call(call)))
             return
+        error = error or failure.error(name_call(call))
+        if isinstance(error, AiocollError) and not hasattr(error, "__notes__"):
+            error.add_note(recorder.excerpt(self, call))
         call.failure = failure
         if failure.kind == "lost" and not call.tag.startswith(UPKEEP):
             self._unreported_deaths = {
@@ -109,7 +121,7 @@ class Scope(Ledger):
             for channel in self.linked_channels():
                 if channel is not told_by and self.ranks[channel] != failure.origin:
                     channel.send_note(abort)
-        call.abandon(error or failure.error(name_call(call)))
+        call.abandon(error)
 
     def failed_here(self, call: Call, error: BaseException) -> None:
         """The call was cancelled, or its own code raised."""
@@ -226,7 +238,7 @@ class Scope(Ledger):
         self.closed = True
         self.agreements.wake()
         for call in self.live_calls():
-            if not call.only_sends:
+            if call.kind != "send":
                 self.fail_closed(call)
         for mailbox in list(self.mailboxes.values()):
             for channel, number in mailbox.discard_all():

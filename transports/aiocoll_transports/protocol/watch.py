@@ -5,12 +5,14 @@ import bisect
 import logging
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from aiocoll_transports.errors import CollectiveTimeoutError
 from aiocoll_transports.protocol.ledger import MESSAGE, UPKEEP
 from aiocoll_transports.protocol.matching import Call
 from aiocoll_transports.protocol.notes import Failure
+from aiocoll_transports.protocol.recorder import awaited_ranks
 from aiocoll_transports.protocol.wording import name_call, name_ranks
 
 if TYPE_CHECKING:
@@ -55,8 +57,14 @@ class Watch:
                     self._plan(LOG_AFTER - _lead(LOG_AFTER), self._prepare_log)
         elif None in call.awaited():
             self._plan(PROBE_AFTER, scope.link_to_all)
+        if scope.tracer is not None:
+            self._plan(PROBE_AFTER, partial(scope.tracer.still_waiting, scope, call))
         self._plan(self.timeout, self._near_deadline)
         self._set_timer()
+
+    @property
+    def waited(self) -> float:
+        return self._loop.time() - self._started
 
     def stop(self) -> None:
         self._steps.clear()
@@ -66,10 +74,7 @@ class Watch:
     def missing(self) -> list[int]:
         scope = self._scope
         if self._call.tag.startswith(MESSAGE):
-            awaited = self._call.awaited()
-            if None in awaited:
-                return [rank for rank in range(scope.size) if rank != scope.rank]
-            return [scope.ranks[channel] for channel in awaited if channel]
+            return awaited_ranks(scope, self._call)
         # A rank that has left did its part, or else the call would have failed for want of it.
         return [
             rank

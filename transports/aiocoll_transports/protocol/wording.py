@@ -38,9 +38,8 @@ def name_call(call: Call) -> str:
     tag = decode_tag(call.tag)
     suffix = "" if tag == 0 else f" with tag {tag!r}"
     if call.tag.startswith(MESSAGE):
-        kind = "send" if call.only_sends else "sendrecv"
-        return (f"{kind} of {show(call.signature)}" if call.signature else "recv") + suffix
-    return f"{show(call.signature).partition('(')[0]} #{call.sequence % CALLS_PER_GENERATION}{suffix}"
+        return (f"{call.kind} of {show(call.signature)}" if call.signature else call.kind) + suffix
+    return f"{call.kind} #{call.sequence % CALLS_PER_GENERATION}{suffix}"
 
 
 def name_error(error: BaseException) -> str:

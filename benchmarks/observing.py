@@ -1,0 +1,42 @@
+"""What the flight recorder and tracing cost a 64 KiB allreduce, in interleaved rounds."""
+
+import statistics
+import tempfile
+from functools import partial
+
+import click
+from scaling import check_zero, opposites, timed
+
+import aiocoll
+
+
+async def costs(ctx, rounds):
+    """One context is switched between the three states, so that all run on the same ring."""
+    scope, buf = ctx._scope, opposites(ctx, 64 << 10)
+    states = {
+        "neither": (False, None),
+        "recorder": (True, None),
+        "recorder and tracing": (True, scope.tracer),
+    }
+    seconds = {name: [] for name in states}
+    for _ in range(rounds):
+        for name, (scope.keeps_history, scope.tracer) in states.items():
+            seconds[name].append(await timed(ctx, partial(ctx.allreduce, buf), 1024))
+    check_zero(buf)
+    base = seconds.pop("neither")
+    return {
+        name: statistics.median(a / b for a, b in zip(each, base, strict=True))
+        for name, each in seconds.items()
+    }
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.option("--rounds", type=click.IntRange(1), default=101)
+def main(rounds):
+    with tempfile.TemporaryDirectory() as folder:
+        for name, ratio in aiocoll.spawn(costs, 2, rounds, trace=folder)[0].items():
+            click.echo(f"{name}: {ratio - 1:+.1%}")
+
+
+if __name__ == "__main__":
+    main()
