@@ -8,7 +8,7 @@ import pytest
 
 from aiocoll import PeerLostError, TransportError, local_group
 from aiocoll_transports.protocol import notes, questions
-from support.frames import MuteLink, note, victim
+from support.frames import MuteLink, message, note, victim
 from support.links import MAX_EAGER, channel_of, check_books, check_delivery, pattern, turns
 
 
@@ -59,6 +59,17 @@ async def test_a_peer_that_asks_and_never_reads_is_dropped(question, monkeypatch
             link.deliver(note(question))
         with pytest.raises(PeerLostError, match="21 questions without reading"):
             await ctx.recv(src=0)
+
+
+async def test_a_peer_that_offers_past_the_limit_and_never_reads_is_dropped(monkeypatch):
+    monkeypatch.setattr(questions, "QUESTIONS_PER_PROOF", 10)
+    monkeypatch.setattr(questions, "QUESTIONS_PER_CALL", 0)
+    async with victim(link := StuckLink()) as ctx:
+        ctx._member.endpoint.max_unmatched = 1
+        for number in range(1, 23):
+            assert not link.closed
+            link.deliver(message(b"x", number, 16, offered=True)[0])
+        assert link.closed
 
 
 async def test_a_peer_that_reads_may_ask_for_ever(monkeypatch):

@@ -266,12 +266,15 @@ class Endpoint(Switchboard):
 
     # Notes
 
+    def count_question(self, channel: Channel) -> None:
+        if channel not in self._questions:
+            self._questions[channel] = Questions(channel, self.max_unmatched)
+        self._questions[channel].count()
+
     def on_note(self, channel: Channel, data: bytes) -> None:
         note = notes.decode(data)
         if isinstance(note, QUESTIONS):
-            if channel not in self._questions:
-                self._questions[channel] = Questions(channel, self.max_unmatched)
-            self._questions[channel].count()
+            self.count_question(channel)
         match note:
             case CallNote() | Expulsion():
                 scope = self.scope_for(note.context)

@@ -217,7 +217,7 @@ cdef class Switchboard(Router):
         if ledger is None or ledger.context != header.context:
             ledger = self.recent = self.scope_for(header.context)
         if ledger is None or ledger.closed or (ledger.departed and arrival.channel in ledger.departed):
-            return refuse(arrival, self.refuse_closed)
+            return refuse(self, arrival, self.refuse_closed)
 
         tag = default_tag if equal(default_tag, envelope, header.tag_length) else envelope[:header.tag_length]
         if envelope[0] == ord("m"):
@@ -237,6 +237,7 @@ cdef class Switchboard(Router):
                     ledger.mismatched(call, arrival.channel, signature[:header.signature_length])
             if call is None or call.failed:
                 if arrival.awaits_grant:
+                    self.count_question(arrival.channel)
                     ledger.late_offer(arrival.channel, arrival.number, tag, sequence)
                 return arrival.discard()
             mailbox = call.mailbox
@@ -248,7 +249,7 @@ cdef class Switchboard(Router):
         if arrival.awaits_grant and arrival.channel.unmatched >= self.max_unmatched:
             mailbox.vacate()
             ledger.tidy(tag)
-            return refuse(arrival, self.refuse_excess)
+            return refuse(self, arrival, self.refuse_excess)
         return mailbox.hold(arrival)
 
 
@@ -256,7 +257,8 @@ cdef inline bint equal(bytes known, const char* text, size_t length) noexcept:
     return <size_t>len(known) == length and memcmp(<const char*>known, text, length) == 0
 
 
-cdef int refuse(Arrival arrival, tell) except -1:
+cdef int refuse(switchboard, Arrival arrival, tell) except -1:
     if arrival.awaits_grant:
+        switchboard.count_question(arrival.channel)
         tell(arrival.channel, arrival.number)
     return arrival.discard()
