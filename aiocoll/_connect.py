@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import os
 import secrets
 from collections.abc import AsyncIterator, Coroutine, Generator, Hashable, Sequence
 from types import TracebackType
@@ -53,7 +54,7 @@ class Connecting(Coroutine[Any, Any, Context]):
 
 
 def connect(
-    store: str | Store | None = None,
+    store: str | os.PathLike[str] | Store | None = None,
     *,
     rank: int | None = None,
     size: int | None = None,
@@ -66,9 +67,10 @@ def connect(
 ) -> Connecting:
     """Meet the other ranks at `store`, and give a `Context`, by `await` or by `async with`.
 
-    A setting left out comes from `AIOCOLL_<NAME>` in the environment, as `aiocoll run` sets it, or else
-    has its default: `name="default"`, `transport="auto"`, `timeout=600`, `connect_timeout=120`. With no
-    store and size from anywhere, the context has one rank. Cancelling leaves nothing open.
+    A setting left out comes from `AIOCOLL_<NAME>` in the environment, as `aiocoll run` sets it, then from
+    the variables of torchrun, mpirun, srun or Kubernetes, or else has its default: `name="default"`,
+    `transport="auto"`, `timeout=600`, `connect_timeout=120`. With no store and size from anywhere, the
+    context has one rank. Cancelling leaves nothing open.
     """
     settings = resolve(store, rank, size, name, transport, token, timeout, connect_timeout, options)
     if settings.transport == "inproc" and settings.size > 1:

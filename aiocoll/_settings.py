@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from typing import Any, SupportsIndex, TypeAlias, TypedDict, TypeVar
 
+from aiocoll._launchers import detect_launcher
 from aiocoll._units import parse_duration, parse_size
 from aiocoll_transports.net.interfaces import Selection
 
@@ -27,7 +28,7 @@ _T = TypeVar("_T")
 # A reader takes a value and the name to blame (the argument or the variable), and gives the checked value.
 _Reader: TypeAlias = Callable[[object, str], _T]
 _STORE_METHODS = ("set", "get", "compare_set", "delete")
-_FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +57,7 @@ def _text(value: object, argument: str) -> str:
 
 def _flag(value: object, argument: str) -> bool:
     try:
-        return _FLAGS[str(value).strip().lower()]
+        return FLAGS[str(value).strip().lower()]
     except KeyError:
         raise ValueError(f"{argument}={value!r:.80} must be true or false") from None
 
@@ -114,6 +115,8 @@ def _transport(value: object, argument: str) -> str:
 def _store(value: object, argument: str) -> object:
     if isinstance(value, str):
         return _text(value, argument)
+    if isinstance(value, os.PathLike):
+        return os.path.abspath(os.path.expanduser(os.fsdecode(value)))
     if not all(callable(getattr(value, method, None)) for method in _STORE_METHODS):
         raise TypeError(
             f"{argument} cannot be a {type(value).__name__}; give a URL such as 'tcp://host:port', "
@@ -320,7 +323,10 @@ def resolve(
     options: Mapping[str, object] | None = None,
     environ: Mapping[str, str] = os.environ,
 ) -> Settings:
-    """Takes each setting from its argument unless that is None, else from `environ`, else its default."""
+    """Takes each setting from its argument unless that is None, else from `environ`, else its default.
+
+    In `environ`, aiocoll's own variables come before a launcher's.
+    """
     options = options or {}
     known = Options.__annotations__
     arguments = {
@@ -352,9 +358,31 @@ def resolve(
                 continue
         values[setting.name] = setting.metadata["read"](value, origin)
         origins[setting.name] = origin
+    _ask_launcher(values, origins, environ)
     settings = Settings(**values)
     _check_membership(settings, origins)
     return settings
+
+
+def _ask_launcher(values: dict[str, Any], origins: dict[str, str], environ: Mapping[str, str]) -> None:
+    """Fills in the size, rank and store that nothing else has given."""
+    joining = values.get("join", False)
+    if values.get("size") == 1 or values.keys() >= ({"store"} if joining else {"store", "rank", "size"}):
+        return
+    if (launcher := detect_launcher(environ)) is None:
+        return
+    size = _integer(1)(environ[launcher.size], launcher.size) if launcher.size else None
+    if launcher.size and "size" not in values:
+        values["size"], origins["size"] = size, launcher.size
+    # The launcher's rank means nothing in a group of another size.
+    if "rank" not in values and size in (None, values.get("size")):
+        values["rank"], origins["rank"] = _integer(0)(environ[launcher.rank], launcher.rank), launcher.rank
+    if (
+        "store" not in values
+        and (joining or values.get("size", 1) > 1)
+        and (store := launcher.store(environ))
+    ):
+        values["store"], origins["store"] = store, launcher.name
 
 
 def _check_membership(settings: Settings, origins: Mapping[str, str]) -> None:

@@ -16,7 +16,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from aiocoll._run import run
@@ -49,18 +49,33 @@ class Exit:
         return f"rank {self.rank} was killed by {name}"
 
 
+@dataclass(frozen=True)
+class Node:
+    """This host's place among `count` that each start as many ranks, and meet at a store of the user's."""
+
+    store: str = field(repr=False)
+    rank: int = 0
+    count: int = 1
+
+
 class Job:
     """A context manager that serves a store, starts ranks that can find it, and leaves no process behind.
+
+    As one `node` of several it serves no store, and its ranks inherit their token from the environment.
 
     Ranks that have to stop get `grace` seconds to do so on their own, and as long again after SIGTERM.
     """
 
-    def __init__(self, size: int, *, grace: float, token: str | None = None, tls: Any = None) -> None:
+    def __init__(
+        self, size: int, *, grace: float, token: str | None = None, tls: Any = None, node: Node | None = None
+    ) -> None:
         if isinstance(size, bool) or not hasattr(size, "__index__"):
             raise TypeError(f"size must be an int, the number of processes, not {size!r}")
         if not 1 <= size <= MAX_RANKS:
             raise ValueError(f"size must be from 1 to {MAX_RANKS} processes, not {size}")
-        self._size = size
+        first = node.rank * size if node else 0
+        self.ranks = range(first, first + size)
+        self._node = node
         self._grace = grace
         self._token = token or os.urandom(24).hex()
         self._tls = tls
@@ -72,7 +87,15 @@ class Job:
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            self._store_url = stack.enter_context(_store_in_background(self._token, self._tls))
+            if self._node:
+                size = len(self.ranks) * self._node.count
+                self._shared = {"AIOCOLL_STORE": self._node.store, "AIOCOLL_SIZE": str(size)}
+            else:
+                self._shared = {
+                    "AIOCOLL_STORE": stack.enter_context(_store_in_background(self._token, self._tls)),
+                    "AIOCOLL_SIZE": str(len(self.ranks)),
+                    "AIOCOLL_TOKEN": self._token,
+                }
             self._group = stack.enter_context(_guarded_process_group())
             stack.callback(self._kill_and_reap)
             self._cleanup = stack.pop_all()
@@ -85,15 +108,14 @@ class Job:
         self, command: Sequence[str], defaults: Mapping[str, str] | None = None, **popen_options: Any
     ) -> subprocess.Popen[bytes]:
         """Start the next rank. `defaults` are environment variables that the user's own override."""
-        rank = len(self._processes)
+        rank = self.ranks[len(self._processes)]
         environment = {
-            "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // self._size)),
+            "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // len(self.ranks))),
             **(defaults or {}),
             **os.environ,
-            "AIOCOLL_STORE": self._store_url,
+            **self._shared,
             "AIOCOLL_RANK": str(rank),
-            "AIOCOLL_SIZE": str(self._size),
-            "AIOCOLL_TOKEN": self._token,
+            "AIOCOLL_LOCAL_RANK": str(len(self._processes)),
         }
         process = subprocess.Popen(command, env=environment, process_group=self._group, **popen_options)
         self._processes.append(process)

@@ -13,6 +13,7 @@ import click
 import psutil
 
 import aiocoll
+from aiocoll._launchers import detect_launcher
 from aiocoll._settings import TRANSPORTS
 from aiocoll.cli._measure import MAX_ITERATIONS, Effort, Row, measure
 from aiocoll.cli._plot import PLOT_FILE, plot
@@ -96,13 +97,13 @@ def bench(
 ) -> None:
     """Time a collective and verify its results.
 
-    It starts N ranks on this host. Under a launcher, where AIOCOLL_RANK is set, it is one rank of that job.
+    It starts N ranks on this host. Under a launcher, such as mpirun, it is one rank of that job.
 
     \b
       aiocoll bench allreduce -n 4 -b 8 -e 128M -f 2
     """
     workload = WORKLOADS[collective]
-    launched = bool(os.environ.get("AIOCOLL_RANK", "").strip())
+    launched = bool(os.environ.get("AIOCOLL_RANK", "").strip() or detect_launcher())
     if algorithm != "auto" and not workload.has_algorithms:
         raise click.UsageError(f"{collective} has no algorithms: leave out --algorithm {algorithm!r}.")
     if not 0 < seconds < math.inf:

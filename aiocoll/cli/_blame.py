@@ -1,7 +1,7 @@
 """Finds the failure that caused the others, from how ranks ended and the last that they wrote."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from aiocoll._launch.job import Exit
 
@@ -13,7 +13,7 @@ _RAISED = re.compile(rb"^(?: *\| )?([A-Za-z_][\w.<>]*)(?::|$)", re.MULTILINE)
 _ECHOES = {b"aiocoll.PeerLostError", b"aiocoll.AbortedError"}
 
 
-def root_cause(exits: Sequence[Exit], error_tails: Sequence[bytes]) -> Exit | None:
+def root_cause(exits: Sequence[Exit], error_tails: Mapping[int, bytes]) -> Exit | None:
     """The first rank to fail of its own accord; one that only lost a peer counts if no other failed."""
     failures = [ended for ended in exits if ended.returncode]
     return min(

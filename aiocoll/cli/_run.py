@@ -1,4 +1,4 @@
-"""`aiocoll run`: starts a script as every rank of a job on this host."""
+"""`aiocoll run`: starts a script as the ranks of a job that are on this host."""
 
 import contextlib
 import os
@@ -11,11 +11,12 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from aiocoll._launch.job import Exit, Job
+from aiocoll._launch.job import Exit, Job, Node
 from aiocoll.cli import _blame
 from aiocoll.cli._inspector import Inspector
 from aiocoll.cli._relay import Relay
 from aiocoll.cli._types import DURATION, RANKS
+from aiocoll.rendezvous._url import parse_url, split_url
 
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _PASSED_ON = (signal.SIGUSR2, signal.SIGTSTP, signal.SIGCONT)
@@ -24,7 +25,14 @@ _SAME_KEYPRESS = 0.5
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("-n", "--ranks", type=RANKS, required=True, metavar="N", help="How many processes to start.")
+@click.option(
+    "-n", "--ranks", type=RANKS, required=True, metavar="N", help="How many processes to start here."
+)
+@click.option(
+    "--nnodes", type=click.IntRange(1, 2**20), default=1, metavar="H", help="How many hosts run this."
+)
+@click.option("--node-rank", type=click.IntRange(0), metavar="R", help="This host's number, from 0.")
+@click.option("--store", metavar="URL", help="Where the hosts meet; with --nnodes, AIOCOLL_STORE by default.")
 @click.option("-m", "--module", "is_module", is_flag=True, help="SCRIPT is a module, as for `python -m`.")
 @click.option("--no-python", is_flag=True, help="SCRIPT is a program of its own.")
 @click.option("--keep-going", is_flag=True, help="When a rank fails, let the others live.")
@@ -39,6 +47,9 @@ _SAME_KEYPRESS = 0.5
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def run(
     ranks: int,
+    nnodes: int,
+    node_rank: int | None,
+    store: str | None,
     is_module: bool,
     no_python: bool,
     keep_going: bool,
@@ -53,19 +64,22 @@ def run(
     \b
       aiocoll run -n 4 train.py --epochs 3
       aiocoll run -n 4 -m package.train
+      aiocoll run -n 8 --nnodes 2 --node-rank 0 --store node0:29400 train.py
+
+    With --store, give every host the same secret in AIOCOLL_TOKEN.
     """
     command = [*_program(script, is_module=is_module, no_python=no_python), *args]
-    job = Job(ranks, grace=grace)
-    inspector = Inspector(range(ranks))
+    job = Job(ranks, grace=grace, node=_node(nnodes, node_rank, store))
+    inspector = Inspector(job.ranks)
     signals = _SignalForwarder(job, inspector)
-    with Relay(ranks) as relay, job, contextlib.closing(inspector), signals.installed():
-        for rank in range(ranks):
+    with Relay(job.ranks) as relay, job, contextlib.closing(inspector), signals.installed():
+        for rank in job.ranks:
             _start_rank(job, relay, inspector, command, reads_input=rank == 0)
         relay.start()
         signals.release()
         exits = job.wait(keep_going=keep_going)
 
-    tails = [stream.tail for stream in relay.errors]
+    tails = {rank: stream.tail for rank, stream in zip(job.ranks, relay.errors, strict=True)}
     cause = _blame.root_cause(exits, tails)
     if cause is None:
         return
@@ -74,6 +88,28 @@ def run(
         sys.exit(128 + signals.stopped_by)
     _report(cause, exits, tails[cause.rank])
     sys.exit(cause.status)
+
+
+def _node(count: int, rank: int | None, store: str | None) -> Node | None:
+    if rank is None and count > 1:
+        raise click.UsageError(f"--nnodes {count} needs --node-rank: this host's number, 0 to {count - 1}.")
+    if rank is not None and rank >= count:
+        raise click.UsageError(f"--node-rank {rank} must be less than --nnodes, which is {count}.")
+    store = (store or "").strip() or (os.environ.get("AIOCOLL_STORE", "").strip() if count > 1 else "")
+    if not store:
+        if count == 1:
+            return None
+        raise click.UsageError(
+            f"--nnodes {count} needs --store (or AIOCOLL_STORE), such as tcp://HOST:29400 with the "
+            "address of the host that has --node-rank 0."
+        )
+    try:
+        parse_url(store)
+    except ValueError as error:
+        raise click.BadParameter(str(error).removeprefix("store="), param_hint="--store") from None
+    if split_url(store).scheme == "mpi":
+        raise click.UsageError("--store mpi:// serves only processes that mpirun starts: give another store.")
+    return Node(store, rank or 0, count)
 
 
 def _program(script: str, *, is_module: bool, no_python: bool) -> list[str]:

@@ -38,6 +38,11 @@ class EmbeddedStore(TcpStore):
         super().__init__(address, credentials, liveness_timeout=settings.liveness_timeout)
         self._may_serve = settings.rank == 0 and not settings.join
         self._selection = settings.interface
+        self.advice = (
+            "rank 0 serves the store only if that address is its own host's"
+            if settings.rank == 0
+            else "either rank 0 never came to serve it, or the address is wrong"
+        )
         self._key = asyncio.get_running_loop(), address
         self._share = _shares.setdefault(self._key, _Share())
         self._share.users += 1

@@ -200,13 +200,8 @@ def _too_long(settings: Settings) -> str:
 
 
 def _no_store(store: OwnedStore, settings: Settings) -> RendezvousError:
-    blame = (
-        "rank 0 serves the store only if that address is its own host's"
-        if settings.rank == 0
-        else "either rank 0 never came to serve it, or the address is wrong"
-    )
     return RendezvousError(
-        f"{_too_long(settings)}: cannot reach the store at {store} ({store.trouble}); {blame}"
+        f"{_too_long(settings)}: cannot reach the store at {store} ({store.trouble}); {store.advice}"
     )
 
 

@@ -33,6 +33,8 @@ class OwnedStore(Store, Protocol):
     """Seconds for which a call keeps trying to reach the store."""
     trouble: str | None
     """Why the store has not been reached, while it has not."""
+    advice: str
+    """What to check if it never is."""
 
     async def route(self) -> str | None:
         """The local address from which the store is reached, or None if it is not reached over IP."""

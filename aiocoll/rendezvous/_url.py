@@ -1,18 +1,37 @@
-"""Store URLs, as people type them."""
+"""Store URLs, as people type them. No error shows a part of one that might be a password."""
 
 import ipaddress
+import os
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import unquote
 
-from aiocoll._settings import Settings
+from aiocoll._settings import FLAGS, Settings
+from aiocoll._units import parse_duration
 from aiocoll.rendezvous._embedded import EmbeddedStore
 from aiocoll.rendezvous._store import OwnedStore
 from aiocoll_transports.net.credentials import Credentials
 from aiocoll_transports.net.sockets import TcpAddress
 
+if TYPE_CHECKING:
+    from aiocoll.rendezvous._redis import RedisServer
+
+MAX_URL = 8192
+
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]*)\]|(?P<name>[^\s:\[\]]*))\s*(?::\s*(?P<port>[^:]*))?")
 _HOST_NAME = re.compile(r"[\w.-]{1,253}")
+_SCHEME = r"(?i)([a-z][a-z0-9+.-]*)\s*://|(file|mpi|rediss?|tcp):(?![0-9])|(mpi)$"
+_HARMLESS = r"(?:\[[\w:.%]*\]|[\w.-]+)(?::[0-9]{1,5}(?![^/?]))?(?:/[0-9]*(?![^/?]))?[:/?]?|:?"
+
+_REDIS_TTL = 600.0
+_REDIS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
+_REDIS_OPTIONS = ("db", "username", "password", "ttl", *_REDIS_FILES, "ssl_cert_reqs", "ssl_check_hostname")
+_REDIS_QUERY = rf"(?i)\?(?=\s*(?:{'|'.join(_REDIS_OPTIONS)})\s*=)|\?(?!.*@)"
+
+Opener = Callable[[Credentials, Settings], OwnedStore]
 
 
 class StoreUrl(NamedTuple):
@@ -20,21 +39,31 @@ class StoreUrl(NamedTuple):
     rest: str
 
     def __repr__(self) -> str:
-        """Safe to show: without the user, password and query."""
+        """Safe to show: only what is clearly a host, a port, a database or a directory."""
         _, at, place = self.rest.rpartition("@")
-        if at and "?" in self.rest:  # The @ may be in the query, and the ? in the password.
-            place = ""
-        place, query, _ = place.partition("?")
-        return repr(f"{self.scheme}://{'***@' * bool(at)}{place}{'?***' * bool(query)}"[:300])
+        if at and re.search("[?=]", self.rest):  # The @ may be in a password that comes after the host.
+            shown = ""
+        elif self.scheme == "file" and not at:
+            shown = place.partition("?")[0]
+        else:
+            shown = match[0] if (match := re.match(_HARMLESS, place)) else ""
+        return repr(f"{self.scheme}://{'***@' * bool(at)}{shown}{'***' * (shown != place)}"[:300])
 
     def problem(self, what: str) -> ValueError:
         return ValueError(f"store={self!r} {what}")
 
 
 def split_url(text: str) -> StoreUrl:
-    match = re.fullmatch(r"(?:([A-Za-z][A-Za-z0-9+.-]*)\s*://)?\s*(.*)", text.strip(), re.DOTALL)
-    assert match
-    return StoreUrl((match[1] or "tcp").lower(), match[2])
+    if len(text) > MAX_URL:
+        raise ValueError(f"store has {len(text)} characters; a URL has at most {MAX_URL}")
+    text = text.removeprefix("\ufeff").strip()
+    if text[:1] in ("'", '"') and text.endswith(text[0]):  # An env file passes its quotes on.
+        text = text[1:-1].strip()
+    if match := re.match(_SCHEME, text):
+        return StoreUrl((match[1] or match[2] or match[3]).lower(), text[match.end() :].strip())
+    if text.startswith(("/", "./", "../", "~")):
+        return StoreUrl("file", text.replace("%", "%25"))
+    return StoreUrl("tcp", text)
 
 
 def tcp_address(url: StoreUrl) -> TcpAddress:
@@ -45,34 +74,130 @@ def tcp_address(url: StoreUrl) -> TcpAddress:
         raise url.problem(
             "cannot have a path or query; write tcp://host:port, and tell groups apart by name="
         )
+    return _host_and_port(url, place)
+
+
+def _host_and_port(url: StoreUrl, place: str, default_port: str = "") -> TcpAddress:
+    form = f"{url.scheme}://host:port"
     if not (match := _HOST_AND_PORT.fullmatch(place)):
-        raise url.problem("is not tcp://host:port; an IPv6 address needs brackets, as in tcp://[::1]:29500")
+        raise url.problem(f"is not {form}; an IPv6 address needs brackets, as in {url.scheme}://[::1]:29500")
     if match["ipv6"] is not None:
         try:
             host = str(ipaddress.IPv6Address(match["ipv6"].strip()))
         except ValueError:
-            raise url.problem("has no IPv6 address in its brackets; write tcp://[::1]:29500") from None
+            raise url.problem(
+                f"has no IPv6 address in its brackets; write {url.scheme}://[::1]:29500"
+            ) from None
     elif not _HOST_NAME.fullmatch(host := match["name"].lower()):
-        raise url.problem("names no host; write tcp://host:port, with the address of rank 0's host")
-    port = match["port"] or ""
+        raise url.problem(f"names no host; write {form}, with the address of the host that serves it")
+    port = match["port"] or default_port
     if not (re.fullmatch(r"[0-9]{1,5}", port) and 0 < int(port) < 65536):
-        raise url.problem(
-            "needs a port from 1 to 65535, as in tcp://host:29500; for any free port, use serve_store()"
-        )
+        other = "; for any free port, use serve_store()" if url.scheme == "tcp" else ""
+        raise url.problem(f"needs a port from 1 to 65535, as in {url.scheme}://host:29500{other}")
     return TcpAddress(host, int(port))
 
 
-def _open_tcp(url: StoreUrl, credentials: Credentials, settings: Settings) -> EmbeddedStore:
-    return EmbeddedStore(tcp_address(url), credentials, settings)
+def file_directory(url: StoreUrl) -> Path:
+    path = unquote(re.sub("(?i)^localhost/", "/", url.rest), errors="surrogateescape")
+    if "\0" in path or not re.match(r"[/~]|\.\.?(/|$)", path):
+        raise url.problem("names no directory; write file:///shared/dir, with three slashes, or file://./dir")
+    return Path(os.path.abspath(os.path.expanduser(path)))
 
 
-SCHEMES: dict[str, Callable[[StoreUrl, Credentials, Settings], OwnedStore]] = {"tcp": _open_tcp}
+def redis_server(url: StoreUrl) -> "RedisServer":
+    """A password may hold any character as it is, except that `%` starts an escape."""
+    from aiocoll.rendezvous._redis import RedisServer
+
+    front, query = [*re.split(_REDIS_QUERY, url.rest, maxsplit=1), ""][:2]
+    account, _, place = front.rpartition("@")
+    user, colon, password = account.partition(":")
+    if not colon:
+        user, password = "", account  # as redis-cli reads it
+    place, _, database = place.partition("/")
+    address = _host_and_port(url, place.strip(), default_port="6379")
+    options = {"db": database.strip("/ ") or "0", "username": unquote(user), "password": unquote(password)}
+    for pair in filter(None, query.split("&")):
+        name, equals, value = pair.partition("=")
+        if not equals or name.strip().lower() not in _REDIS_OPTIONS:
+            raise url.problem(f"has an unknown option; after the ? come only {', '.join(_REDIS_OPTIONS)}")
+        options[name.strip().lower()] = unquote(value.strip())
+    if not re.fullmatch("[0-9]{1,9}", options["db"]):
+        raise url.problem(f"needs a number for its database, as in {url.scheme}://host:6379/0")
+    try:
+        ttl = parse_duration(options.get("ttl", _REDIS_TTL), "ttl")
+    except ValueError:
+        ttl = 0
+    if not 0.1 <= ttl <= 10**8:
+        raise url.problem("needs a ttl from 0.1 s to 3 years, such as ttl=10m")
+    user, password = options["username"], options["password"]
+    return RedisServer(
+        address, int(options["db"]), user or None, password or None, _redis_tls(url, options), ttl
+    )
 
 
-def open_store(text: str, credentials: Credentials, settings: Settings) -> OwnedStore:
-    """The store that `text` names, not yet connected. Raises ValueError for a bad URL."""
+def _redis_tls(url: StoreUrl, options: dict[str, str]) -> dict[str, Any] | None:
+    given = {name: value for name, value in options.items() if name.startswith("ssl_")}
+    if url.scheme == "redis":
+        if given:
+            raise url.problem(f"has {min(given)}, which needs TLS; write rediss://, with two s")
+        return None
+    tls: dict[str, Any] = {name: os.path.expanduser(given[name]) for name in _REDIS_FILES if name in given}
+    for name, path in tls.items():
+        if not os.path.isfile(path):
+            raise url.problem(f"has an {name} that is not a file; give the path of a PEM file")
+    checks = given.get("ssl_cert_reqs", "required").lower().removeprefix("cert_")
+    names = given.get("ssl_check_hostname", "true").lower()
+    if checks not in ("required", "none") or names not in FLAGS:
+        raise url.problem("takes only ssl_cert_reqs=required or none, and ssl_check_hostname=true or false")
+    return tls | {"ssl_cert_reqs": checks, "ssl_check_hostname": FLAGS[names] and checks == "required"}
+
+
+# Each imports its store when it is first used, which keeps `import aiocoll` light.
+def _tcp(url: StoreUrl) -> Opener:
+    return partial(EmbeddedStore, tcp_address(url))
+
+
+def _file(url: StoreUrl) -> Opener:
+    from aiocoll.rendezvous._file import FileStore
+
+    directory = file_directory(url)
+    return lambda credentials, settings: FileStore(directory)
+
+
+def _redis(url: StoreUrl) -> Opener:
+    from aiocoll.rendezvous._redis import RedisStore
+
+    server = redis_server(url)
+    return lambda credentials, settings: RedisStore(server, settings.liveness_timeout)
+
+
+def _mpi(url: StoreUrl) -> Opener:
+    from aiocoll.rendezvous._mpi import MpiStore
+
+    if url.rest.strip("/"):
+        raise url.problem("takes nothing after mpi://; tell groups apart by name=")
+    return lambda credentials, settings: MpiStore()
+
+
+def _torch(url: StoreUrl) -> Opener:
+    from aiocoll.rendezvous._torchrun import TorchrunStore
+
+    address = tcp_address(url)
+    return lambda credentials, settings: TorchrunStore(address, settings.liveness_timeout)
+
+
+SCHEMES = {"tcp": _tcp, "file": _file, "redis": _redis, "rediss": _redis, "mpi": _mpi, "torch": _torch}
+
+
+def parse_url(text: str) -> Opener:
+    """A way to open the store that `text` names. Raises ValueError for a bad URL."""
     url = split_url(text)
     if url.scheme not in SCHEMES:
         known = ", ".join(f"{scheme}://" for scheme in SCHEMES)
         raise url.problem(f"has an unknown scheme; use {known} or a Store object")
-    return SCHEMES[url.scheme](url, credentials, settings)
+    return SCHEMES[url.scheme](url)
+
+
+def open_store(text: str, credentials: Credentials, settings: Settings) -> OwnedStore:
+    """The store that `text` names, not yet connected."""
+    return parse_url(text)(credentials, settings)

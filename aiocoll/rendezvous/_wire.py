@@ -49,17 +49,23 @@ class Reply(NamedTuple):
     value: bytes = b""
 
 
-def encode_request(request: Request) -> bytes:
+def check_request(request: Request) -> None:
     """Raises TypeError or ValueError for what a store does not take."""
-    verb, key, value, expected = request
+    _, key, value, expected = request
     if not isinstance(key, str):
         raise TypeError(f"key must be a str, not {type(key).__name__}")
-    name = key.encode()
-    _check_bytes("key", name, MAX_KEY)
+    _check_bytes("key", key.encode(), MAX_KEY)
     _check_bytes("value", value, MAX_VALUE)
+    if expected is not None:
+        _check_bytes("expected", expected, MAX_VALUE)
+
+
+def encode_request(request: Request) -> bytes:
+    check_request(request)
+    verb, key, value, expected = request
+    name = key.encode()
     if expected is None:
         return _HEADER.pack(verb, len(name), -1) + name + value
-    _check_bytes("expected", expected, MAX_VALUE)
     return _HEADER.pack(verb, len(name), len(expected)) + name + expected + value
 
 

@@ -117,7 +117,7 @@ PLAIN = b'Traceback (most recent call last):\n  File "x.py", line 1\n    f()\n%s
 )
 def test_blame_passes_over_ranks_that_only_lost_a_peer(form, raised, blamed):
     exits = [Exit(0, 1, told_to_stop=False), Exit(1, 3, told_to_stop=False)]
-    assert root_cause(exits, [form % raised, b""]).rank == blamed
+    assert root_cause(exits, {0: form % raised, 1: b""}).rank == blamed
 
 
 def test_killed_rank_sets_the_status_and_a_stubborn_one_gets_term_then_kill(script, tmp_path):

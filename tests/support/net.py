@@ -84,13 +84,13 @@ def on_both_loops(test):
     return pytest.mark.parametrize("new_loop", loops, ids=["asyncio", "uvloop"])(run)
 
 
-def make_tls(directory):
+def make_tls(directory, name="rank.invalid"):
     """The files of a rank whose certificate a new authority has signed."""
     import trustme
 
     directory.mkdir(exist_ok=True)
     authority = trustme.CA()
-    leaf = authority.issue_cert("rank.invalid")
+    leaf = authority.issue_cert(name)
     files = TlsFiles(*(str(directory / name) for name in ("ca.pem", "cert.pem", "key.pem")))
     authority.cert_pem.write_to_path(files.ca)
     leaf.cert_chain_pems[0].write_to_path(files.cert)

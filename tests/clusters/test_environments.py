@@ -1,0 +1,112 @@
+"""Launchers' variables. Slurm's and Kubernetes' are as documented; neither runs here."""
+
+import pytest
+
+from aiocoll import _launchers
+from aiocoll._launchers import detect_launcher
+from aiocoll._settings import resolve
+
+BATCH = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_JOB_NODELIST": "gpu[01-09]"}
+SRUN = BATCH | {
+    "SLURM_PROCID": "3",
+    "SLURM_STEP_ID": "0",
+    "SLURM_STEP_NUM_TASKS": "4",
+    "SLURM_STEP_NODELIST": "gpu[07-09]",
+}
+TORCH = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "head", "MASTER_PORT": "29500"}
+TORCHRUN = TORCH | {"TORCHELASTIC_RUN_ID": "none", "TORCHELASTIC_USE_AGENT_STORE": "True"}
+OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "5"}
+PMI = {"PMI_RANK": "3", "PMI_SIZE": "4"}
+OURS = {"AIOCOLL_STORE": "node:1", "AIOCOLL_RANK": "0", "AIOCOLL_SIZE": "9"}
+
+
+def place(environ, **arguments):
+    settings = resolve(environ=environ, **arguments)
+    return settings.store, settings.rank, settings.size
+
+
+@pytest.mark.parametrize(
+    ("environ", "name", "expected"),
+    [
+        (TORCHRUN, "torchrun", ("torch://head:29500", 1, 2)),
+        (TORCHRUN | {"MASTER_ADDR": "::1"}, "torchrun", ("torch://[::1]:29500", 1, 2)),
+        (TORCHRUN | {"TORCHELASTIC_USE_AGENT_STORE": "False"}, "torchrun", ("tcp://head:29501", 1, 2)),
+        (TORCH, "torch's variables", ("tcp://head:29501", 1, 2)),
+        (OPEN_MPI, "Open MPI", ("mpi://", 2, 5)),
+        (PMI, "MPICH", ("mpi://", 3, 4)),
+        (SRUN, "Slurm", ("tcp://gpu07:20427", 3, 4)),
+        (SRUN | {"SLURM_STEP_ID": "1"}, "Slurm", ("tcp://gpu07:20428", 3, 4)),
+        (SRUN | PMI, "Slurm", ("tcp://gpu07:20427", 3, 4)),
+        (SRUN | PMI | {"MPI_LOCALRANKID": "0"}, "MPICH", ("mpi://", 3, 4)),
+        (SRUN | OPEN_MPI, "Open MPI", ("mpi://", 2, 5)),
+        (SRUN | OPEN_MPI | TORCHRUN, "torchrun", ("torch://head:29500", 1, 2)),
+        (SRUN | OURS, "aiocoll run", ("node:1", 0, 9)),
+        (SRUN | {"AIOCOLL_STORE": "/shared"}, "Slurm", ("/shared", 3, 4)),
+        (SRUN | {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"}, "Slurm", (None, 0, 1)),
+    ],
+)
+def test_launcher(environ, name, expected):
+    assert detect_launcher(environ).name == name
+    assert place(environ) == expected
+
+
+@pytest.mark.parametrize(
+    "environ",
+    [
+        {},
+        BATCH,
+        SRUN | {"SLURM_STEP_ID": "4294967290"},
+        {"RANK": "1"},
+        dict.fromkeys(TORCHRUN | OPEN_MPI, " "),
+    ],
+    ids=["nothing", "batch script", "salloc's shell", "a stray variable", "empty variables"],
+)
+def test_one_process_is_one_rank(environ):
+    assert detect_launcher(environ) is None
+    assert place(environ) == (None, 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [("a", "a"), ("a,b[1-2]", "a"), ("n-[003,7-9],m", "n-003"), ("r[1-2]n[01-16].ib,x[1,2]", "r1n01.ib")],
+)
+def test_first_slurm_node(nodes, first):
+    assert place(SRUN | {"SLURM_STEP_NODELIST": nodes})[0] == f"tcp://{first}:20427"
+
+
+def test_arguments_win_and_a_rank_is_not_carried_into_another_group():
+    assert place(OPEN_MPI, size=1) == (None, 0, 1)
+    assert place(OPEN_MPI, rank=0) == ("mpi://", 0, 5)
+    assert place(OPEN_MPI, rank=1, size=2) == ("mpi://", 1, 2)
+    assert place(TORCHRUN, options={"join": True})[0] == "torch://head:29500"
+    with pytest.raises(ValueError, match="size=3 needs a rank"):
+        place(OPEN_MPI, size=3)
+
+
+@pytest.mark.parametrize(
+    ("change", "pattern"),
+    [
+        ({"WORLD_SIZE": "two"}, "WORLD_SIZE='two' must be a whole number"),
+        ({"RANK": "2"}, "RANK=2 is out of range for WORLD_SIZE=2"),
+        ({"MASTER_PORT": "http"}, "MASTER_PORT='http' must be a port"),
+        ({"MASTER_PORT": ""}, "WORLD_SIZE=2 needs a store"),
+    ],
+)
+def test_a_bad_variable_is_named(change, pattern):
+    with pytest.raises(ValueError, match=pattern):
+        place(TORCHRUN | change)
+
+
+def test_kubernetes(tmp_path, monkeypatch):
+    hosts = tmp_path / "hosts"
+    monkeypatch.setattr(_launchers, "_HOSTS_FILE", hosts)
+    pod = {"JOB_COMPLETION_INDEX": "2", "HOSTNAME": "my-job-2"}
+    with pytest.raises(ValueError, match=r"JOB_COMPLETION_INDEX=2 needs a size.*AIOCOLL_SIZE"):
+        place(pod)
+    assert place(pod | {"AIOCOLL_SIZE": "1"}) == (None, 0, 1)
+    pod["AIOCOLL_SIZE"] = "3"
+    hosts.write_text("127.0.0.1\tlocalhost\n10.77.0.3\tmy-job-2\n")
+    with pytest.raises(ValueError, match="needs a store"):
+        place(pod)
+    hosts.write_text("127.0.0.1\tlocalhost\n10.77.0.3\tmy-job-2.ranks.team.svc.cluster.local\tmy-job-2\n")
+    assert place(pod) == ("tcp://my-job-0.ranks.team.svc.cluster.local:29400", 2, 3)

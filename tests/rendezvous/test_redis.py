@@ -1,0 +1,128 @@
+import asyncio
+import sys
+import traceback
+
+import pytest
+
+import aiocoll
+from support.net import descriptors, free_port, make_tls, until
+from support.stores import add_up, all_fail, cancel, opened, redis_server, start
+
+PASSWORD = "hunter2@/#?:x"
+
+
+@pytest.fixture(scope="module")
+def port():
+    users = "--user", "ann", "on", ">hunter2", "~*", "+@all", "--user", "bob", "on", ">hunter2", "~*", "+ping"
+    with redis_server("--requirepass", PASSWORD, *users) as port:
+        yield port
+
+
+@pytest.fixture
+def admin(port):
+    import redis
+
+    with redis.Redis("127.0.0.1", port, db=2, password=PASSWORD) as client:
+        client.flushall()
+        yield client
+
+
+async def refusal(url, pattern, **options):
+    with pytest.raises(aiocoll.RendezvousError, match=pattern) as caught:
+        await start(url, "refused", 0, 2, **options)
+    assert "hunter" not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        f"redis://:{PASSWORD}@127.0.0.1:PORT/2",
+        " REDIS://default:hunter2%40%2F%23%3F%3Ax@127.0.0.1:PORT/2/ ",
+        "redis://ann:hunter2@127.0.0.1:PORT?db=2",
+        f"redis://127.0.0.1:PORT/2?password={PASSWORD}",
+    ],
+)
+async def test_password_user_and_database(port, admin, form):
+    async with opened(form.replace("PORT", str(port))) as store:
+        await store.set("key", b"value")
+    assert admin.keys() == [b"key"]
+    assert 0 < admin.ttl("key") <= 600
+
+
+@pytest.mark.parametrize(
+    ("form", "pattern"),
+    [
+        ("redis://:hunter3@127.0.0.1:PORT", "user and password"),
+        ("redis://127.0.0.1:PORT", "user and password"),
+        ("redis://ann:hunter2@127.0.0.1:PORT/99", "a database that it has"),
+        ("redis://bob:hunter2@127.0.0.1:PORT", "lists and EVAL"),
+    ],
+)
+async def test_refusals_come_at_once_and_hide_the_password(port, form, pattern):
+    await refusal(form.replace("PORT", str(port)), pattern, connect_timeout="inf")
+
+
+async def test_a_server_that_repeats_the_password():
+    with redis_server("--rename-command", "AUTH", "") as port:
+        await refusal(f"redis://:hunter2@127.0.0.1:{port}", "unknown command")
+
+
+async def test_an_untrusted_certificate(tmp_path):
+    with redis_server(tls=make_tls(tmp_path, "127.0.0.1")) as port:
+        await refusal(f"rediss://:hunter2@127.0.0.1:{port}", "verify failed.*ssl_ca_certs")
+
+
+async def test_keys_live_as_long_as_their_writer(port, admin):
+    async with opened(f"redis://ann:hunter2@127.0.0.1:{port}/2?ttl=1s") as store:
+        await store.set("key", b"value")
+        admin.persist("key")
+        await until(lambda: admin.pttl("key") > 0)
+    await until(lambda: not admin.keys())
+
+
+async def test_a_server_that_starts_late_or_restarts():
+    port = free_port()
+    url = f"redis://127.0.0.1:{port}"
+    with redis_server():  # Skips if there is none.
+        await refusal(f"redis://:hunter2@127.0.0.1:{port}", f"cannot reach.*{port}", connect_timeout=0.05)
+    leader = start(url, "late", 0, 2)
+    await asyncio.sleep(0.02)
+    with redis_server(port=port):
+        async with opened(url) as store:
+            await store.get("aiocoll/late")
+    with redis_server(port=port):
+        await add_up(leader, start(url, "late", 1, 2))
+
+
+async def test_a_flush_while_the_group_meets(port, admin):
+    url = f"redis://ann:hunter2@127.0.0.1:{port}/2"
+    leader = start(url, "flushed", 0, 2)
+    await until(admin.keys)
+    admin.flushall()
+    await add_up(leader, start(url, "flushed", 1, 2))
+
+
+async def test_cancelling_at_any_point_leaves_no_connection(port, admin):
+    for turns in range(40):
+        task = start(f"redis://ann:hunter2@127.0.0.1:{port}", "cancelled", 0, 2)
+        for _ in range(turns * 2):
+            await asyncio.sleep(0)
+        await cancel(task)
+    await until(lambda: not [client for client in admin.client_list() if client["user"] == "ann"])
+
+
+async def test_no_tls_connection_outlasts_a_cancelled_call(tmp_path):
+    with redis_server("--tls-auth-clients", "no", tls=make_tls(tmp_path, "127.0.0.1")) as port:
+        async with opened(f"rediss://127.0.0.1:{port}?ssl_cert_reqs=none") as store:
+            await store.set("other", b"")
+            before = descriptors()
+            for pause in range(20):
+                getting = asyncio.create_task(store.get("key"))
+                await asyncio.sleep(pause / 2000)
+                await cancel(getting)
+                assert descriptors() <= before
+
+
+async def test_without_the_package(monkeypatch):
+    monkeypatch.setitem(sys.modules, "redis.asyncio", None)
+    await all_fail(r"pip install 'aiocoll\[redis\]'", start("redis://127.0.0.1:1", "none", 0, 2))
