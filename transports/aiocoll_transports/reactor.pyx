@@ -138,6 +138,12 @@ cdef class Reactor:
             self.crowded = True
             self.slice_ns = max(self.slice_ns, CROWDED_SLICE_NS)
 
+    def renew_slice(self):
+        """Let a thread that has borrowed the loop work at once. The turn that is queued ends this slice too."""
+        if self.awake:
+            self.spun_in_vain = False
+            self._begin_slice()
+
     cdef bint on_own_loop(self) except -1:
         # Asking asyncio costs a system call, so ask only when the thread is another than last time.
         if PyThread_get_thread_ident() != self.thread:
