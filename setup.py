@@ -1,6 +1,7 @@
 """Builds the compiled core: one extension for each .pyx file."""
 
 import os
+import runpy
 import shlex
 from pathlib import Path
 
@@ -30,6 +31,7 @@ def extension(root: Path, source: Path) -> Extension:
     )
 
 
+runpy.run_path("tools/blocking_stub.py", run_name="__main__")
 setup(
     packages=find_packages(include=["aiocoll", "aiocoll.*", "pytest_aiocoll"]) + find_packages("transports"),
     ext_modules=cythonize(

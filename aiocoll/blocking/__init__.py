@@ -1,0 +1,9 @@
+"""The calls of aiocoll without `await`: `with aiocoll.blocking.connect() as ctx: ctx.allreduce(buf)`."""
+
+from aiocoll import _connect
+from aiocoll.blocking._context import Context, without_await
+from aiocoll.blocking._proxy import Stream
+
+__all__ = ["Context", "Stream", "connect"]
+
+connect = without_await(_connect.connect)

@@ -1,0 +1,76 @@
+"""The blocking context, and how its loop's thread begins and ends with it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from types import TracebackType
+from typing import Any, ParamSpec
+
+from aiocoll._connect import Connecting
+from aiocoll.blocking._calls import Calls
+from aiocoll.blocking._pending import Pending, start
+from aiocoll.blocking._portal import Portal
+from aiocoll_transports.errors import ClosedError
+
+_P = ParamSpec("_P")
+
+
+class Context(Calls):
+    """An `aiocoll.Context` whose calls wait for their result, and which any thread may use.
+
+    With `wait=False` a call gives a `concurrent.futures.Future` instead. Either way it has taken its
+    place in the order, and refused any bad argument, before it returns. Ctrl-C cancels a call that waits.
+    """
+
+    __module__ = "aiocoll.blocking"
+
+    def close(self) -> None:
+        """Deliver what was sent, and leave the group. Other unfinished calls fail with `ClosedError`."""
+        self.__exit__(None, None, None)
+
+    def abort(self) -> None:
+        """Leave the group at once. Unfinished calls fail with `ClosedError`, and sent data may be lost."""
+        with self._leaving():
+            if not self._portal.closed:
+                self._portal.borrow(self._inner.abort)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        with self._leaving(), contextlib.suppress(ClosedError):  # by another thread, just now
+            super().__exit__(kind, error, traceback)
+
+    @contextlib.contextmanager
+    def _leaving(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            if not self._portal.forked:
+                self._portal.borrow(self._retire_if_last)
+                self._portal.join()
+
+    def _retire_if_last(self) -> None:
+        if self._inner._member.endpoint.closing:
+            self._portal.retire()
+
+
+def without_await(connect: Callable[_P, Connecting]) -> Callable[_P, Context]:
+    def begin(pending: Pending, portal: Portal, args: Any, kwargs: Any) -> None:
+        pending.begin([connect(*args, **kwargs)], lambda made: Context._of(portal, made[0]), False)
+
+    def blocking_connect(*args: _P.args, **kwargs: _P.kwargs) -> Context:
+        """`aiocoll.connect`, for a program with no event loop, or one that must not await.
+
+        Close the context, or enter it with `with`. One that is left open is closed at exit.
+        """
+        portal = Portal()
+        try:
+            context: Context = start(portal, begin, portal, args, kwargs).wait()
+        except BaseException:
+            portal.shut_down()
+            raise
+        return context
+
+    blocking_connect.__name__ = blocking_connect.__qualname__ = connect.__name__
+    blocking_connect.__module__ = Context.__module__
+    vars(blocking_connect)["__wrapped__"] = connect
+    return blocking_connect

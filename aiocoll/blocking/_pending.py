@@ -1,0 +1,188 @@
+"""The future of a call that was started through a portal."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeAlias
+
+from aiocoll._operation import Operation
+from aiocoll.blocking._portal import Portal
+from aiocoll_transports.errors import ClosedError
+from aiocoll_transports.net.fork import close_in_children
+
+Part: TypeAlias = Coroutine[Any, Any, Any]
+Finish: TypeAlias = Callable[[list[Any]], Any]
+
+_log = logging.getLogger("aiocoll")
+
+
+class _CallbackThreads:
+    """A callback may wait for further calls and their callbacks, so each finds a free thread."""
+
+    def __init__(self) -> None:
+        self._pool: ThreadPoolExecutor | None = None
+
+    def run(self, callback: Callable[[Any], object], future: Future[Any]) -> None:
+        def guarded() -> None:
+            try:
+                callback(future)
+            except Exception:
+                _log.exception("a future's callback failed")
+
+        if self._pool is None:
+            self._pool = ThreadPoolExecutor(1024, "aiocoll callback")
+            close_in_children(self)
+        try:
+            self._pool.submit(guarded)
+        except RuntimeError:  # the interpreter is exiting
+            guarded()
+
+    def close(self) -> None:
+        self._pool = None
+
+
+_callback_threads = _CallbackThreads()
+
+
+class Pending(Future[Any]):
+    """Done, in whatever way, only once all parts of the call have ended and its buffers are free."""
+
+    succeeded = False
+    """Cheaper to ask than `done()` and `exception()`."""
+
+    def __init__(self, portal: Portal) -> None:
+        super().__init__()
+        self._portal = portal
+        self._unfinished: dict[int, Part] = {}
+        self._tasks: list[asyncio.Task[Any]] = []
+        self._results: list[Any] = []
+        self._failure: BaseException | None = None
+        self._finish: Finish | None = None
+
+    def begin(self, parts: Sequence[Part], finish: Finish, hurry: bool) -> None:
+        """With the baton: see to `parts`, whose results `finish` turns into the future's.
+
+        With `hurry`, this thread works on them for a slice first. If one fails, the others are cancelled.
+        """
+        self._unfinished, self._results, self._finish = dict(enumerate(parts)), [None] * len(parts), finish
+        if self._portal.closed:
+            for part in parts:
+                part.close()
+            raise ClosedError("the context has been closed; connect anew")
+        if not parts:
+            self._settle()
+        if hurry:
+            self._portal.work_here(self._advance, True)
+        else:
+            self._advance(False)
+        for index, part in self._unfinished.items():
+            self._portal.busy_with.add(self)
+            self._tasks.append(task := self._portal.loop.create_task(part))
+            task.add_done_callback(partial(self._task_ended, index))
+        if self._failure is not None:
+            self.interrupt()
+
+    def hurry(self) -> None:
+        """Work on the call for a slice, which may save waking the loop's thread and being woken by it."""
+        if self._unfinished:
+            self._portal.borrow(self._portal.work_here, self._advance, True)
+
+    def wait(self) -> Any:
+        """`result()`, but Ctrl-C cancels the call."""
+        try:
+            return self.result()
+        except BaseException:
+            self.cancel()
+            raise
+
+    def result(self, timeout: float | None = None) -> Any:
+        self._check_may_wait()
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._check_may_wait()
+        return super().exception(timeout)
+
+    def cancel(self) -> bool:
+        """Cancel the call, and wait until its buffers are free. False if it has ended otherwise."""
+        if self._unfinished and not self._portal.forked:
+            self._portal.borrow(self.interrupt)
+            try:
+                super().exception()
+            except CancelledError:
+                return True
+        return self.cancelled()
+
+    def interrupt(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
+        def off_the_loop(future: Future[Any]) -> None:
+            if self._portal.held_here:
+                _callback_threads.run(fn, future)
+            else:
+                fn(future)
+
+        super().add_done_callback(off_the_loop)
+
+    def _check_may_wait(self) -> None:
+        if self._unfinished and (self._portal.forked or self._portal.held_here):
+            self._portal.borrow(bool)  # which says why not
+
+    def _advance(self, hurry: bool) -> None:
+        for index, part in list(self._unfinished.items()):
+            # Other coroutines may need a task around them.
+            if type(part) is Operation and (hurry or part.done()):
+                try:
+                    part.send(None)
+                    if part.done():  # it only meant to let the loop turn
+                        part.send(None)
+                except StopIteration as stop:
+                    self._part_ended(index, stop.value, None)
+                except BaseException as error:
+                    self._part_ended(index, None, error)
+
+    def _task_ended(self, index: int, task: asyncio.Task[Any]) -> None:
+        error = asyncio.CancelledError() if task.cancelled() else task.exception()
+        self._part_ended(index, task.result() if error is None else None, error)
+
+    def _part_ended(self, index: int, result: object, error: BaseException | None) -> None:
+        if index not in self._unfinished:
+            return
+        self._results[index] = result
+        if error is not None and self._failure is None:
+            self._failure = error
+            self.interrupt()
+        if len(self._unfinished) == 1:
+            self._settle()
+        del self._unfinished[index]  # last, so that `cancel` waits while the future is being settled
+
+    def _settle(self) -> None:
+        finish, results, failure = self._finish, self._results, self._failure
+        self._finish, self._results, self._tasks = None, [], []
+        if finish is not None and failure is None:
+            try:
+                self.set_result(finish(results))
+                self.succeeded = True
+            except Exception as error:
+                failure = error
+        if isinstance(failure, asyncio.CancelledError):
+            super().cancel()
+            self.set_running_or_notify_cancel()
+        elif failure is not None:
+            self.set_exception(failure)
+        self._portal.forget(self)
+
+
+def start(portal: Portal, begin: Callable[..., None], *args: object) -> Pending:
+    """Borrow the loop for `begin(pending, *args)`, which starts a call and passes it to `pending.begin`."""
+    pending = Pending(portal)
+    try:
+        portal.borrow(begin, pending, *args)
+    except BaseException:
+        pending.cancel()
+        raise
+    return pending

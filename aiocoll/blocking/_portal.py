@@ -1,0 +1,210 @@
+"""An event loop on a thread of its own, which other threads may borrow.
+
+Waking a thread costs many times what a small collective does, so calls are not sent to the loop's thread.
+Instead, whoever holds the baton may touch the loop. Its thread lays the baton down whenever it waits for
+events, and a caller picks it up to start a call, and to work on it for a slice. Only what is unfinished
+then is left to the loop's thread.
+"""
+
+import _signal  # type: ignore[import-not-found]  # `signal` wraps its results in enums, which is slow
+import asyncio
+import atexit
+import contextlib
+import math
+import os
+import select
+import selectors
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, TypeVar
+
+from aiocoll_transports.errors import ClosedError
+from aiocoll_transports.net.fork import close_in_children
+from aiocoll_transports.reactor import reactor_for
+
+_T = TypeVar("_T")
+
+# A caller that gives up is woken through two threads. Unless its peer spins for longer than that takes,
+# the peer gives up on the next call, and they go on putting each other to sleep.
+_CALLER_SPIN_NS = 500_000
+_CALLER_SLICE_NS = 2_000_000
+# While callers finish their own calls, the loop's thread stays out of their way for so long at a time.
+_DOZE_MS = 5
+# A busy loop lets go of the GIL too briefly for a waiting thread to take it, and too often for that
+# thread ever to demand it. So it pauses.
+_PAUSE_EVERY = 0.001
+_PAUSE = 0.00001
+
+
+class Portal:
+    def __init__(self) -> None:
+        self.busy_with: set[Any] = set()
+        """The calls that are left to the loop's thread. Each has `interrupt()`."""
+        self.forked = False
+        self._baton = threading.Lock()
+        # Locks are not fair: without this a busy loop would take the baton straight back.
+        self._turnstile = threading.Lock()
+        self._holder: int | None = None
+        self._borrowed = self._watching = self._dozing = self._retiring = False
+        self._next_pause = 0.0
+
+        selector = _Selector(self._rest)
+        self.loop = asyncio.SelectorEventLoop(selector)
+        self.loop.set_debug(False)  # which would refuse calls from a borrower's thread
+        self._reactor = reactor_for(self.loop)
+        self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self.loop.add_reader(self._bell, os.eventfd_read, self._bell)
+        self._bell_only, self._all_events = select.poll(), select.poll()
+        self._bell_only.register(self._bell, select.POLLIN)
+        self._all_events.register(selector.fileno(), select.POLLIN)
+        self._retired = self.loop.create_future()
+
+        self._fork_guard = close_in_children(_ForkGuard(self))
+        self._thread = threading.Thread(target=self._serve, name="aiocoll", daemon=True)
+        atexit.register(self.shut_down)
+        self._thread.start()
+
+    @property
+    def closed(self) -> bool:
+        return self.forked or self._retired.done()
+
+    @property
+    def held_here(self) -> bool:
+        return self._holder == threading.get_ident()
+
+    def borrow(self, action: Callable[..., _T], *args: object) -> _T:
+        """Call `action` on this thread, as if the loop had. Ctrl-C is put off until it has returned."""
+        thread = threading.get_ident()
+        if self.forked:
+            raise ClosedError("the context belongs to the parent of this forked process; connect anew")
+        if self._holder == thread:
+            raise RuntimeError(
+                "a context cannot be used from a function that one of its own calls is running, "
+                "such as an op, a codec or the source of a stream; make this call before or after"
+            )
+        interrupts: list[FrameType | None] = []
+        on_interrupt = thread == threading.main_thread().ident and _signal.getsignal(_signal.SIGINT)
+        outer_loop = asyncio._get_running_loop()
+        with self._turnstile, self._baton:
+            if callable(on_interrupt):
+                _signal.signal(_signal.SIGINT, lambda _, frame: interrupts.append(frame))
+            try:
+                self._holder = thread
+                asyncio._set_running_loop(self.loop)
+                return action(*args)
+            finally:
+                asyncio._set_running_loop(outer_loop)
+                self._holder, self._borrowed = None, True
+                if self._watching or (self._dozing and (self.busy_with or self._retiring)):
+                    self._watching = self._dozing = False
+                    os.eventfd_write(self._bell, 1)
+                if callable(on_interrupt):
+                    _signal.signal(_signal.SIGINT, on_interrupt)
+                    if interrupts:
+                        on_interrupt(_signal.SIGINT, interrupts[0])
+
+    def work_here(self, drive: Callable[..., None], *args: object) -> None:
+        """Give `drive` a slice of the reactor's, on the thread that has borrowed the loop."""
+        reactor = self._reactor
+        usual = reactor.slice_ns, reactor.spin_ns
+        reactor.slice_ns, reactor.spin_ns = _CALLER_SLICE_NS, reactor.spin_ns and _CALLER_SPIN_NS
+        try:
+            reactor.renew_slice()
+            drive(*args)
+        finally:
+            reactor.slice_ns, reactor.spin_ns = usual
+
+    def retire(self) -> None:
+        """Have the thread end once it is busy with nothing. For the holder of the baton."""
+        self._retiring = True
+        self.forget(None)
+
+    def forget(self, call: object) -> None:
+        self.busy_with.discard(call)
+        if self._retiring and not self.busy_with and not self._retired.done():
+            self._retired.set_result(None)
+
+    def join(self) -> None:
+        """Wait for the thread, if it is ending."""
+        if self._retired.done() and not self.forked:
+            self._thread.join()
+
+    def shut_down(self) -> None:
+        """Cancel all calls, close the contexts that are still open, and end the thread."""
+
+        def stop() -> None:
+            for call in list(self.busy_with):
+                call.interrupt()
+            self.retire()
+
+        if not self.forked:
+            self.borrow(stop)
+            self._thread.join()
+
+    def _serve(self) -> None:
+        self._take_baton()
+        try:
+            while not self._retired.done():
+                # A task lets these out of the loop as well as to its caller, who has them already.
+                with contextlib.suppress(KeyboardInterrupt, SystemExit):
+                    self.loop.run_until_complete(self._retired)
+            self.loop.run_until_complete(self._wind_down())
+        finally:
+            self.loop.close()
+            os.close(self._bell)
+            atexit.unregister(self.shut_down)
+            self._holder = None
+            self._baton.release()
+
+    async def _wind_down(self) -> None:
+        await self.loop.shutdown_asyncgens()
+        leftovers = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in leftovers:
+            task.cancel()
+        await asyncio.gather(*leftovers, return_exceptions=True)
+
+    def _rest(self, timeout: float | None) -> None:
+        """Lay down the baton until there is an event, or for `timeout` seconds."""
+        dozing = self._dozing = self._borrowed and not self.busy_with and not self._retiring
+        watching = self._watching = not dozing and timeout != 0
+        self._holder, self._borrowed = None, False
+        self._baton.release()
+        try:
+            if dozing:
+                self._bell_only.poll(_DOZE_MS)
+            elif watching:
+                self._all_events.poll(None if timeout is None else math.ceil(timeout * 1000))
+            elif time.monotonic() > self._next_pause:
+                time.sleep(_PAUSE)
+            else:
+                return
+            self._next_pause = time.monotonic() + _PAUSE_EVERY
+        finally:
+            self._take_baton()
+
+    def _take_baton(self) -> None:
+        with self._turnstile:
+            self._baton.acquire()
+        self._holder = threading.get_ident()
+        self._watching = self._dozing = False
+
+
+class _Selector(selectors.EpollSelector):
+    def __init__(self, rest: Callable[[float | None], None]) -> None:
+        super().__init__()
+        self._rest = rest
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        # Events are read only afterwards, since a borrower may have changed what is registered.
+        self._rest(timeout)
+        return super().select(0)
+
+
+class _ForkGuard:
+    def __init__(self, portal: Portal) -> None:
+        self._portal = portal
+
+    def close(self) -> None:
+        self._portal.forked = True

@@ -1,0 +1,74 @@
+"""Objects that stand in for those on a portal's loop."""
+
+from collections.abc import AsyncIterator, Callable
+from types import TracebackType
+from typing import Any, Self
+
+from aiocoll._context import Context
+from aiocoll.blocking._pending import Part, Pending, start
+from aiocoll.blocking._portal import Portal
+
+
+class Proxy:
+    """Stands in for an asynchronous context manager."""
+
+    _portal: Portal
+    _inner: Any
+
+    def __init__(self) -> None:
+        raise TypeError(
+            f"a blocking {type(self).__name__} comes from aiocoll.blocking.connect() and its calls"
+        )
+
+    @classmethod
+    def _of(cls, portal: Portal, inner: object) -> Self:
+        self = cls.__new__(cls)
+        self._portal, self._inner = portal, inner
+        return self
+
+    def __repr__(self) -> str:
+        return repr(self._inner).replace("<", "<blocking ", 1)
+
+    def __enter__(self) -> Self:
+        self._run(self._inner.__aenter__)
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if not self._portal.closed:
+            self._run(self._inner.__aexit__, kind, error, traceback)
+
+    def _run(self, method: Callable[..., Part], *args: object) -> Any:
+        def begin(pending: Pending) -> None:
+            pending.begin([method(*args)], self._adopt_first, False)
+
+        return start(self._portal, begin).wait()
+
+    def _adopt(self, result: object) -> Any:
+        """With the baton: a call's result as its caller gets it."""
+        if isinstance(result, Context):
+            return self._of(self._portal, result)
+        if hasattr(type(result), "__anext__"):
+            return Stream._of(self._portal, result)
+        return result
+
+    def _adopt_first(self, results: list[Any]) -> Any:
+        return self._adopt(results[0])
+
+
+class Stream(Proxy):
+    """One rank's part in a `broadcast_stream`. Enter it with `with`, and iterate with `for`."""
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> tuple[str, Any]:
+        item: tuple[str, Any] | None = self._run(_next_or_none, self._inner)
+        if item is None:
+            raise StopIteration
+        return item
+
+
+async def _next_or_none(items: AsyncIterator[Any]) -> Any:
+    return await anext(items, None)

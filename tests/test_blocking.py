@@ -1,0 +1,245 @@
+import asyncio
+import concurrent.futures
+import contextlib
+import inspect
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+import aiocoll
+import aiocoll.blocking
+from support.commands import ROOT, aiocoll_command
+from support.net import free_port
+
+
+def on_each(function, items):
+    with concurrent.futures.ThreadPoolExecutor(len(items)) as threads:
+        return list(threads.map(function, items))
+
+
+@contextlib.contextmanager
+def group(size, **options):
+    url = f"tcp://127.0.0.1:{free_port()}"
+    ranks = on_each(lambda rank: aiocoll.blocking.connect(url, rank=rank, size=size, **options), range(size))
+    try:
+        yield ranks
+    finally:
+        on_each(aiocoll.blocking.Context.close, ranks)
+
+
+@pytest.fixture(params=["shm", "tcp"])
+def pair(request):
+    with group(2, transport=request.param, timeout=20) as ranks:
+        yield ranks
+
+
+def loop_threads():
+    return [thread for thread in threading.enumerate() if thread.name == "aiocoll"]
+
+
+def test_it_has_all_that_the_asynchronous_context_has():
+    def public(kind):
+        return {name for name in dir(kind) if not name.startswith("_")}
+
+    assert public(aiocoll.blocking.Context) == public(aiocoll.Context)
+    assert aiocoll.blocking.Context.scan.__doc__ == aiocoll.Context.scan.__doc__
+    parameters = inspect.signature(aiocoll.Context.scan).parameters
+    assert list(inspect.signature(aiocoll.blocking.Context.scan).parameters) == [*parameters, "wait"]
+
+
+@pytest.mark.parametrize("count", [1, 2_000_000])
+def test_calls_give_their_results(pair, count):
+    def take_part(ctx):
+        buf = np.full(count, ctx.rank + 1)
+        assert ctx.allreduce(buf) is buf
+        assert (buf == 3).all()
+        assert ctx.allgather_object(ctx.rank) == [0, 1]
+        assert ctx.sendrecv(np.array(ctx.rank), 1 - ctx.rank).data == 1 - ctx.rank
+        assert ctx.agree(ctx.rank) is False
+        return ctx.stats().calls
+
+    assert min(on_each(take_part, pair)) >= 3
+
+
+def test_futures_let_one_thread_be_two_ranks(pair):
+    futures = [ctx.allreduce(np.full(300_000, step), wait=False) for ctx in pair for step in range(3)]
+    assert not concurrent.futures.wait(futures, 20).not_done
+    assert [future.result()[-1] for future in futures] == [0, 2, 4] * 2
+
+
+def test_threads_share_a_context(pair):
+    def take_part(job):
+        ctx, tag = job
+        return [ctx.allreduce(np.full(8 ** (step % 6), tag + step), tag=tag)[-1] for step in range(60)]
+
+    jobs = [(ctx, tag) for ctx in pair for tag in range(3)]
+    assert on_each(take_part, jobs) == [[2 * (tag + step) for step in range(60)] for _, tag in jobs]
+
+
+def test_a_bad_argument_is_raised_by_the_call_and_a_failure_by_the_future(pair):
+    waiting = pair[1].allreduce(np.ones(1), wait=False)
+    with pytest.raises(TypeError, match="scalar"):
+        pair[0].allreduce(1.0, wait=False)
+    assert isinstance(waiting.exception(), aiocoll.AbortedError)
+    with pytest.raises(aiocoll.CollectiveTimeoutError):
+        pair[0].barrier(timeout=0.02)
+
+
+def test_cancelling_a_future_frees_its_buffer_and_loses_no_message(pair):
+    future = pair[0].recv(buf := np.zeros(1), wait=False)
+    assert future.cancel()
+    assert concurrent.futures.wait([future], 0).done
+    pair[1].send(np.ones(1), 0)
+    assert (pair[0].recv().data, buf) == (1, 0)
+
+
+def test_a_callback_may_make_calls(pair):
+    totals = concurrent.futures.Future()
+    first = pair[0].barrier(wait=False)
+    first.add_done_callback(lambda _: totals.set_result(pair[0].allreduce(np.array(1))))
+    pair[1].barrier()
+    assert pair[1].allreduce(np.array(2)) == totals.result(20) == 3
+
+
+def test_a_call_from_inside_a_call_is_refused():
+    def reenter(ctx):
+        with pytest.raises(RuntimeError, match="make this call before or after"):
+            ctx.allreduce(aiocoll.Replicas([np.ones(1), np.ones(1)]), lambda a, b, out: ctx.barrier())
+
+    with aiocoll.blocking.connect() as alone:
+        reenter(alone)
+        alone.barrier()
+
+
+def test_ctrl_c_cancels_a_call_and_leaves_the_context_usable(pair):
+    def interrupt_once_called():
+        while not pair[0].stats().calls:
+            time.sleep(0.001)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    threading.Thread(target=interrupt_once_called).start()
+    with pytest.raises(KeyboardInterrupt):
+        pair[0].allreduce(np.ones(2_000_000))
+    with pytest.raises(aiocoll.AbortedError):
+        pair[1].allreduce(np.ones(2_000_000))
+    assert on_each(lambda ctx: ctx.allreduce(np.array(1)), pair) == [2, 2]
+
+
+def test_ctrl_c_does_not_tear_the_work_that_the_caller_does_itself():
+    def add(a, b, out):
+        signal.raise_signal(signal.SIGINT)
+        np.add(a, b, out=out)
+
+    buffers, handler = [np.ones(1), np.ones(1)], signal.getsignal(signal.SIGINT)
+    with aiocoll.blocking.connect() as ctx, pytest.raises(KeyboardInterrupt):
+        ctx.allreduce(aiocoll.Replicas(buffers), add)
+    assert buffers[0] == 2
+    assert signal.getsignal(signal.SIGINT) is handler
+
+
+async def test_it_works_under_a_running_loop(pair):
+    loop = asyncio.get_running_loop()
+    future = pair[1].allreduce(np.array(2), wait=False)
+    assert pair[0].allreduce(np.array(1)) == await asyncio.wrap_future(future) == 3
+    assert asyncio.get_running_loop() is loop
+
+
+def test_derived_contexts_block_too_and_outlive_their_parent():
+    def take_part(ctx):
+        reversed_ranks = ctx.split(0, key=-ctx.rank)
+        ctx.close()
+        with reversed_ranks, reversed_ranks.shrink(wait=False).result() as shrunk:
+            return reversed_ranks.parent_ranks, shrunk.broadcast_object(ctx.rank)
+
+    with group(2) as ranks:
+        assert on_each(take_part, ranks) == [((1, 0), 1)] * 2
+        assert not loop_threads()
+
+
+def test_a_stream_is_a_plain_iterator(pair):
+    def failing():
+        yield "a", np.ones(1)
+        raise KeyError
+
+    def take_part(ctx):
+        with (
+            pytest.raises(aiocoll.AbortedError if ctx.rank else KeyError),
+            ctx.broadcast_stream(None if ctx.rank else failing()) as stream,
+        ):
+            list(stream)
+        weights = {"small": np.arange(3), "large": np.arange(1_000_000)}
+        with ctx.broadcast_stream(None if ctx.rank else weights.items()) as stream:
+            np.testing.assert_equal(dict(stream), weights)
+
+    on_each(take_part, pair)
+
+
+@pytest.mark.parametrize("ending", ["close", "abort"])
+def test_ending_fails_what_waits_and_leaks_nothing(ending):
+    descriptors = psutil.Process().num_fds()
+    with group(2) as (ctx, _):
+        waiting = ctx.recv(wait=False)
+        getattr(ctx, ending)()
+        assert isinstance(waiting.exception(20), aiocoll.ClosedError)
+        with pytest.raises(aiocoll.ClosedError):
+            ctx.barrier()
+    assert not loop_threads()
+    assert psutil.Process().num_fds() <= descriptors
+
+
+def test_a_failed_connect_leaves_no_thread():
+    with pytest.raises(TypeError, match="unknown option"):
+        aiocoll.blocking.connect(chunk=1)
+    with pytest.raises(aiocoll.RendezvousError):
+        aiocoll.blocking.connect(f"tcp://127.0.0.1:{free_port()}", rank=1, size=2, connect_timeout=0.05)
+    assert not loop_threads()
+
+
+def test_a_program_may_fork_and_exit_without_closing(tmp_path):
+    (script := tmp_path / "careless.py").write_text("""
+import os, sys, numpy as np, aiocoll.blocking
+ctx = aiocoll.blocking.connect()
+never = ctx.recv(tag="never", wait=False)
+if not os.fork():
+    for call in ctx.barrier, never.result:
+        try:
+            call()
+        except aiocoll.ClosedError:
+            print("refused")
+    ctx.close()
+    sys.exit()
+os.wait()
+print(ctx.allreduce(np.ones(1_000_000))[-1])
+""")
+    done = aiocoll_command("run", "-n", 2, script, env=os.environ | {"PYTHONWARNINGS": "ignore:This process"})
+    assert (done.returncode, done.stderr) == (0, "")
+    assert sorted(line.split()[1] for line in done.stdout.splitlines()) == ["2.0"] * 2 + ["refused"] * 4
+
+
+@pytest.mark.slow
+def test_type_checkers_know_the_calls(tmp_path):
+    pytest.importorskip("mypy")
+    subprocess.run([sys.executable, ROOT / "tools/blocking_stub.py"], check=True)
+    (script := tmp_path / "typed.py").write_text("""
+from concurrent.futures import Future
+from typing import assert_type
+import aiocoll.blocking
+
+with aiocoll.blocking.connect(rank=0) as ctx:
+    assert_type(ctx.rank, int)
+    assert_type(ctx.allreduce(bytearray(1)), bytearray)
+    assert_type(ctx.recv(wait=False), Future[aiocoll.Message])
+    assert_type(ctx.shrink(), aiocoll.blocking.Context)
+    assert_type(ctx.broadcast_stream(None), aiocoll.blocking.Stream)
+    ctx.barrier(root=1)  # type: ignore[call-overload]
+aiocoll.blocking.connect(rank="0")  # type: ignore[arg-type]
+""")
+    done = subprocess.run([sys.executable, "-m", "mypy", script], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout

@@ -1,0 +1,84 @@
+"""Derives the types of `aiocoll.blocking`'s calls from the source of `aiocoll.Context`. The build runs it.
+
+No annotation can say "these parameters and one more keyword", so the signatures have to be spelled out.
+"""
+
+import ast
+import copy
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+STUB = ROOT / "aiocoll/blocking/_calls.pyi"
+WRITTEN_BY_HAND = {"close", "abort"}
+OWN_IMPORTS = {
+    "Future": "concurrent.futures",
+    "Literal": "typing",
+    "overload": "typing",
+    "Proxy": "aiocoll.blocking._proxy",
+    "Stream": "aiocoll.blocking._proxy",
+}
+
+
+def imports(module: str, tree: ast.Module) -> Iterator[tuple[str, str]]:
+    """Each global name of a module, with a statement that imports it."""
+    for node in tree.body:
+        if isinstance(node, ast.If):  # TYPE_CHECKING
+            yield from imports(module, ast.Module(node.body, []))
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                single = copy.copy(node)
+                single.names = [alias]
+                yield alias.asname or alias.name.partition(".")[0], ast.unparse(single)
+        elif isinstance(node, ast.Assign | ast.AnnAssign):
+            name = ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target)
+            yield name, f"from {module} import {name}"
+
+
+def calls(tree: ast.Module) -> Iterator[ast.FunctionDef | ast.AsyncFunctionDef]:
+    """The public methods of a module's classes. Overloads stand for their implementation."""
+    overloaded = set()
+    for node in (node for kind in tree.body if isinstance(kind, ast.ClassDef) for node in kind.body):
+        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            continue
+        if "overload" in map(ast.unparse, node.decorator_list):
+            overloaded.add(node.name)
+            yield node
+        elif not node.name.startswith("_") and node.name not in overloaded | WRITTEN_BY_HAND:
+            yield node
+
+
+def declarations(call: ast.FunctionDef | ast.AsyncFunctionDef) -> Iterator[str]:
+    result, doc = ast.unparse(call.returns), ast.get_docstring(call, clean=False)
+    body = f"\n        {doc!r}" if doc else " ..."
+    if result.startswith("Operation["):
+        result = ast.unparse(call.returns.slice)
+    elif isinstance(call, ast.FunctionDef):
+        kept = [name for name in map(ast.unparse, call.decorator_list) if name in ("property", "overload")]
+        yield "".join(f"    @{name}\n" for name in kept)
+        yield f"    def {call.name}({ast.unparse(call.args)}) -> {result}:{body}\n"
+        return
+    for wait, default, gives in ("True", ast.Constant(...), result), ("False", None, f"Future[{result}]"):
+        args = copy.deepcopy(call.args)
+        args.kwonlyargs.append(ast.arg("wait", ast.Name(f"Literal[{wait}]")))
+        args.kw_defaults.append(default)
+        yield f"    @overload\n    def {call.name}({ast.unparse(args)}) -> {gives}:{body}\n"
+
+
+def write() -> None:
+    known, text = {}, "class Calls(Proxy):\n"
+    for path in sorted((ROOT / "aiocoll/_context").glob("*.py")):
+        tree = ast.parse(path.read_text(encoding="utf-8"))
+        known = dict(imports(f"aiocoll._context.{path.stem}", tree)) | known
+        text += "".join(line for call in calls(tree) for line in declarations(call))
+    known |= {name: f"from {module} import {name}" for name, module in OWN_IMPORTS.items()}
+    used = {node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name)}
+    header = [
+        f"# Written by tools/{Path(__file__).name}.",
+        *sorted(known[name] for name in used & set(known)),
+    ]
+    STUB.write_text("\n".join([*header, "", text]), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    write()
