@@ -46,9 +46,14 @@ async def test_get_waits_without_holding_up_other_calls(store):
     assert await waiting == b""
 
 
+async def test_ranks_listen_where_they_reach_a_tcp_store(store, request):
+    on_tcp = request.node.callspec.id == "tcp"
+    assert await store.route() == ("127.0.0.1" if on_tcp else None)
+
+
 async def test_a_group_meets_there(store):
     async def take_part(rank):
-        async with aiocoll.connect(store, rank=rank, size=2, advertise=await store.route()) as ctx:
+        async with aiocoll.connect(store, rank=rank, size=2) as ctx:
             return await ctx.allreduce(np.array(rank + 1))
 
     assert await asyncio.gather(take_part(0), take_part(1)) == [3, 3]

@@ -1,0 +1,110 @@
+"""Times dist.all_reduce and a DDP step on the backends "gloo" and "aiocoll", in interleaved rounds."""
+
+import os
+import statistics
+import tempfile
+import time
+
+import click
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import aiocoll.torch  # noqa: F401
+from aiocoll._units import parse_size
+
+BACKENDS = ("gloo", "aiocoll")
+# Summing in place multiplies by the number of ranks, and this keeps a round of calls from overflowing.
+SMALLEST, MOST_CALLS = 2.0**-120, 60
+
+
+def slowest_rank(seconds):
+    seconds = torch.tensor(seconds)
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    return seconds.item()
+
+
+def time_all_reduce(group, nbytes):
+    size, calls = dist.get_world_size(), max(3, min(MOST_CALLS, 2**26 // max(nbytes, 1)))
+    pattern = (torch.arange(max(1, nbytes // 4)) % 1021 + 1) * SMALLEST
+    tensor = pattern * (dist.get_rank() + 1)
+    for _ in range(2):  # the second finds every rank awake
+        dist.barrier(group)
+    start = time.perf_counter()
+    for _ in range(calls):
+        dist.all_reduce(tensor, group=group)
+    seconds = slowest_rank((time.perf_counter() - start) / calls)
+    wanted = pattern.double() * sum(range(size + 1)) * float(size) ** (calls - 1)
+    torch.testing.assert_close(tensor, wanted.float(), rtol=1e-4, atol=0)
+    return seconds
+
+
+class Trainer:
+    def __init__(self, group, width, batch):
+        torch.manual_seed(0)
+        layers = [part for _ in range(6) for part in (torch.nn.Linear(width, width), torch.nn.ReLU())]
+        self.model = DistributedDataParallel(torch.nn.Sequential(*layers), process_group=group)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01)
+        self.inputs = torch.randn(batch, width, generator=torch.Generator().manual_seed(dist.get_rank()))
+        self.time_steps()  # DDP settles its buckets in the first two
+
+    def time_steps(self, steps=3):
+        dist.barrier()
+        start = time.perf_counter()
+        for _ in range(steps):
+            self.optimizer.zero_grad()
+            (self.model(self.inputs) - 1).square().mean().backward()
+            self.optimizer.step()
+        return slowest_rank((time.perf_counter() - start) / steps)
+
+
+def report(label, rounds):
+    if dist.get_rank() == 0:
+        gloo, ours = (statistics.median(column) * 1e6 for column in zip(*rounds, strict=True))
+        ratios = [theirs / own for theirs, own in rounds]
+        spread = f"(from {min(ratios):.2f} to {max(ratios):.2f})"
+        click.echo(f"{label:32}{gloo:12,.1f}{ours:12,.1f}{statistics.median(ratios):8.2f}  {spread}")
+
+
+def race(rank, ranks, folder, sizes, rounds, width, batch, transport):
+    torch.set_num_threads(1)
+    dist.init_process_group("aiocoll", f"file://{folder}/store", rank=rank, world_size=ranks)
+    groups = [dist.new_group(backend="gloo"), dist.new_group(pg_options={"transport": transport})]
+    for size in sizes:
+        times = [
+            [time_all_reduce(group, parse_size(size, "size")) for group in groups] for _ in range(rounds + 1)
+        ]
+        report(f"all_reduce, {size}", times[1:])  # the first round warms up
+    if width:
+        trainers = [Trainer(group, width, batch) for group in groups]
+        times = [[trainer.time_steps() for trainer in trainers] for _ in range(rounds)]
+        theirs, ours = (trainer.model.state_dict() for trainer in trainers)
+        torch.testing.assert_close(ours, theirs)
+        report(f"DDP step, {sum(map(torch.numel, ours.values())) / 1e6:.1f}M parameters", times)
+    dist.destroy_process_group()
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.option("--ranks", type=click.IntRange(2, 8), default=2)
+@click.option("--sizes", default="8B,1KiB,64KiB,1MiB,16MiB,64MiB", help="Of float32, for all_reduce.")
+@click.option("--rounds", type=click.IntRange(1), default=9)
+@click.option("--width", type=click.IntRange(0), default=2048, help="Of the six layers; 0 leaves out DDP.")
+@click.option("--batch", type=click.IntRange(1), default=8)
+@click.option("--transport", type=click.Choice(["shm", "tcp"]), default="shm", help="For aiocoll.")
+def main(ranks, sizes, rounds, width, batch, transport):
+    sizes = [size.strip() for size in sizes.split(",") if size.strip()]
+    try:
+        for size in sizes:
+            parse_size(size, "--sizes")
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "AIOCOLL_ADVERTISE": "127.0.0.1"}
+    click.echo(f"{ranks} ranks, batch {batch}, aiocoll on {transport}; µs, medians of {rounds} rounds")
+    click.echo(f"{'':32}{BACKENDS[0]:>12}{BACKENDS[1]:>12}{'ratio':>8}")
+    with tempfile.TemporaryDirectory() as folder:
+        args = ranks, folder, sizes, rounds, width, batch, transport
+        torch.multiprocessing.start_processes(race, args, ranks, start_method="fork")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,198 @@
+"""Groups and works: overlap, timeouts, bad input, and making and destroying groups."""
+
+import functools
+import threading
+import time
+from datetime import timedelta
+
+import psutil
+import pytest
+
+import aiocoll
+from support.torch_ranks import failures, run_ranks
+
+torch = pytest.importorskip("torch")
+dist = torch.distributed
+
+SIZE = 3
+BRIEF = timedelta(seconds=0.2)
+
+
+@functools.cache
+def aside():
+    """A group on which to line up without touching the one under test."""
+    return dist.new_group()
+
+
+def assert_usable(group=None):
+    dist.all_reduce(tensor := torch.ones(1), group=group)
+    assert tensor == dist.get_world_size(group)
+
+
+def a_call_advances_while_its_caller_does_other_things():
+    tensor = torch.ones(2_000_000)
+    if dist.get_rank():
+        dist.barrier(aside())
+    work = dist.all_reduce(tensor, async_op=True)
+    if dist.get_rank() == 0:
+        assert not work.is_completed()
+        dist.barrier(aside())
+    while not work.is_completed():
+        time.sleep(0.001)
+    assert work.is_success()
+    assert work.result()[0] is tensor
+    assert (tensor == SIZE).all()
+
+
+def a_callback_may_wait_for_another_call():
+    def twice(future):
+        return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0]
+
+    assert (dist.all_reduce(torch.ones(500_000), async_op=True).get_future().then(twice).wait() == 9).all()
+
+
+def a_timeout_names_who_is_missing():
+    group = dist.new_group()
+    if dist.get_rank() != 2:
+        with pytest.raises(dist.DistBackendError, match="rank 2") as caught:
+            dist.barrier(group, timeout=timedelta(seconds=1))
+        assert isinstance(caught.value.__cause__, aiocoll.CollectiveTimeoutError)
+    dist.barrier(aside())
+    dist.destroy_process_group(group)
+
+
+def a_wait_that_times_out_leaves_the_call_running():
+    tensor = torch.ones(1)
+    if dist.get_rank():
+        dist.barrier(aside())
+    work = dist.all_reduce(tensor, async_op=True)
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match=r"timed out after 0\.2 s"):
+            work.wait(BRIEF)
+        dist.barrier(aside())
+    work.wait()
+    assert tensor == SIZE
+
+
+def a_receive_times_out_and_loses_no_message():
+    group, tensor = dist.new_group(), torch.tensor([dist.get_rank()])
+    if dist.get_rank() == 0:
+        group.set_timeout(BRIEF)
+        with pytest.raises(RuntimeError, match="recv from rank 1 with tag 7 timed out"):
+            dist.recv(tensor, 1, group, tag=7)
+        group.set_timeout(timedelta(seconds=30))
+    dist.barrier(aside())
+    if dist.get_rank() < 2:
+        (dist.send if dist.get_rank() else dist.recv)(tensor, 1 - dist.get_rank(), group, tag=7)
+        assert tensor == 1
+    dist.destroy_process_group(group)
+
+
+def a_mismatch_fails_the_future_too():
+    future = dist.all_reduce(torch.ones(5 if dist.get_rank() == 1 else 4), async_op=True).get_future()
+    with pytest.raises(RuntimeError, match=r"MismatchError.*float32\[5\]"):
+        future.wait()
+    assert_usable()
+
+
+def a_refused_call_fails_its_peers_and_keeps_the_order():
+    def row(length=SIZE):
+        return torch.ones(length)
+
+    def rows(count=SIZE):
+        return [row() for _ in range(count)]
+
+    cases = [
+        ("integers|int64", lambda bad: dist.all_reduce(row().long() if bad else row(), dist.ReduceOp.AVG)),
+        ("expanded", lambda bad: dist.all_reduce(row().expand(2, SIZE) if bad else row(2 * SIZE))),
+        ("to_dense", lambda bad: dist.broadcast(row().to_sparse() if bad else row(), 0)),
+        ("input_list has 2 entries", lambda bad: dist.reduce_scatter(row(), rows(SIZE - bad))),
+        ("output_tensor_list has 2", lambda bad: dist.all_to_all(rows(SIZE - bad), rows())),
+        ("pass one with 9", lambda bad: dist.all_gather_single(row(9 - bad), row())),
+        ("input_split_sizes", lambda bad: dist.all_to_all_single(row(), row(), None, [1, 1, 1 + bad])),
+    ]
+    for message, call in cases:
+        if dist.get_rank() == 0:
+            with pytest.raises((TypeError, ValueError), match=message):
+                call(True)
+        else:
+            with pytest.raises(dist.DistBackendError, match="rank 0"):
+                call(False)
+        assert_usable()
+
+
+def splits_that_disagree_are_found():
+    with pytest.raises(ValueError, match="output_split_sizes"):
+        dist.all_to_all_single(torch.ones(SIZE), torch.ones(SIZE), [2, 1, 0], None)
+
+
+def what_cannot_work_says_what_does():
+    with pytest.raises(NotImplementedError, match="new_group"):
+        dist.group.WORLD.split_group([0, 1])
+    with pytest.raises(NotImplementedError, match=r"dist\.barrier"):
+        dist.group.WORLD.monitored_barrier()
+    with pytest.raises(TypeError, match="give a dict"):
+        dist.new_group(pg_options="tcp")
+    with pytest.raises(TypeError, match="torch decides"):
+        dist.new_group(pg_options={"rank": 0})
+
+
+def subgroups_have_their_own_ranks_and_settings():
+    group = dist.new_group([0, 2], pg_options={"transport": "tcp"}, group_desc="ends")
+    if dist.get_rank() != 1:
+        dist.broadcast(tensor := torch.tensor(dist.get_rank()), 2, group)
+        assert (tensor, group.group_desc, group.name()) == (2, "ends", "aiocoll")
+        assert group._ctx.transport_to(1 - group.rank()) == "tcp"
+    assert_usable(dist.new_group([dist.get_rank()], use_local_synchronization=True))
+
+
+def destroying_a_group_finishes_its_calls():
+    group, tensor = dist.new_group(), torch.ones(2_000_000)
+    dist.all_reduce(tensor, group=group, async_op=True)
+    dist.destroy_process_group(group)
+    assert (tensor == SIZE).all()
+    with pytest.raises(dist.DistBackendError, match="closed"):
+        group.allreduce(tensor)
+
+
+def starting_again_on_one_store_leaks_nothing():
+    rank, store, held = dist.get_rank(), dist.distributed_c10d._get_default_store(), []
+    for _ in range(3):
+        dist.destroy_process_group()
+        assert "aiocoll" not in [thread.name for thread in threading.enumerate()]
+        held.append(psutil.Process().num_fds())
+        dist.init_process_group("aiocoll", store=store, rank=rank, world_size=SIZE)
+        assert_usable()
+    assert held[2] <= held[1]
+
+
+CHECKS = [
+    a_call_advances_while_its_caller_does_other_things,
+    a_callback_may_wait_for_another_call,
+    a_timeout_names_who_is_missing,
+    a_wait_that_times_out_leaves_the_call_running,
+    a_receive_times_out_and_loses_no_message,
+    a_mismatch_fails_the_future_too,
+    a_refused_call_fails_its_peers_and_keeps_the_order,
+    splits_that_disagree_are_found,
+    what_cannot_work_says_what_does,
+    subgroups_have_their_own_ranks_and_settings,
+    destroying_a_group_finishes_its_calls,
+    starting_again_on_one_store_leaks_nothing,
+]
+
+
+def run_checks():
+    aside()
+    return failures(CHECKS)
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    return run_ranks(run_checks, SIZE)
+
+
+@pytest.mark.parametrize("name", [each.__name__ for each in CHECKS])
+def test_group(outcomes, name):
+    failure = "\n".join(rank[name] for rank in outcomes).strip()
+    assert not failure, failure
