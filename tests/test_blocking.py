@@ -2,6 +2,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import inspect
+import math
 import os
 import signal
 import subprocess
@@ -122,11 +123,11 @@ def test_ctrl_c_cancels_a_call_and_leaves_the_context_usable(pair):
     def interrupt_once_called():
         while not pair[0].stats().calls:
             time.sleep(0.001)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)  # to this thread, so that it does not itself end the wait
 
     threading.Thread(target=interrupt_once_called).start()
     with pytest.raises(KeyboardInterrupt):
-        pair[0].allreduce(np.ones(2_000_000))
+        pair[0].allreduce(np.ones(2_000_000), timeout=math.inf)
     with pytest.raises(aiocoll.AbortedError):
         pair[1].allreduce(np.ones(2_000_000))
     assert on_each(lambda ctx: ctx.allreduce(np.array(1)), pair) == [2, 2]

@@ -97,7 +97,7 @@ class MessageWork(Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         seconds = timeout.total_seconds() if timeout and timeout > timedelta() else self.patience
-        if not self._ends_within(seconds if seconds < 1e9 else None) and self._pending.cancel():
+        if not self._ends_within(seconds) and self._pending.cancel():
             raise dist.DistBackendError(f"aiocoll: {self.what} timed out after {seconds:g} s")
         self._outcome()
         return True

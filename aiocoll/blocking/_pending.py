@@ -1,7 +1,10 @@
 """The future of a call that was started through a portal."""
 
 import asyncio
+import contextlib
 import logging
+import math
+import time
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from functools import partial
@@ -16,6 +19,9 @@ Part: TypeAlias = Coroutine[Any, Any, Any]
 Finish: TypeAlias = Callable[[list[Any]], Any]
 
 _log = logging.getLogger("aiocoll")
+
+# A signal that comes just before a wait, or to another thread, is not handled until that wait has ended.
+_LONGEST_WAIT = 0.1
 
 
 class _CallbackThreads:
@@ -98,21 +104,16 @@ class Pending(Future[Any]):
             raise
 
     def result(self, timeout: float | None = None) -> Any:
-        self._check_may_wait()
-        return super().result(timeout)
+        return super().result(self._sit_out(timeout))
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._check_may_wait()
-        return super().exception(timeout)
+        return super().exception(self._sit_out(timeout))
 
     def cancel(self) -> bool:
         """Cancel the call, and wait until its buffers are free. False if it has ended otherwise."""
         if self._unfinished and not self._portal.forked:
             self._portal.borrow(self.interrupt)
-            try:
-                super().exception()
-            except CancelledError:
-                return True
+            self._sit_out(None)
         return self.cancelled()
 
     def interrupt(self) -> None:
@@ -128,9 +129,17 @@ class Pending(Future[Any]):
 
         super().add_done_callback(off_the_loop)
 
-    def _check_may_wait(self) -> None:
-        if self._unfinished and (self._portal.forked or self._portal.held_here):
-            self._portal.borrow(bool)  # which says why not
+    def _sit_out(self, timeout: float | None) -> float | None:
+        """Wait for the end of the call, and give what is left of `timeout`."""
+        if not self._unfinished:
+            return timeout
+        if self._portal.forked or self._portal.held_here:
+            self._portal.borrow(bool)  # which says why this thread may not wait
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while not self.done() and (left := deadline - time.monotonic()) > 0:
+            with contextlib.suppress(TimeoutError, CancelledError):
+                super().exception(min(left, _LONGEST_WAIT))
+        return 0
 
     def _advance(self, hurry: bool) -> None:
         for index, part in list(self._unfinished.items()):
