@@ -1,5 +1,7 @@
 """Collective communications for asyncio: `await ctx.allreduce(buf)`."""
 
+import typing as _typing
+
 from aiocoll._calls.messages import Message
 from aiocoll._calls.ragged import Ragged
 from aiocoll._calls.replicas import Replicas
@@ -10,7 +12,7 @@ from aiocoll._operation import Operation
 from aiocoll._run import run
 from aiocoll._spawn import spawn
 from aiocoll._stats import CallStats, Stats, Traffic
-from aiocoll.rendezvous import Store, StoreServer, serve_store
+from aiocoll.rendezvous._store import Store
 from aiocoll_transports.errors import (
     AbortedError,
     AiocollError,
@@ -22,6 +24,18 @@ from aiocoll_transports.errors import (
     RendezvousError,
     TransportError,
 )
+
+if _typing.TYPE_CHECKING:
+    from aiocoll.rendezvous._server import StoreServer, serve_store
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in ("StoreServer", "serve_store"):  # loaded on use, to keep this import quick
+            from aiocoll.rendezvous import _server
+
+            return getattr(_server, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = [
     "AbortedError",

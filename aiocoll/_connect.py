@@ -14,12 +14,9 @@ from aiocoll._context import Context
 from aiocoll._hosts import Hosts, name_hosts
 from aiocoll._member import Member
 from aiocoll._settings import Duration, Options, Settings, resolve
-from aiocoll.rendezvous import Store
-from aiocoll.rendezvous._meet import meet
-from aiocoll.rendezvous._server import serve_with
+from aiocoll.rendezvous._store import Store
 from aiocoll_transports.errors import RendezvousError, TransportError
 from aiocoll_transports.inproc.connector import Hub
-from aiocoll_transports.net.card import outnumber_cpus
 from aiocoll_transports.net.waiting import DeadlineError, deadline
 
 ROOT_CONTEXT = 0
@@ -93,6 +90,8 @@ async def local_group(
             contexts = await link_locally(Hub(), names, settings)
         else:
             settings = dataclasses.replace(settings, token=settings.token or secrets.token_hex())
+            from aiocoll.rendezvous._server import serve_with
+
             server = await stack.enter_async_context(serve_with(settings))
             contexts = await _connect_all(dataclasses.replace(settings, store=server.url), names)
         yield await stack.enter_async_context(closing_all(contexts))
@@ -158,14 +157,13 @@ async def _connect(settings: Settings) -> Context:
         (ctx,) = await link_locally(Hub(), [settings.host], settings)
         await ctx._member.close_with_loop()
         return ctx
+    from aiocoll.rendezvous._meet import meet  # sockets and stores are a third of the time to import
+
     meeting = await meet(settings)
     own = meeting.connector.card
     member = Member(own.id, meeting.connector, {c.id: c.host for c in meeting.cards}, settings, meeting)
-    member.endpoint.reactor.pace(
-        shares_loop=sum(card.process == own.process for card in meeting.cards) > 1,
-        crowded=outnumber_cpus([card for card in meeting.cards if card.shares_kernel(own)]),
-    )
     members = [card.id for card in meeting.cards]
+    meeting.pace(member.endpoint.reactor, members)
     ctx = Context._create(member, grown_context(members) if settings.join else ROOT_CONTEXT, members)
     try:
         await member.close_with_loop()

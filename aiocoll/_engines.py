@@ -14,7 +14,7 @@ from typing import Any
 
 from aiocoll._connect import connect, local_settings
 from aiocoll._context import Context
-from aiocoll.rendezvous import StoreServer, serve_store
+from aiocoll.rendezvous._server import StoreServer, serve_store
 from aiocoll_transports.errors import RendezvousError
 from aiocoll_transports.net.waiting import DeadlineError, deadline
 

@@ -4,18 +4,20 @@ import asyncio
 import logging
 import os
 from collections.abc import AsyncGenerator, Hashable, Iterable
+from typing import TYPE_CHECKING
 
 from aiocoll import _inspection
 from aiocoll._settings import CHUNK_SIZE, RDMA_CHUNK_SIZE, Settings
-from aiocoll.rendezvous._meet import Meeting
 from aiocoll_transports.devices.span import Pool
 from aiocoll_transports.inproc.link import InprocLink
-from aiocoll_transports.net.card import meet_over_rdma, outnumber_cpus
 from aiocoll_transports.net.fork import close_in_children
 from aiocoll_transports.protocol.connector import Connector
 from aiocoll_transports.protocol.endpoint import Endpoint
 from aiocoll_transports.protocol.scope import Scope
 from aiocoll_transports.protocol.tracing import Tracer
+
+if TYPE_CHECKING:
+    from aiocoll.rendezvous._meet import Meeting
 
 log = logging.getLogger("aiocoll")
 
@@ -30,7 +32,7 @@ class Member:
         connector: Connector,
         hosts: dict[int, Hashable],
         settings: Settings,
-        meeting: Meeting | None = None,
+        meeting: "Meeting | None" = None,
     ) -> None:
         """`hosts` gives each member's host by its id. A group on one loop has had no `meeting`."""
         self.id = member_id
@@ -61,11 +63,11 @@ class Member:
 
     def are_crowded(self, members: Iterable[int]) -> bool:
         """Whether these members, if they share a host, outnumber its processors. The same on all of them."""
-        return self.meeting is not None and outnumber_cpus(list(map(self.meeting.connector.card_of, members)))
+        return self.meeting is not None and self.meeting.are_crowded(members)
 
     def chunk_size(self, members: Iterable[int]) -> int:
         """For calls among these members. The default is the same on all of them."""
-        rdma = self.meeting is not None and meet_over_rdma(list(map(self.meeting.connector.card_of, members)))
+        rdma = self.meeting is not None and self.meeting.use_rdma(members)
         return self.settings.chunk_size or (RDMA_CHUNK_SIZE if rdma else CHUNK_SIZE)
 
     async def close_with_loop(self) -> None:

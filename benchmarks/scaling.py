@@ -5,6 +5,7 @@ import resource
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from functools import partial
 
@@ -16,6 +17,18 @@ import aiocoll
 
 MiB = 1 << 20
 IMPORT = "import numpy, time; t = time.perf_counter(); import aiocoll; print(time.perf_counter() - t)"
+CONNECT = """
+import os, sys, time, aiocoll
+async def main():
+    open(os.path.join(sys.argv[1], os.environ["AIOCOLL_RANK"]), "w").close()
+    while len(os.listdir(sys.argv[1])) < 8:
+        time.sleep(0.005)
+    began = time.monotonic()
+    async with aiocoll.connect() as ctx:
+        print(began, time.monotonic())
+        await ctx.barrier()
+aiocoll.run(main())
+"""
 
 
 async def timed(ctx, call, repeats):
@@ -84,14 +97,13 @@ async def huge(ctx, rounds, nbytes, smaller):
     return result
 
 
-async def connecting(ctx, rounds):
-    seconds = []
-    for number in range(rounds):
-        await ctx.barrier()
-        began = time.perf_counter()
-        async with aiocoll.connect(name=f"round {number}"):
-            seconds.append(float(await ctx.allreduce(np.array(time.perf_counter() - began), "max")))
-    return statistics.median(seconds)
+def seconds_to_connect():
+    """From when all of 8 fresh processes have imported aiocoll until the last has its context."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "aiocoll", "run", "-n", "8", "--no-python", sys.executable, "-c"]
+        lines = subprocess.check_output([*command, CONNECT, folder], text=True).splitlines()
+    began, ended = zip(*(map(float, line.split()[1:]) for line in lines), strict=True)
+    return max(ended) - min(began)
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
@@ -121,7 +133,7 @@ def main(rounds, huge_mib):
     )
     imports = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(rounds)]
     row("`import aiocoll` after NumPy", f"{statistics.median(imports) * 1e3:.0f} ms")
-    row("8 ranks connect", f"{max(aiocoll.spawn(connecting, 8, rounds)) * 1e3:.0f} ms")
+    row("8 ranks connect", f"{statistics.median(seconds_to_connect() for _ in range(rounds)) * 1e3:.0f} ms")
 
 
 if __name__ == "__main__":

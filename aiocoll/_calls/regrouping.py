@@ -17,12 +17,11 @@ from aiocoll_transports.errors import (
     RendezvousError,
     TransportError,
 )
-from aiocoll_transports.net.card import Card
 from aiocoll_transports.protocol.scope import Scope
 from aiocoll_transports.protocol.wording import name_ranks, printable
 
 # The cards of all joiners must fit one note.
-MOST_JOINERS = 128
+MOST_JOINERS = 32
 # How long the host of an excluded rank gets to take that news, before it counts as unreachable.
 TELLING_TIME = 1.0
 
@@ -43,7 +42,8 @@ class Wish(msgspec.Struct, frozen=True, array_like=True):
 class Regrouping(msgspec.Struct, frozen=True, array_like=True, tag=True):
     context: int
     survivors: tuple[int, ...]
-    joiners: tuple[Card, ...] = ()
+    joiners: tuple[dict[str, Any], ...] = ()
+    """Their cards."""
 
 
 class Setback(msgspec.Struct, frozen=True, array_like=True, tag=True):
@@ -113,7 +113,7 @@ def find_disagreement(votes: Mapping[int, bytes]) -> Setback | None:
     return None
 
 
-async def regroup(scope: Scope, wish: Wish, joiners: Sequence[Card] = ()) -> Regrouping | Setback:
+async def regroup(scope: Scope, wish: Wish, joiners: Sequence[dict[str, Any]] = ()) -> Regrouping | Setback:
     """The survivors as they are now, unless those who may be alive elsewhere are as many."""
     in_doubt = wish.quorum and 2 * len(scope.departed) >= scope.size
     silent = await _find_silent(scope) if in_doubt else ()
@@ -124,7 +124,7 @@ async def regroup(scope: Scope, wish: Wish, joiners: Sequence[Card] = ()) -> Reg
             "no majority against that; if you know better, call shrink(quorum=False)"
         )
         return Setback("minority", text, silent)
-    context = grown_context([card.id for card in joiners]) if joiners else secrets.randbits(63)
+    context = grown_context([card["id"] for card in joiners]) if joiners else secrets.randbits(63)
     return Regrouping(context, survivors, tuple(joiners))
 
 

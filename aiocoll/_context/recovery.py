@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from functools import cached_property, partial
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from aiocoll._calls import regrouping
 from aiocoll._calls.arguments import check_timeout
@@ -18,14 +18,15 @@ from aiocoll._context.deriving import Deriving
 from aiocoll._operation import Operation, Plan
 from aiocoll._settings import resolve
 from aiocoll.algorithms import Group
-from aiocoll.rendezvous import Store
-from aiocoll.rendezvous._join import Door
+from aiocoll.rendezvous._store import Store
 from aiocoll_transports.errors import PeerLostError, RendezvousError
-from aiocoll_transports.net.card import Card
 from aiocoll_transports.net.waiting import race
 from aiocoll_transports.protocol.agreement import Agreement, Decide
 from aiocoll_transports.protocol.ledger import AGREEMENT, COLLECTIVE, encode_tag
 from aiocoll_transports.protocol.wording import name_error
+
+if TYPE_CHECKING:
+    from aiocoll.rendezvous._join import Door
 
 _Result = TypeVar("_Result")
 
@@ -99,11 +100,11 @@ class Recovery(Deriving):
 
         async def recruit() -> Regrouping | Setback:
             nonlocal door
-            joiners: list[Card] = []
+            joiners: list[dict[str, Any]] = []
             try:
                 if meeting is not None and wish.most:
                     door = await stack.enter_async_context(meeting.door(store))
-                    joiners = await door.gather(wish.least, wish.most)
+                    joiners = [card.to_json() for card in await door.gather(wish.least, wish.most)]
             except Exception as error:  # a user's store may raise anything, and the others must hear
                 return Setback("store", name_error(error).removeprefix(f"{RendezvousError.__name__}: "))
             return await regrouping.regroup(self._scope, wish, joiners)
@@ -123,9 +124,10 @@ class Recovery(Deriving):
                 raise PeerLostError(message, outcome.survivors)
             members = [self._scope.channels[rank].member for rank in outcome.survivors]
             if meeting is not None and outcome.joiners:
-                meeting.connector.introduce(outcome.joiners)
-                self._member.hosts.update((card.id, card.host) for card in outcome.joiners)
-                members += [card.id for card in outcome.joiners]
+                cards = meeting.introduce(outcome.joiners)
+                self._member.hosts.update((card.id, card.host) for card in cards)
+                members += [card.id for card in cards]
+                meeting.pace(self._scope.reactor, members)
                 if door is not None:
                     door.admit(meeting.roster(members))
         self._starter.check_usable()

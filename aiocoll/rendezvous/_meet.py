@@ -25,7 +25,7 @@ from aiocoll.rendezvous._store import OwnedStore, Routed, Store
 from aiocoll.rendezvous._url import open_store
 from aiocoll.rendezvous._visit import LeaderLostError, Visitor
 from aiocoll_transports.errors import RendezvousError
-from aiocoll_transports.net.card import Card
+from aiocoll_transports.net.card import Card, meet_over_rdma, outnumber_cpus
 from aiocoll_transports.net.connector import SocketConnector
 from aiocoll_transports.net.credentials import Credentials
 from aiocoll_transports.net.descriptors import shortage
@@ -33,6 +33,7 @@ from aiocoll_transports.net.fabric import RdmaOptions
 from aiocoll_transports.net.site import LOOPBACK, Site
 from aiocoll_transports.net.sockets import describe
 from aiocoll_transports.net.waiting import DeadlineError, deadline
+from aiocoll_transports.reactor import Reactor
 
 _MAX_PLAIN_NAME = 200
 # How many processes Open MPI and MPICH have started on this host, and in all.
@@ -51,6 +52,26 @@ class Meeting:
     _site: Site
     _credentials: Credentials
     _settings: Settings
+
+    def are_crowded(self, members: Iterable[int]) -> bool:
+        return outnumber_cpus(list(map(self.connector.card_of, members)))
+
+    def use_rdma(self, members: Iterable[int]) -> bool:
+        return meet_over_rdma(list(map(self.connector.card_of, members)))
+
+    def pace(self, reactor: Reactor, members: Iterable[int]) -> None:
+        """Suit the reactor's spin to those of `members` that run beside this process."""
+        own = self.connector.card
+        near = [card for card in map(self.connector.card_of, members) if card.shares_kernel(own)]
+        reactor.pace(
+            shares_loop=sum(card.process == own.process for card in near) > 1, crowded=outnumber_cpus(near)
+        )
+
+    def introduce(self, joiners: Iterable[object]) -> list[Card]:
+        """Learn of members from their cards, as JSON values."""
+        cards = list(map(Card.from_json, joiners))
+        self.connector.introduce(cards)
+        return cards
 
     def roster(self, members: Iterable[int]) -> Roster:
         return Roster(self.connector.run, tuple(map(self.connector.card_of, members)))

@@ -6,8 +6,9 @@ import socket
 
 import pytest
 
+from aiocoll import serve_store
 from aiocoll._settings import Settings
-from aiocoll.rendezvous import _embedded, _lead, _lobby, _visit, serve_store
+from aiocoll.rendezvous import _embedded, _lead, _lobby, _visit
 from aiocoll.rendezvous._meet import key_of, meet
 from aiocoll.rendezvous._messages import Invitation
 from aiocoll.rendezvous._seating import absentees

@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from aiocoll import Store, serve_store
 from aiocoll._settings import Settings
-from aiocoll.rendezvous import Store, _wire, serve_store
+from aiocoll.rendezvous import _wire
 from aiocoll.rendezvous._client import TcpStore
 from aiocoll.rendezvous._meet import key_of
 from aiocoll.rendezvous._store import StoreLostError
