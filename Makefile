@@ -1,6 +1,8 @@
 # make demo     train a small network on 4 ranks
 # make test     run the tests; SLOW=1 adds the slow ones, ARGS="-k shm" goes to pytest
 # make test-sanitizers   run the compiled core's tests on a separate build with ASan and UBSan
+# make test-packaging    build the sdist and the wheel, and run an allreduce from fresh installations
+# make test-pythons      run the core tests on other versions of Python; PYTHONS="3.12 3.13" chooses them
 # make lint     check style, types and the direction of imports
 # make bench    race against Gloo, Open MPI and MPICH, and write tables and plots to build/bench
 # Each installs what it needs into $(VENV), and rebuilds the compiled core if its sources changed.
@@ -9,6 +11,7 @@ PYTHON ?= python3
 VENV ?= .venv
 MPICH_VENV ?= .venv-mpich
 SLOW ?= $(CI)
+PYTHONS ?= 3.12 3.13
 
 BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
@@ -38,6 +41,13 @@ test-sanitizers: build $(VENV)/extra-test
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
 		PYTHONMALLOC=malloc PYTHONPATH=$(abspath $(SANITIZED))/lib \
 		$(BIN)/pytest -q --capture=sys -m "not slow" tests/links tests/protocol tests/test_kernels.py $(ARGS)
+
+.PHONY: test-packaging test-pythons
+test-packaging: $(VENV)/extra-packaging
+	.ci/packaging $(abspath $(BIN))/python
+
+test-pythons:
+	.ci/pythons $(PYTHONS)
 
 lint: build $(VENV)/extra-lint
 	$(BIN)/ruff check .

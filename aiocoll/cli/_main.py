@@ -5,6 +5,8 @@ import importlib
 
 import click
 
+import aiocoll
+
 # Subcommand `x` is the function `x` in the module `_x`.
 SUBCOMMANDS = ("run", "bench", "store", "trace")
 
@@ -23,6 +25,6 @@ class _LazyGroup(click.Group):
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
-@click.version_option(package_name="aiocoll")
+@click.version_option(aiocoll.__version__)
 def main() -> None:
     """Collective communications for asyncio."""
