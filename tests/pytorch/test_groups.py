@@ -52,10 +52,10 @@ def a_callback_may_wait_for_another_call():
 
 
 def a_timeout_names_who_is_missing():
-    group = dist.new_group()
-    if dist.get_rank() != 2:
-        with pytest.raises(dist.DistBackendError, match="rank 2") as caught:
-            dist.barrier(group, timeout=timedelta(seconds=1))
+    group = dist.new_group([0, 1])
+    if dist.get_rank() == 0:
+        with pytest.raises(dist.DistBackendError, match="rank 1") as caught:
+            dist.barrier(group, timeout=BRIEF)
         assert isinstance(caught.value.__cause__, aiocoll.CollectiveTimeoutError)
     dist.barrier(aside())
     dist.destroy_process_group(group)
