@@ -1,7 +1,26 @@
 import subprocess
 import sys
 
-ON_USE = ["click", "cloudpickle", "cupy", "dask", "matplotlib", "ml_dtypes", "mpi4py", "psutil", "pytest", "pyverbs", "ray", "redis", "rich", "torch", "uvloop", "aiocoll.rendezvous._meet", "aiocoll.rendezvous._server", "aiocoll_transports.net.connector"]
+ON_USE = [
+    "click",
+    "cloudpickle",
+    "cupy",
+    "dask",
+    "matplotlib",
+    "ml_dtypes",
+    "mpi4py",
+    "psutil",
+    "pytest",
+    "pyverbs",
+    "ray",
+    "redis",
+    "rich",
+    "torch",
+    "uvloop",
+    "aiocoll.rendezvous._meet",
+    "aiocoll.rendezvous._server",
+    "aiocoll_transports.net.connector",
+]
 
 
 def test_importing_aiocoll_leaves_out_what_is_loaded_on_use():
