@@ -13,6 +13,9 @@ MPICH_VENV ?= .venv-mpich
 SLOW ?= $(CI)
 PYTHONS ?= 3.12 3.13
 
+# Every process that the tests start would otherwise compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 NATIVE := $(shell find aiocoll transports -name '*.pyx' -o -name '*.px[di]' -o -name '*.[ch]')
