@@ -1,5 +1,6 @@
 # make demo     train a small network on 4 ranks
 # make test     run the tests; SLOW=1 adds the slow ones, ARGS="-k shm" goes to pytest
+# make test-cuda   run the GPU tests: on the GPUs if there are any, else on a simulated CUDA runtime
 # make test-sanitizers   run the compiled core's tests on a separate build with ASan and UBSan
 # make test-packaging    build the sdist and the wheel, and run an allreduce from fresh installations
 # make test-pythons      run the core tests on other versions of Python; PYTHONS="3.12 3.13" chooses them
@@ -23,7 +24,7 @@ NATIVE := $(shell find aiocoll transports -name '*.pyx' -o -name '*.px[di]' -o -
 LISTED := $(BIN)/python -c 'import functools, sys, tomllib; \
 	print(*functools.reduce(dict.get, sys.argv[1:], tomllib.load(open("pyproject.toml", "rb"))), sep="\n")'
 
-.PHONY: demo test test-sanitizers lint bench build clean
+.PHONY: demo test test-cuda test-sanitizers lint bench build clean
 .NOTPARALLEL:
 
 demo: build $(VENV)/extra-demo
@@ -31,6 +32,9 @@ demo: build $(VENV)/extra-demo
 
 test: build $(VENV)/extra-test
 	$(BIN)/pytest -q -n 2 $(if $(filter-out 0 false,$(SLOW)),,-m "not slow") $(ARGS)
+
+test-cuda: build $(VENV)/extra-test-cuda
+	$(BIN)/pytest -q tests/cuda $(ARGS)
 
 # Python is not built with the sanitizers, so their libraries are preloaded, and what it keeps until
 # exit is not counted as leaked. Its allocator and Cython's free lists would hide freed objects.

@@ -2,6 +2,7 @@
 
 import typing as _typing
 
+from aiocoll import cuda
 from aiocoll._calls.messages import Message
 from aiocoll._calls.ragged import Ragged
 from aiocoll._calls.replicas import Replicas
@@ -18,6 +19,7 @@ from aiocoll_transports.errors import (
     AiocollError,
     ClosedError,
     CollectiveTimeoutError,
+    DeviceError,
     InternalError,
     MismatchError,
     PeerLostError,
@@ -46,6 +48,7 @@ __all__ = [
     "ClosedError",
     "CollectiveTimeoutError",
     "Context",
+    "DeviceError",
     "InternalError",
     "Message",
     "MismatchError",
@@ -61,6 +64,7 @@ __all__ = [
     "Traffic",
     "TransportError",
     "connect",
+    "cuda",
     "local_group",
     "run",
     "serve_store",

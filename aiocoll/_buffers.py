@@ -1,4 +1,4 @@
-"""Users' host buffers as NumPy views, and results as the kind of array that they passed."""
+"""Users' buffers as NumPy views, and results as the kind of array that they passed."""
 
 import ctypes
 import functools
@@ -6,7 +6,7 @@ import importlib
 import re
 import reprlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -15,8 +15,10 @@ from numpy.typing import NDArray
 
 from aiocoll import _dlpack
 from aiocoll._descriptions import describe, number_type, parse
+from aiocoll._gpu import buffers as gpu
+from aiocoll_transports.devices.cuda.driver import load as load_cupy
 
-__all__ = ["check_like", "describe", "parse", "view", "wrap_like"]
+__all__ = ["check_like", "describe", "new_like", "parse", "view", "wrap_like"]
 
 # torch and ml_dtypes both have these names, but promise no common layout.
 _SUB_BYTE_INTEGER = re.compile(r"u?int[1-7]")
@@ -25,6 +27,7 @@ _SUB_BYTE_INTEGER = re.compile(r"u?int[1-7]")
 def view(obj: object, argument: str, *, writable: bool) -> NDArray[Any]:
     """A plain NumPy array over the memory of `obj`, with its strides. Errors blame `argument`.
 
+    Over a GPU's memory it is a `DeviceArray`.
     Only an input with no such memory is copied: a scalar, or a lazily conjugated or negated tensor.
     """
     array = obj if type(obj) is np.ndarray else _as_array(obj, argument, writable)
@@ -49,6 +52,23 @@ def view(obj: object, argument: str, *, writable: bool) -> NDArray[Any]:
     return array
 
 
+def new_like(
+    like: Any, shape: tuple[int, ...], dtype: np.dtype[Any], on_host: Callable[..., NDArray[Any]] = np.empty
+) -> tuple[NDArray[Any], Any]:
+    """Uninitialised memory for a result, as a view and as `like`'s kind of array on `like`'s device."""
+    if like is not None and type(like) is not np.ndarray:
+        like = check_like(like)
+        if isinstance(like, _imported("torch", "Tensor")):
+            if getattr(like, "is_cuda", False):
+                return gpu.new_tensor(like, shape, dtype)
+        elif not isinstance(like, type) and hasattr(like, "__dlpack_device__"):
+            kind, device = like.__dlpack_device__()
+            if kind in gpu.DLPACK_DEVICES:
+                return gpu.new_cupy(device, shape, dtype)
+    array = on_host(shape, dtype)
+    return array, wrap_like(array, like)
+
+
 def wrap_like(array: NDArray[Any], like: object) -> Any:
     """`array` as the kind of array that `like` (an instance, type, module or name) is, without a copy.
 
@@ -71,13 +91,19 @@ def wrap_like(array: NDArray[Any], like: object) -> Any:
 
 
 def check_like(like: object) -> object:
-    """`like`, with the name of a library turned into that library."""
+    """`like`, with a library's name turned into the library, and CuPy into an array on the current GPU."""
+    if like is None:
+        return None
+    if like is sys.modules.get("cupy") or like is _imported("cupy", "ndarray"):
+        like = "cupy"
     if not isinstance(like, str) or isinstance(like, np.str_):
         return like
     name = like.strip().lower()
+    if name == "cupy":
+        return load_cupy().empty(0)
     if name not in ("numpy", "torch"):
         raise ValueError(
-            f"like={like!r:.80} names no kind of array; give 'numpy', 'torch', or an example array"
+            f"like={like!r:.80} names no kind of array; give 'numpy', 'torch', 'cupy', or an example array"
         )
     try:
         return importlib.import_module(name)
@@ -107,6 +133,8 @@ def _imported(module: str, name: str) -> type | tuple[()]:
 def _as_array(obj: Any, argument: str, writable: bool) -> NDArray[Any]:
     if isinstance(obj, _imported("torch", "Tensor")):
         return _from_tensor(obj, argument, writable)
+    if isinstance(obj, _imported("cupy", "ndarray")):
+        return gpu.from_cupy(obj)
     if isinstance(obj, _imported("numpy.ma", "MaskedArray")):
         raise TypeError(
             f"{argument} is a masked array, and its mask would be ignored; "
@@ -128,9 +156,11 @@ def _as_array(obj: Any, argument: str, writable: bool) -> NDArray[Any]:
         )
     exports_dlpack = hasattr(obj, "__dlpack__") and hasattr(obj, "__dlpack_device__")
     if exports_dlpack and (device := obj.__dlpack_device__()[0]) not in _dlpack.HOST_DEVICES:
+        if device in gpu.DLPACK_DEVICES:
+            return gpu.from_dlpack(obj)
         raise TypeError(
-            f"{argument} is a {type(obj).__name__} on a GPU or other device (DLPack type {int(device)}), "
-            "not in host memory; copy it to the host"
+            f"{argument} is a {type(obj).__name__} on a GPU or other device (DLPack type {int(device)}) "
+            "that is not CUDA's; copy it to the host"
         )
     try:
         return _from_exporter(obj, exports_dlpack)
@@ -173,9 +203,9 @@ class _TensorMemory:
 
 
 def _from_tensor(tensor: Any, argument: str, writable: bool) -> NDArray[Any]:
-    if not tensor.is_cpu:
+    if not (tensor.is_cpu or tensor.is_cuda):
         raise TypeError(
-            f"{argument} is a tensor on {tensor.device}, not in host memory; pass {argument}.cpu()"
+            f"{argument} is a tensor on {tensor.device}, not in host or CUDA memory; pass {argument}.cpu()"
         )
     if tensor.is_nested:
         raise TypeError(f"{argument} is a nested tensor; pass each tensor of {argument}.unbind()")
@@ -190,6 +220,8 @@ def _from_tensor(tensor: Any, argument: str, writable: bool) -> NDArray[Any]:
         tensor = tensor.resolve_conj().resolve_neg()
     try:
         dtype = _numpy_type(tensor.dtype)
+        if tensor.is_cuda:
+            return gpu.from_tensor(tensor, dtype)
         if not tensor.numel():
             return np.empty(tensor.shape, dtype)
         return np.asarray(_TensorMemory(tensor, dtype)).view(dtype)

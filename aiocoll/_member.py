@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Hashable, Iterable
 from typing import TYPE_CHECKING
 
 from aiocoll import _inspection
+from aiocoll._gpu.station import Station
 from aiocoll._settings import CHUNK_SIZE, RDMA_CHUNK_SIZE, Settings
 from aiocoll_transports.devices.span import Pool
 from aiocoll_transports.inproc.link import InprocLink
@@ -46,6 +47,7 @@ class Member:
             max_unmatched=settings.max_unmatched,
             after_close=self._after_close,
         )
+        self.station = Station(self.endpoint.reactor, settings)
         self.meeting = meeting
         self._loop_watch: AsyncGenerator[None, None] | None = None
         self._fork_guard = close_in_children(_ForkGuard(self.endpoint))
@@ -116,6 +118,7 @@ class Member:
     async def _after_close(self) -> None:
         if self._tracer is not None:
             self._tracer.close()
+        self.station.close()
         if self.meeting is not None:
             await self.meeting.close()
         watch, self._loop_watch = self._loop_watch, None

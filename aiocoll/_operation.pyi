@@ -3,6 +3,7 @@ from typing import Any, TypeVar, final
 
 from numpy.typing import NDArray
 
+from aiocoll.algorithms._group import Devices
 from aiocoll_transports.devices.span import Pool, Reducer
 from aiocoll_transports.protocol.scope import Scope
 
@@ -35,7 +36,7 @@ class Plan:
 @final
 class Starter:
     def __init__(
-        self, scope: Scope, pool: Pool, rank: int, hosts: tuple[int, ...], chunk_size: int
+        self, scope: Scope, pool: Pool, devices: Devices, rank: int, hosts: tuple[int, ...], chunk_size: int
     ) -> None: ...
     def check_usable(self) -> None: ...
     def start(self, tag: bytes, timeout: float | None, plan: Plan) -> Operation[Any]: ...

@@ -10,7 +10,7 @@ cimport numpy as cnp
 from cpython.ref cimport Py_INCREF, PyObject
 from libc.string cimport memcmp
 
-from aiocoll.algorithms._group cimport Group, Strand
+from aiocoll.algorithms._group cimport Devices, Group, Strand
 from aiocoll_transports.devices.span cimport Pool, Reducer, Span, span_of
 from aiocoll_transports.protocol.ledger cimport Ledger, encode_tag
 from aiocoll_transports.protocol.matching cimport Call
@@ -269,11 +269,12 @@ cdef class Starter:
     cdef dict precedents
     cdef int precedent_count
 
-    def __init__(self, Ledger scope not None, Pool pool not None, rank, tuple hosts, chunk_size):
+    def __init__(self, Ledger scope not None, Pool pool not None, Devices devices not None, rank, tuple hosts, chunk_size):
         self.scope = scope
         self.everyone = Group.__new__(Group)
         self.everyone.rank, self.everyone.size, self.everyone.hosts = rank, len(hosts), hosts
         self.everyone.channels, self.everyone.pool, self.everyone.chunk_size = scope.channels, pool, chunk_size
+        self.everyone.devices = devices
         self.precedents = {}
 
     def check_usable(self):

@@ -279,6 +279,16 @@ class Settings:
     """Bytes in each of the segments into which algorithms cut a large buffer. By default, suits the links."""
     pool_size: int = _setting(64 * 1024 * 1024, _size(0))
     """Bytes of scratch memory kept for reuse between calls."""
+    cuda_streams: int = _setting(4, _integer(1, 64))
+    """Streams on each GPU, over which copies and kernels are spread."""
+    cuda_workspace_size: int = _setting(32 * 1024 * 1024, _size(64 * 1024))
+    """Bytes taken on each GPU, and as many again of pinned host memory."""
+    cuda_ipc: bool = _setting(True, _flag)
+    """Let the GPUs of one host read each other's workspaces, rather than stage through the host."""
+    cuda_nccl: bool = _setting(False, _flag)
+    """Reduce and fill this rank's `Replicas` by NCCL, rather than by peer copies."""
+    gpudirect: bool = _setting(False, _flag)
+    """Let RDMA adapters read and write the GPUs' workspaces, rather than stage through the host."""
     liveness_timeout: float = _setting(30.0, _finite_timeout)
     """Seconds after which a host that answers nothing counts as lost. A busy rank's kernel still answers."""
     close_timeout: float = _setting(30.0, _timeout)
@@ -304,6 +314,11 @@ class Options(TypedDict, total=False):
     rdma_traffic_class: int | None
     chunk_size: Size | None
     pool_size: Size | None
+    cuda_streams: int | None
+    cuda_workspace_size: Size | None
+    cuda_ipc: bool | None
+    cuda_nccl: bool | None
+    gpudirect: bool | None
     liveness_timeout: Duration | None
     close_timeout: Duration | None
     max_unmatched: int | None

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from aiocoll_transports.protocol.channel import Channel
 from aiocoll_transports.protocol.scope import Scope
 
 
@@ -31,9 +32,11 @@ class Stats(CallStats):
     peers: dict[int, Traffic]
     """By rank, for those with which there has been any."""
     transports: dict[str, Traffic]
+    gpu_routes: dict[int, dict[str, int]]
+    """For each peer, the bytes that went to it from this rank's GPUs: "staged", "mapped" or "gpudirect"."""
 
 
-def take_stats(scope: Scope) -> Stats:
+def take_stats(scope: Scope, gpu_routes: dict[Channel, Counter[str]]) -> Stats:
     collectives = {
         kind: CallStats(
             calls=tally.calls,
@@ -60,4 +63,5 @@ def take_stats(scope: Scope) -> Stats:
         collectives=collectives,
         peers=dict(sorted(peers.items())),
         transports={name: Traffic(bytes_sent=sent[name], bytes_received=received[name]) for name in sent},
+        gpu_routes={scope.ranks[channel]: dict(routes) for channel, routes in gpu_routes.items()},
     )

@@ -10,3 +10,7 @@ def _loopback_only():
     """Under a store that gives no route, ranks would otherwise listen on this machine's real interface."""
     with with_interfaces(interface("lo", "127.0.0.1/8")):
         yield
+
+
+# That suite needs a process of its own: make test-cuda.
+collect_ignore = ["cuda"]

@@ -125,7 +125,7 @@ def test_inputs_that_cannot_be_outputs(obj, error, message):
         ((1, 2), "tuple.*Replicas.*allreduce_many"),
         ({"w": np.ones(2)}, "dict.*Replicas.*allreduce_many"),
         (np.ma.array([1, 2], mask=[0, 1]), r"masked.*buf.filled"),
-        (Producer(None, device=(2, 0)), "GPU.*copy it to the host"),
+        (Producer(None, device=(10, 0)), "GPU.*copy it to the host"),
         (None, "=None cannot be used as a buffer.*NumPy array"),
         ("text", "='text' cannot be used as a buffer"),
     ],

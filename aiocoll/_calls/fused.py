@@ -3,6 +3,7 @@
 import hashlib
 import operator
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,7 +16,8 @@ from aiocoll._calls.reducing import reduce_in_place
 from aiocoll._calls.reduction import check_mixed_reduction, check_reduction
 from aiocoll._calls.replicas import Replicas
 from aiocoll._calls.spreading import broadcast_array
-from aiocoll._calls.staging import steps
+from aiocoll._calls.staging import copy, on_gpu, steps
+from aiocoll._gpu.work import Work
 from aiocoll._operation import Plan
 from aiocoll.algorithms import Group, Span
 
@@ -111,6 +113,9 @@ class _Bundle:
                 for (part,) in steps(arrays[0], nbytes=_LARGEST_PART):
                     await transfer(group, part)
                 return
+            if on_gpu(*arrays):
+                await self._carry_on_gpu(Work(group), transfer, count, arrays)
+                return
             packed = group.scratch(Span.of(np.empty(0, dtype)), count)
             if self.sends:
                 pack(packed, arrays)
@@ -122,6 +127,21 @@ class _Bundle:
             await group.pipeline(self.layout.buckets, carry)
         else:  # still meet the others, who may have some
             await self.planner.choose("barrier", "auto", 0).run(group)
+
+    async def _carry_on_gpu(self, work: Work, transfer: _Transfer, count: int, arrays: list[Array]) -> None:
+        packed = work.scratch(next(filter(on_gpu, arrays)), count=count)
+        ends = accumulate(array.size for array in arrays)
+        slots = [packed[end - a.size : end].reshape(a.shape) for a, end in zip(arrays, ends, strict=True)]
+
+        async def copy_each(targets: list[Array], sources: list[Array]) -> None:
+            for pair in await work.move_direct(zip(targets, sources, strict=True)):
+                await copy(work.group, *pair)
+
+        if self.sends:
+            await copy_each(slots, arrays)
+        await transfer(work.group, packed)
+        if self.receives:
+            await copy_each(arrays, slots)
 
 
 def _is_one_buffer(given: object) -> bool:

@@ -1,8 +1,6 @@
 """Calls in which a rank gets a piece of the same shape from every rank."""
 
-import numpy as np
-
-from aiocoll._buffers import view, wrap_like
+from aiocoll._buffers import new_like, view
 from aiocoll._calls.arguments import (
     Array,
     check_apart,
@@ -13,7 +11,7 @@ from aiocoll._calls.arguments import (
     view_by_rank,
 )
 from aiocoll._calls.planner import Planner
-from aiocoll._calls.staging import contiguous, copy, workspace
+from aiocoll._calls.staging import contiguous, copy, spare, workspace
 from aiocoll._operation import Plan
 from aiocoll.algorithms import Group, Span
 from aiocoll.algorithms._selection import Algorithm
@@ -45,8 +43,7 @@ def gather(planner: Planner, buf: object, root: object, out: object, algorithm: 
 def alltoall(planner: Planner, buf: object, out: object, algorithm: object) -> Plan:
     source = view_by_rank(buf, planner.size, "alltoallv")
     if out is None:
-        target, in_use = np.empty(source.shape, source.dtype), False
-        out = wrap_like(target, buf)
+        (target, out), in_use = new_like(buf, source.shape, source.dtype), False
     else:
         target = _as_stack(out, source[0, ...], planner.size)
         in_use = check_within_or_apart(source, target)
@@ -58,8 +55,7 @@ def alltoall(planner: Planner, buf: object, out: object, algorithm: object) -> P
 def _stack(size: int, buf: object, source: Array, out: object) -> tuple[Array | list[Array], object]:
     """Where `size` pieces like `source` go, and what the call gives."""
     if out is None:
-        target = np.empty((size, *source.shape), source.dtype)
-        return target, wrap_like(target, buf)
+        return new_like(buf, (size, *source.shape), source.dtype)
     if not isinstance(out, list | tuple):
         target = _as_stack(out, source, size)
         check_within_or_apart(source, target)
@@ -90,7 +86,7 @@ def _as_stack(out: object, piece: Array, size: int) -> Array:
 async def allgather_array(
     group: Group, algorithm: Algorithm, source: Array, target: Array, counts: list[int]
 ) -> None:
-    work = workspace(target)
+    work = workspace(group, target)
     whole, start = Span.of(work), sum(counts[: group.rank])
     src = await contiguous(group, source)
     if src._overlaps(whole):  # it may lie where another piece goes
@@ -102,7 +98,7 @@ async def allgather_array(
 
 
 async def _allgather_apart(group: Group, algorithm: Algorithm, source: Array, targets: list[Array]) -> None:
-    work = np.empty((group.size, *source.shape), source.dtype)
+    work = spare(group, targets[0], (group.size, *source.shape), source.dtype)
     await allgather_array(group, algorithm, source, work, [source.size] * group.size)
     for rank, target in enumerate(targets):
         await copy(group, target, work[rank, ...])
@@ -115,13 +111,13 @@ async def contribute(group: Group, algorithm: Algorithm, source: Array, root: in
 async def gather_array(
     group: Group, algorithm: Algorithm, source: Array, target: Array, counts: list[int]
 ) -> None:
-    work = workspace(target)
+    work = workspace(group, target)
     await _collect(group, algorithm, source, Span.of(work).cut(counts))
     await copy(group, target, work)
 
 
 async def _gather_apart(group: Group, algorithm: Algorithm, source: Array, targets: list[Array]) -> None:
-    works = [workspace(target) for target in targets]
+    works = [workspace(group, target) for target in targets]
     await _collect(group, algorithm, source, [Span.of(work) for work in works])
     for target, work in zip(targets, works, strict=True):
         await copy(group, target, work)
@@ -142,7 +138,7 @@ async def alltoall_array(
     received: list[int],
     in_use: bool,
 ) -> None:
-    work = workspace(target, in_use=in_use)
+    work = workspace(group, target, in_use=in_use)
     outgoing = await contiguous(group, source)
     await algorithm.run(group, outgoing.cut(sent), Span.of(work).cut(received))
     if work is not target:

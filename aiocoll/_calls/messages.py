@@ -1,14 +1,17 @@
 """`send`, `recv` and `sendrecv`. A message's signature is its type and shape."""
 
 import math
+from collections.abc import Awaitable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiocoll._buffers import check_like, describe, parse, view, wrap_like
+from aiocoll._buffers import check_like, describe, new_like, parse, view
 from aiocoll._calls.arguments import Array, check_rank
 from aiocoll._calls.planner import Planner
-from aiocoll._calls.staging import copy, workspace
+from aiocoll._calls.staging import copy, on_gpu
+from aiocoll._gpu.work import Work
 from aiocoll._operation import Plan
 from aiocoll.algorithms import Group, Span
 from aiocoll_transports.errors import TransportError
@@ -36,8 +39,7 @@ def sendrecv(
     array = view(sendbuf, "sendbuf", writable=False)
     dst = check_rank(dst, "dst", planner.size)
     reception = _Reception(planner, recvbuf, "recvbuf", src, sendbuf if like is None else like)
-    if reception.target is not None and np.may_share_memory(array, reception.target):
-        reception.work = np.empty(reception.target.shape, reception.target.dtype)
+    reception.in_use = reception.target is not None and np.may_share_memory(array, reception.target)
     return Plan(_signature(array, "sendbuf"), reception.run, _packed(array), dst)
 
 
@@ -51,13 +53,20 @@ def _signature(array: Array, argument: str) -> str:
     return text
 
 
-def _packed(array: Array) -> Span:
+def _packed(array: Array) -> Array:
     # Copied in one go, not in steps: the send must be posted before any later one.
-    return Span.of(array if array.flags.c_contiguous else array.copy())
+    return array if array.flags.c_contiguous or on_gpu(array) else array.copy()
 
 
-async def _send(group: Group, data: Span, dst: int) -> None:
-    await group.send(dst, data)
+def _post(group: Group, data: Array, dst: int) -> Awaitable[None]:
+    if type(data) is np.ndarray:
+        return group.send(dst, Span.of(data))
+    sent: Awaitable[None] = group._devices.send_array(group, dst, data)
+    return sent
+
+
+async def _send(group: Group, data: Array, dst: int) -> None:
+    await _post(group, data, dst)
 
 
 class _Reception:
@@ -66,16 +75,18 @@ class _Reception:
         self.src = None if src is None else check_rank(src, "src", planner.size)
         self.target: Array | None = None
         self.work: Array | None = None
+        self.in_use = False
         self.signature: bytes | None = None
         if buf is not None:
             self.target = view(buf, argument, writable=True)
-            self.work = workspace(self.target)
             self.signature = _signature(self.target, argument).encode(errors="backslashreplace")
 
-    async def run(self, group: Group, outgoing: Span | None = None, dst: int = 0) -> Message:
-        sent = None if outgoing is None else group.send(dst, outgoing)
-        landing = None if self.work is None else Span.of(self.work)
-        received = group._take(self.src, landing, self.signature, self._allocate)
+    async def run(self, group: Group, outgoing: Array | None = None, dst: int = 0) -> Message:
+        sent = None if outgoing is None else _post(group, outgoing, dst)
+        if self.target is None:
+            received = group._take(self.src, None, None, partial(self._allocate, group))
+        else:
+            received = group._take(self.src, self._landing(group, self.target), self.signature, None)
         await received
         if sent is not None:
             await sent
@@ -83,7 +94,17 @@ class _Reception:
             await copy(group, self.target, self.work)
         return Message(self.buf, group._source_of(received) if self.src is None else self.src)
 
-    def _allocate(self, signature: bytes, nbytes: int) -> Span:
+    def _landing(self, group: Group, target: Array) -> Span:
+        """Host memory that holds the message until the call ends, so that cancelling can put it back."""
+        if type(target) is not np.ndarray:
+            self.work = Work(group).host_room(target)
+        elif self.in_use or not target.flags.c_contiguous:
+            self.work = np.empty(target.shape, target.dtype)
+        else:
+            self.work = target
+        return Span.of(self.work)
+
+    def _allocate(self, group: Group, signature: bytes, nbytes: int) -> Span:
         try:
             dtype, shape = parse(signature.decode())
         except ValueError as error:
@@ -92,6 +113,5 @@ class _Reception:
             ) from None
         if math.prod(shape) * dtype.itemsize != nbytes:
             raise TransportError(f"a message of {nbytes} bytes claims to be {describe(dtype, shape):.200}")
-        array = np.empty(shape, dtype)
-        self.buf = wrap_like(array, self.like)
-        return Span.of(array)
+        self.target, self.buf = new_like(self.like, shape, dtype)
+        return self._landing(group, self.target)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiocoll._buffers import describe, view, wrap_like
+from aiocoll._buffers import describe, new_like, view, wrap_like
 from aiocoll._calls.arguments import (
     Array,
     check_counts,
@@ -18,6 +18,7 @@ from aiocoll._calls.arguments import (
 )
 from aiocoll._calls.gathering import allgather_array, alltoall_array, contribute, gather_array
 from aiocoll._calls.planner import Planner
+from aiocoll._calls.staging import on_gpu
 from aiocoll._descriptions import MAX_BYTES
 from aiocoll._operation import Plan
 from aiocoll.algorithms import Group, Span
@@ -43,7 +44,7 @@ class Ragged(NamedTuple):
 class Rows:
     """Room for a number of rows that is not known yet: the start of `out`, or new memory."""
 
-    def __init__(self, dtype: np.dtype[Any], row_shape: tuple[int, ...], out: object, like: object) -> None:
+    def __init__(self, dtype: np.dtype[Any], row_shape: tuple[int, ...], out: Any, like: object) -> None:
         self.dtype, self.row_shape, self.out, self.like = dtype, row_shape, out, like
         self.limit = MAX_BYTES // math.prod(filter(None, (dtype.itemsize, *row_shape)))
         self.room = room = None if out is None else view(out, "out", writable=True)
@@ -55,16 +56,15 @@ class Rows:
         if count > self.limit:
             raise TransportError(f"the peers announced {count} rows, which is more than {MAX_BYTES} bytes")
         if self.room is None:
-            array = np.empty((count, *self.row_shape), self.dtype)
-            return array, wrap_like(array, self.like)
+            return new_like(self.like, (count, *self.row_shape), self.dtype)
         if count > len(self.room):
             raise ValueError(
                 f"out has {len(self.room)} rows but the result has {count}; pass a larger out, or none"
             )
         array = self.room[:count]
-        return array, self.out if count == len(self.room) and hasattr(self.out, "shape") else wrap_like(
-            array, self.out
-        )
+        if count == len(self.room) and hasattr(self.out, "shape"):
+            return array, self.out
+        return array, self.out[:count] if on_gpu(array) else wrap_like(array, self.out)
 
 
 def check_claims(claims: Array, limit: int, unit: str) -> tuple[int, ...]:

@@ -1,8 +1,8 @@
 """Calls that reduce. `sources` and `targets` are lists for the sake of `Replicas`."""
 
-import numpy as np
+from collections.abc import Sequence
 
-from aiocoll._buffers import view, wrap_like
+from aiocoll._buffers import new_like, view
 from aiocoll._calls.arguments import (
     Array,
     check_counts,
@@ -18,10 +18,15 @@ from aiocoll._calls.arguments import (
 from aiocoll._calls.planner import Planner
 from aiocoll._calls.reduction import Reduction, check_reduction
 from aiocoll._calls.replicas import Replicas, replica_views
-from aiocoll._calls.staging import contiguous, copy, steps, workspace
+from aiocoll._calls.staging import contiguous, copy, copy_to_all, on_gpu, steps, workspace
+from aiocoll._gpu import nccl
+from aiocoll._gpu.work import Work
 from aiocoll._operation import Plan
 from aiocoll.algorithms import Group, Span
+from aiocoll.algorithms._blocks import block_size
+from aiocoll.algorithms._presets import PRESETS
 from aiocoll.algorithms._selection import Algorithm
+from aiocoll_transports.devices.memory import STEP_BYTES
 
 
 def allreduce(
@@ -37,7 +42,13 @@ def allreduce(
     targets = _targets(sources, out)
     reduction = check_reduction(op, sources[0].dtype, accumulate)
     chosen, signature = _prepare(planner, "allreduce", algorithm, reduction, sources, base)
-    if out is None and reduction.accumulate is None and base is None and len(sources) == 1:
+    if (
+        out is None
+        and reduction.accumulate is None
+        and base is None
+        and len(sources) == 1
+        and chosen.name not in PRESETS
+    ):
         direct = (_average, chosen, reduction) if reduction.averages else (chosen.run,)
         planner.starter.remember(
             "allreduce", sources[0], op, algorithm, Plan(signature, *direct, reducer=reduction.reducer)
@@ -104,11 +115,11 @@ def reduce_scatter(
             start = sum(rows[: planner.rank])
             in_use = not same_elements(first[start : start + shape[0]], targets[0])
     elif isinstance(buf, Replicas):
-        targets = [np.empty(shape, first.dtype) for _ in sources]
-        out = Replicas(map(wrap_like, targets, buf))
+        pieces = [new_like(replica, shape, first.dtype) for replica in buf]
+        targets, out = [target for target, _ in pieces], Replicas(piece for _, piece in pieces)
     else:
-        targets = [np.empty(shape, first.dtype)]
-        out = wrap_like(targets[0], buf)
+        target, out = new_like(buf, shape, first.dtype)
+        targets = [target]
     reduction = check_reduction(op, first.dtype, accumulate)
     chosen, signature = _prepare(
         planner, "reduce_scatter", algorithm, reduction, sources, counts=None if rows == even else rows
@@ -176,10 +187,24 @@ async def reduce_in_place(
     ranks: int,
 ) -> None:
     """Run an algorithm that replaces its buffer with the reduction over so many `ranks`."""
-    work = workspace(targets[0], reduction.dtype)
-    await _combine(group, work, sources)
-    await algorithm.run(group, Span.of(work))
-    await _deliver(group, reduction, work, ranks * len(sources), targets)
+    preset = PRESETS.get(algorithm.name)
+    count = len(sources)
+
+    async def reduce_block(arrays: Sequence[Array]) -> None:
+        inputs, outputs = arrays[:count], arrays[count:]
+        if preset and preset.on_host and on_gpu(*arrays):
+            work = await _combine_on_host(Work(group), reduction, inputs)
+        else:
+            work = workspace(group, outputs[0], reduction.dtype)
+            await _combine(group, work, inputs)
+        await algorithm.run(group, Span.of(work))
+        await _deliver(group, reduction, work, ranks * count, outputs)
+
+    if preset and preset.pipelined:
+        # A block for each of the three stages keeps the GPUs and the network busy at once.
+        await group.pipeline(steps(*sources, *targets, nbytes=block_size(group)), reduce_block, depth=3)
+    else:
+        await reduce_block([*sources, *targets])
 
 
 async def _reduce(
@@ -189,7 +214,7 @@ async def _reduce(
     if not targets:
         await algorithm.run(group, src, None, root)
         return
-    work = workspace(targets[0], reduction.dtype)
+    work = workspace(group, targets[0], reduction.dtype)
     dst = Span.of(work)
     await algorithm.run(group, dst if overlap(work, source) else src, dst, root)
     await _deliver(group, reduction, work, group.size, targets)
@@ -204,27 +229,42 @@ async def _reduce_scatter(
     targets: list[Array],
     in_use: bool,
 ) -> None:
-    total = workspace(sources[0], reduction.dtype, in_use=len(sources) > 1)
+    total = workspace(group, sources[0], reduction.dtype, in_use=len(sources) > 1)
     await _combine(group, total, sources)
-    work = workspace(targets[0], reduction.dtype, in_use=in_use)
+    work = workspace(group, targets[0], reduction.dtype, in_use=in_use)
     await algorithm.run(group, Span.of(total), counts, Span.of(work))
     await _deliver(group, reduction, work, group.size * len(sources), targets)
 
 
-async def _combine(group: Group, total: Array, sources: list[Array]) -> None:
+async def _combine(group: Group, total: Array, sources: Sequence[Array]) -> None:
+    step = STEP_BYTES
+    if on_gpu(total, *sources):
+        work = Work(group)
+        await work.prepare(total, *sources)
+        if await nccl.reduce(work, total, sources):
+            return
+        step = work.part_size
     if total is not sources[0]:
         await copy(group, total, sources[0])
     for source in sources[1:]:
-        for part, addend in steps(total, source):
+        for part, addend in steps(total, source, nbytes=step):
             span = Span.of(part)
             await group.local(span, span, await contiguous(group, addend, total.dtype))
 
 
+async def _combine_on_host(work: Work, reduction: Reduction, sources: Sequence[Array]) -> Array:
+    await work.prepare(*sources)
+    total = work.host_room(sources[0], reduction.dtype)
+    for part, *pieces in steps(total, *sources, nbytes=work.part_size):
+        copies = [part, *(work.host_room(piece, total.dtype) for piece in pieces[1:])]
+        await work.all(copy(work.group, *pair) for pair in zip(copies, pieces, strict=True))
+        await _combine(work.group, part, copies)
+    return total
+
+
 async def _deliver(
-    group: Group, reduction: Reduction, total: Array, contributions: int, targets: list[Array]
+    group: Group, reduction: Reduction, total: Array, contributions: int, targets: Sequence[Array]
 ) -> None:
     if reduction.averages:
         await reduction.finish(group, total, contributions)
-    for target in targets:
-        if target is not total:
-            await copy(group, target, total)
+    await copy_to_all(group, targets, total)

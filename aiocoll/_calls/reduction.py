@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from aiocoll._calls.arguments import Array
-from aiocoll._calls.staging import steps
+from aiocoll._calls.staging import on_gpu, steps
+from aiocoll._gpu.work import Work
 from aiocoll.algorithms import Group
 from aiocoll_transports.devices import kernels
 from aiocoll_transports.devices.span import Reducer
@@ -32,10 +33,14 @@ class Reduction(NamedTuple):
 
     async def finish(self, group: Group, total: Array, contributions: int) -> None:
         """Turn the contiguous reduction of so many buffers into the result."""
-        if self.averages and contributions > 1:
-            for (part,) in steps(total.reshape(-1)):
-                kernels.divide(part, contributions)
-                await group._breathe()
+        if not self.averages or contributions < 2:
+            return
+        if on_gpu(total):
+            await Work(group).divide(total.reshape(-1), contributions)
+            return
+        for (part,) in steps(total.reshape(-1)):
+            kernels.divide(part, contributions)
+            await group._breathe()
 
 
 def check_reduction(op: object, dtype: np.dtype[Any], accumulate: Any = None) -> Reduction:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from aiocoll._buffers import check_like, describe, parse, view, wrap_like
+from aiocoll._buffers import check_like, describe, new_like, parse, view
 from aiocoll._calls.arguments import (
     Array,
     check_counts,
@@ -20,7 +20,7 @@ from aiocoll._calls.objects import share_bytes
 from aiocoll._calls.planner import Planner
 from aiocoll._calls.ragged import Rows, check_claims
 from aiocoll._calls.replicas import Replicas, replica_views
-from aiocoll._calls.staging import contiguous, copy, workspace
+from aiocoll._calls.staging import contiguous, copy, copy_to_all, workspace
 from aiocoll._descriptions import MAX_TEXT
 from aiocoll._operation import Plan
 from aiocoll.algorithms import Group, Span
@@ -48,11 +48,11 @@ async def broadcast_array(
     if group.rank == root:
         await algorithm.run(group, await contiguous(group, array), root)
     else:
-        work = workspace(array)
+        work = workspace(group, array)
         await algorithm.run(group, Span.of(work), root)
         await copy(group, array, work)
-    for replica in replicas:
-        await copy(group, replica, array)
+    if replicas:
+        await copy_to_all(group, [array, *replicas], array)
 
 
 def scatter(
@@ -64,12 +64,10 @@ def scatter(
         _check_absent("buf", buf, planner.rank, call.root)
         return Plan(signature, call.receive_row)
     source = view_by_rank(buf, planner.size, "scatterv")
-    target = (
-        np.empty(source.shape[1:], source.dtype)
-        if out is None
-        else output_view(out, source.dtype, source.shape[1:])
-    )
-    result = wrap_like(target, call.like) if out is None else out
+    if out is None:
+        target, result = new_like(call.like, source.shape[1:], source.dtype)
+    else:
+        target, result = output_view(out, source.dtype, source.shape[1:]), out
     return Plan(
         signature, call.send, source, None, target, check_within_or_apart(source, target), result=result
     )
@@ -125,10 +123,11 @@ class _Scatter:
 
     async def receive_row(self, group: Group) -> object:
         dtype, shape = await self._hear_description(group)
-        target = np.empty(shape[1:], dtype) if self.target is None else self.target
+        target, result = (
+            new_like(self.like, shape[1:], dtype) if self.target is None else (self.target, self.out)
+        )
         if target.dtype != dtype or target.shape != shape[1:]:
             raise misfit(target, dtype, shape[1:])
-        result = wrap_like(target, self.like) if self.out is None else self.out
         await self._fill(group, target)
         return result
 
@@ -151,6 +150,6 @@ class _Scatter:
     async def _fill(
         self, group: Group, target: Array, pieces: list[Span] | None = None, in_use: bool = False
     ) -> None:
-        work = workspace(target, in_use=in_use)
+        work = workspace(group, target, in_use=in_use)
         await self.algorithm.run(group, pieces, Span.of(work), self.root)
         await copy(group, target, work)

@@ -1,27 +1,45 @@
 """Algorithms work on contiguous memory. These copies get other arrays there and back, in small steps."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from aiocoll._calls.arguments import Array
+from aiocoll._gpu import nccl
+from aiocoll._gpu.work import Work
 from aiocoll.algorithms import Group, Span
 from aiocoll_transports.devices import kernels
+from aiocoll_transports.devices.memory import DeviceArray, steps
 
-_STEP_BYTES = 256 * 1024
+__all__ = ["contiguous", "copy", "copy_to_all", "on_gpu", "spare", "steps", "workspace"]
 
 
-def workspace(array: Array, dtype: np.dtype[Any] | None = None, *, in_use: bool = False) -> Array:
+def on_gpu(*arrays: Array) -> bool:
+    """Whether any of them is."""
+    return DeviceArray in map(type, arrays)
+
+
+def spare(group: Group, like: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Uninitialised memory: on the GPU of `like` if it has one with room, else on the host."""
+    if type(like) is DeviceArray:
+        return Work(group).scratch(like, dtype, math.prod(shape)).reshape(shape)
+    return np.empty(shape, dtype)
+
+
+def workspace(
+    group: Group, array: Array, dtype: np.dtype[Any] | None = None, *, in_use: bool = False
+) -> Array:
     """`array` if algorithms can use it as it is, else uninitialised memory of its shape."""
     if array.flags.c_contiguous and (dtype is None or dtype == array.dtype) and not in_use:
         return array
-    return np.empty(array.shape, array.dtype if dtype is None else dtype)
+    return spare(group, array, array.shape, array.dtype if dtype is None else dtype)
 
 
 async def contiguous(group: Group, array: Array, dtype: np.dtype[Any] | None = None) -> Span:
     """The elements of `array` in index order, copied only if they do not lie so."""
-    work = workspace(array, dtype)
+    work = workspace(group, array, dtype)
     if work is not array:
         await copy(group, work, array)
     return Span.of(work)
@@ -31,6 +49,9 @@ async def copy(group: Group, target: Array, source: Array) -> None:
     """Copy between arrays of one shape, whose types are equal or a 16-bit float and float32."""
     if target is source:
         return
+    if type(target) is DeviceArray or type(source) is DeviceArray:
+        await _copy_with_gpu(Work(group), target, source)
+        return
     if target.dtype == source.dtype and target.flags.c_contiguous and source.flags.c_contiguous:
         await group.local(Span.of(target), Span.of(source))
         return
@@ -38,21 +59,33 @@ async def copy(group: Group, target: Array, source: Array) -> None:
         if to.dtype == piece.dtype:
             np.copyto(to, piece)
         else:
-            converted = workspace(to)
+            converted = workspace(group, to)
             kernels.convert(converted.reshape(-1), np.ravel(piece))
             if converted is not to:
                 np.copyto(to, converted)
         await group._breathe()
 
 
-def steps(*arrays: Array, nbytes: int = _STEP_BYTES) -> Iterator[tuple[Array, ...]]:
-    """Matching parts of arrays of one shape, each small enough not to hold up the loop."""
-    first = arrays[0]
-    if first.nbytes <= nbytes or first.ndim == 0:
-        yield arrays
-    elif (rows := nbytes * len(first) // first.nbytes) > 0:
-        for start in range(0, len(first), rows):
-            yield tuple(array[start : start + rows] for array in arrays)
-    else:
-        for row in range(len(first)):
-            yield from steps(*(array[row, ...] for array in arrays), nbytes=nbytes)
+async def _copy_with_gpu(work: Work, target: Array, source: Array) -> None:
+    if target.dtype == source.dtype:
+        if all(type(array) is DeviceArray or array.flags.c_contiguous for array in (target, source)):
+            await work.move(target, source)
+            return
+    elif await work.convert(target, source):
+        return
+    for to, piece in steps(target, source, nbytes=work.part_size):  # the host does the rest
+        landing = work.host_room(to) if type(to) is DeviceArray else to
+        await copy(work.group, landing, await work.on_host(piece))
+        await copy(work.group, to, landing)
+
+
+async def copy_to_all(group: Group, targets: Sequence[Array], source: Array) -> None:
+    """Fill replicas, of which `source` may be one. GPUs are filled side by side."""
+    if len(targets) > 1 and on_gpu(*targets):
+        work = Work(group)
+        if not await nccl.broadcast(work, source, targets):
+            await work.all(copy(group, target, source) for target in targets)
+        return
+    for target in targets:
+        if target is not source:
+            await copy(group, target, source)

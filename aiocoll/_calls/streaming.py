@@ -8,6 +8,7 @@ succeeds only if every rank has taken every array.
 
 import asyncio
 import contextlib
+import math
 import mmap
 from abc import ABC, abstractmethod
 from collections import deque
@@ -16,7 +17,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from aiocoll._buffers import describe, view, wrap_like
+from aiocoll._buffers import describe, new_like, view
 from aiocoll._calls import manifests
 from aiocoll._calls.arguments import Array, output_view
 from aiocoll._calls.manifests import BUCKET_BYTES, LARGEST_FUSED, Announced, Label, Manifest
@@ -257,8 +258,7 @@ class Receiver(End):
 
     def _destination(self, array: Announced) -> tuple[Array, object]:
         if self._out is None:
-            target = _allocate(array)
-            return target, wrap_like(target, self._like)
+            return new_like(self._like, array.shape, array.dtype, _allocate)
         try:
             buffer = self._out[array.name]
         except KeyError:
@@ -269,12 +269,13 @@ class Receiver(End):
         return output_view(buffer, array.dtype, array.shape, f"out[{array.name!r:.200}]"), buffer
 
 
-def _allocate(array: Announced) -> Array:
+def _allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """Large arrays start on a huge page. NumPy's do not, and paging in their ragged ends is slow."""
-    if array.nbytes < _HUGE_PAGE:
-        return np.empty(array.shape, array.dtype)
-    memory = mmap.mmap(-1, array.nbytes + _HUGE_PAGE, mmap.MAP_PRIVATE)
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < _HUGE_PAGE:
+        return np.empty(shape, dtype)
+    memory = mmap.mmap(-1, nbytes + _HUGE_PAGE, mmap.MAP_PRIVATE)
     start = -np.frombuffer(memory, np.uint8).ctypes.data % _HUGE_PAGE
     with contextlib.suppress(OSError):  # the kernel may have no huge pages
-        memory.madvise(mmap.MADV_HUGEPAGE, 0, start + array.nbytes)
-    return np.ndarray(array.shape, array.dtype, memory, start)
+        memory.madvise(mmap.MADV_HUGEPAGE, 0, start + nbytes)
+    return np.ndarray(shape, dtype, memory, start)

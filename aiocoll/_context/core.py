@@ -1,5 +1,6 @@
 """What every call of a context rests on: its state, how a call starts, messages, and closing."""
 
+import functools
 from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, Self, TypeAlias, TypeVar
@@ -8,6 +9,8 @@ from aiocoll._calls import messages
 from aiocoll._calls.arguments import check_rank, check_timeout
 from aiocoll._calls.messages import Message
 from aiocoll._calls.planner import Planner
+from aiocoll._gpu.buffers import following
+from aiocoll._gpu.gateway import Gateway
 from aiocoll._member import Member
 from aiocoll._operation import Operation, Plan, Starter
 from aiocoll._settings import Duration
@@ -27,6 +30,7 @@ Out = TypeVar("Out")
 class Core:
     _member: Member
     _scope: Scope
+    _gateway: Gateway
     _starter: Starter
     _planner: Planner
     _sweeper: Sweeper
@@ -42,8 +46,10 @@ class Core:
         hosts = tuple([host_numbers.setdefault(member.hosts[peer], len(host_numbers)) for peer in members])
         self._member = member
         self._scope = member.endpoint.open_scope(context_id, members, settings.timeout)
+        self._gateway = Gateway(member.station, member.endpoint)
+        self._scope.detour = self._gateway.detour
         chunk_size = member.chunk_size(members)
-        self._starter = Starter(self._scope, member.pool, self.rank, hosts, chunk_size)
+        self._starter = Starter(self._scope, member.pool, self._gateway, self.rank, hosts, chunk_size)
         self._planner = Planner(self.rank, hosts, member.are_crowded(members), chunk_size, self._starter)
         member.observe(self._scope)
         self._sweeper = Sweeper(self._scope, self._starter)
@@ -67,7 +73,7 @@ class Core:
 
     def stats(self) -> Stats:
         """A snapshot of this context's totals: in all, and by collective, peer and transport."""
-        return take_stats(self._scope)
+        return take_stats(self._scope, self._gateway.routes)
 
     def describe(self) -> str:
         """The flight recorder, as text: the last calls, and those under way with whom they wait for."""
@@ -75,9 +81,11 @@ class Core:
 
     # Messages
 
-    def send(self, buf: object, dst: int, *, tag: Tag = 0, timeout: Timeout = None) -> Operation[None]:
+    def send(
+        self, buf: object, dst: int, *, stream: object = None, tag: Tag = 0, timeout: Timeout = None
+    ) -> Operation[None]:
         """Send `buf` to rank `dst`. Ends once `buf` may be reused, which may be only after the `recv`."""
-        return self._message(messages.send, tag, timeout, buf, dst)
+        return self._message(on_stream(messages.send, stream), tag, timeout, buf, dst)
 
     def recv(
         self,
@@ -85,6 +93,7 @@ class Core:
         src: int | None = None,
         *,
         like: object = None,
+        stream: object = None,
         tag: Tag = 0,
         timeout: Timeout = None,
     ) -> Operation[Message]:
@@ -92,7 +101,7 @@ class Core:
 
         `buf` must have the sender's shape and type. Without it an array is allocated, of `like`'s kind.
         """
-        return self._message(messages.recv, tag, timeout, buf, src, like)
+        return self._message(on_stream(messages.recv, stream), tag, timeout, buf, src, like)
 
     def sendrecv(
         self,
@@ -102,11 +111,14 @@ class Core:
         src: int | None = None,
         *,
         like: object = None,
+        stream: object = None,
         tag: Tag = 0,
         timeout: Timeout = None,
     ) -> Operation[Message]:
         """`send` and `recv` at once, which cannot deadlock. The buffers may be the same."""
-        return self._message(messages.sendrecv, tag, timeout, sendbuf, dst, recvbuf, src, like)
+        return self._message(
+            on_stream(messages.sendrecv, stream), tag, timeout, sendbuf, dst, recvbuf, src, like
+        )
 
     # Closing
 
@@ -155,3 +167,16 @@ class Core:
         return self._starter.start(
             encode_tag(MESSAGE, tag), check_timeout(timeout), plan_call(self._planner, *args)
         )
+
+
+def on_stream(plan_call: Callable[..., Plan], stream: object) -> Callable[..., Plan]:
+    """`plan_call`, with its GPU buffers following `stream` if that is given."""
+    if stream is None:
+        return plan_call
+
+    @functools.wraps(plan_call)
+    def plan(*args: object) -> Plan:
+        with following(stream):
+            return plan_call(*args)
+
+    return plan

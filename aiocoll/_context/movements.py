@@ -8,7 +8,7 @@ from aiocoll._calls import fused, gathering, objects, ragged, spreading
 from aiocoll._calls.objects import Codec
 from aiocoll._calls.ragged import Ragged
 from aiocoll._calls.stream import Stream, broadcast_stream
-from aiocoll._context.core import Buffer, Core, Tag, Timeout
+from aiocoll._context.core import Buffer, Core, Tag, Timeout, on_stream
 from aiocoll._operation import Operation, with_shortcut
 
 
@@ -19,24 +19,34 @@ class Movements(Core):
 
     @with_shortcut("broadcast", 0)
     def broadcast(
-        self, buf: Buffer, root: int = 0, *, tag: Tag = 0, timeout: Timeout = None, algorithm: str = "auto"
+        self,
+        buf: Buffer,
+        root: int = 0,
+        *,
+        stream: object = None,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
     ) -> Operation[Buffer]:
         """Fill every rank's `buf` with the root's, and give `buf`."""
         if timeout is None and (repeated := self._starter.repeat("broadcast", buf, root, algorithm, tag)):
             return repeated
-        return self._collective(spreading.broadcast, tag, timeout, buf, root, algorithm)
+        return self._collective(on_stream(spreading.broadcast, stream), tag, timeout, buf, root, algorithm)
 
     def broadcast_many(
         self,
         arrays: Iterable[object] | Mapping[Any, object],
         root: int = 0,
         *,
+        stream: object = None,
         tag: Tag = 0,
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Operation[Any]:
         """`broadcast` each array of a list, or of a dict by key, in one call. Gives `arrays`."""
-        return self._collective(fused.broadcast_many, tag, timeout, arrays, root, algorithm)
+        return self._collective(
+            on_stream(fused.broadcast_many, stream), tag, timeout, arrays, root, algorithm
+        )
 
     def broadcast_stream(
         self,
@@ -68,6 +78,7 @@ class Movements(Core):
         buf: object,
         *,
         out: object = None,
+        stream: object = None,
         tag: Tag = 0,
         timeout: Timeout = None,
         algorithm: str = "auto",
@@ -76,7 +87,7 @@ class Movements(Core):
 
         `out` may also be flat, joined along the first axis, or a list of arrays, and may contain `buf`.
         """
-        return self._collective(gathering.allgather, tag, timeout, buf, out, algorithm)
+        return self._collective(on_stream(gathering.allgather, stream), tag, timeout, buf, out, algorithm)
 
     def gather(
         self,
@@ -84,12 +95,13 @@ class Movements(Core):
         root: int = 0,
         *,
         out: object = None,
+        stream: object = None,
         tag: Tag = 0,
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Operation[Any]:
         """As `allgather` on the root. Elsewhere it gives None, and does not touch `out`."""
-        return self._collective(gathering.gather, tag, timeout, buf, root, out, algorithm)
+        return self._collective(on_stream(gathering.gather, stream), tag, timeout, buf, root, out, algorithm)
 
     def scatter(
         self,
@@ -98,6 +110,7 @@ class Movements(Core):
         *,
         out: object = None,
         like: object = None,
+        stream: object = None,
         tag: Tag = 0,
         timeout: Timeout = None,
         algorithm: str = "auto",
@@ -106,31 +119,35 @@ class Movements(Core):
 
         Other ranks pass None, and get an array of `like`'s kind unless they pass `out`.
         """
-        return self._collective(spreading.scatter, tag, timeout, buf, root, out, like, algorithm)
+        return self._collective(
+            on_stream(spreading.scatter, stream), tag, timeout, buf, root, out, like, algorithm
+        )
 
     def alltoall(
         self,
         buf: object,
         *,
         out: object = None,
+        stream: object = None,
         tag: Tag = 0,
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Operation[Any]:
         """Send row `j` of `buf` to rank `j`, and give what came, a row for each rank. `out` may be `buf`."""
-        return self._collective(gathering.alltoall, tag, timeout, buf, out, algorithm)
+        return self._collective(on_stream(gathering.alltoall, stream), tag, timeout, buf, out, algorithm)
 
     def allgatherv(
         self,
         buf: object,
         *,
         out: object = None,
+        stream: object = None,
         tag: Tag = 0,
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Operation[Ragged]:
         """Give every rank's rows, end to end, and how many each had. `out` may have rows to spare."""
-        return self._collective(ragged.allgatherv, tag, timeout, buf, out, algorithm)
+        return self._collective(on_stream(ragged.allgatherv, stream), tag, timeout, buf, out, algorithm)
 
     def gatherv(
         self,
@@ -138,12 +155,13 @@ class Movements(Core):
         root: int = 0,
         *,
         out: object = None,
+        stream: object = None,
         tag: Tag = 0,
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Operation[Ragged | None]:
         """As `allgatherv` on the root. Elsewhere it gives None, and does not touch `out`."""
-        return self._collective(ragged.gatherv, tag, timeout, buf, root, out, algorithm)
+        return self._collective(on_stream(ragged.gatherv, stream), tag, timeout, buf, root, out, algorithm)
 
     def scatterv(
         self,
@@ -153,6 +171,7 @@ class Movements(Core):
         *,
         out: object = None,
         like: object = None,
+        stream: object = None,
         tag: Tag = 0,
         timeout: Timeout = None,
         algorithm: str = "auto",
@@ -161,7 +180,9 @@ class Movements(Core):
 
         Other ranks pass None for both. `out` may have rows to spare; else the result is of `like`'s kind.
         """
-        return self._collective(spreading.scatterv, tag, timeout, buf, counts, root, out, like, algorithm)
+        return self._collective(
+            on_stream(spreading.scatterv, stream), tag, timeout, buf, counts, root, out, like, algorithm
+        )
 
     def alltoallv(
         self,
@@ -169,12 +190,15 @@ class Movements(Core):
         counts: Iterable[int],
         *,
         out: object = None,
+        stream: object = None,
         tag: Tag = 0,
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Operation[Ragged]:
         """Send `counts[j]` rows of `buf` to rank `j`, and give what came. `out` may have rows to spare."""
-        return self._collective(ragged.alltoallv, tag, timeout, buf, counts, out, algorithm)
+        return self._collective(
+            on_stream(ragged.alltoallv, stream), tag, timeout, buf, counts, out, algorithm
+        )
 
     def broadcast_object(
         self,

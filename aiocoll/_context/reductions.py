@@ -5,7 +5,7 @@ from typing import Any, overload
 
 from aiocoll._calls import fused, reducing
 from aiocoll._calls.reduction import Op
-from aiocoll._context.core import Buffer, Core, Out, Tag, Timeout
+from aiocoll._context.core import Buffer, Core, Out, Tag, Timeout, on_stream
 from aiocoll._operation import Operation, with_shortcut
 
 
@@ -18,6 +18,7 @@ class Reductions(Core):
         *,
         out: None = None,
         accumulate: Any = ...,
+        stream: object = ...,
         tag: Tag = ...,
         timeout: Timeout = ...,
         algorithm: str = ...,
@@ -32,6 +33,7 @@ class Reductions(Core):
         *,
         out: Out,
         accumulate: Any = ...,
+        stream: object = ...,
         tag: Tag = ...,
         timeout: Timeout = ...,
         algorithm: str = ...,
@@ -46,6 +48,7 @@ class Reductions(Core):
         *,
         out: object = None,
         accumulate: Any = None,
+        stream: object = None,
         tag: Tag = 0,
         timeout: Timeout = None,
         algorithm: str = "auto",
@@ -64,7 +67,9 @@ class Reductions(Core):
             and (repeated := self._starter.repeat("allreduce", buf, op, algorithm, tag))
         ):
             return repeated
-        return self._collective(reducing.allreduce, tag, timeout, buf, op, out, accumulate, algorithm, base)
+        return self._collective(
+            on_stream(reducing.allreduce, stream), tag, timeout, buf, op, out, accumulate, algorithm, base
+        )
 
     def reduce(
         self,
@@ -74,12 +79,15 @@ class Reductions(Core):
         *,
         out: object = None,
         accumulate: Any = None,
+        stream: object = None,
         tag: Tag = 0,
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Operation[Any]:
         """As `allreduce` on the root. Elsewhere it gives None, and touches neither `buf` nor `out`."""
-        return self._collective(reducing.reduce, tag, timeout, buf, root, op, out, accumulate, algorithm)
+        return self._collective(
+            on_stream(reducing.reduce, stream), tag, timeout, buf, root, op, out, accumulate, algorithm
+        )
 
     def reduce_scatter(
         self,
@@ -89,6 +97,7 @@ class Reductions(Core):
         counts: Iterable[int] | None = None,
         out: object = None,
         accumulate: Any = None,
+        stream: object = None,
         tag: Tag = 0,
         timeout: Timeout = None,
         algorithm: str = "auto",
@@ -98,7 +107,15 @@ class Reductions(Core):
         By default the rows are cut as `np.array_split` cuts. `buf` is unchanged unless `out` is a view of it.
         """
         return self._collective(
-            reducing.reduce_scatter, tag, timeout, buf, op, counts, out, accumulate, algorithm
+            on_stream(reducing.reduce_scatter, stream),
+            tag,
+            timeout,
+            buf,
+            op,
+            counts,
+            out,
+            accumulate,
+            algorithm,
         )
 
     def scan(
@@ -108,12 +125,15 @@ class Reductions(Core):
         *,
         out: object = None,
         accumulate: Any = None,
+        stream: object = None,
         tag: Tag = 0,
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Operation[Any]:
         """Replace `buf`, or fill `out`, with the reduction over ranks 0 to this one, and give it."""
-        return self._collective(reducing.scan, tag, timeout, buf, op, out, accumulate, algorithm)
+        return self._collective(
+            on_stream(reducing.scan, stream), tag, timeout, buf, op, out, accumulate, algorithm
+        )
 
     def allreduce_many(
         self,
@@ -121,10 +141,13 @@ class Reductions(Core):
         op: Op = "sum",
         *,
         accumulate: Any = None,
+        stream: object = None,
         tag: Tag = 0,
         timeout: Timeout = None,
         algorithm: str = "auto",
         base: int | None = None,
     ) -> Operation[Any]:
         """`allreduce` each array of a list, or of a dict by key, in place and in one call. Gives `arrays`."""
-        return self._collective(fused.allreduce_many, tag, timeout, arrays, op, accumulate, algorithm, base)
+        return self._collective(
+            on_stream(fused.allreduce_many, stream), tag, timeout, arrays, op, accumulate, algorithm, base
+        )

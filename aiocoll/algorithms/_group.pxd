@@ -6,6 +6,10 @@ from aiocoll_transports.protocol.matching cimport Call
 from aiocoll_transports.reactor cimport Job, Waitable
 
 
+cdef class Devices:
+    cdef public Py_ssize_t deferred
+
+
 cdef class Group:
     cdef readonly Py_ssize_t rank
     cdef readonly Py_ssize_t size
@@ -15,6 +19,7 @@ cdef class Group:
     cdef list channels
     cdef Reducer reducer
     cdef Pool pool
+    cdef Devices devices
     # By strand, the end of the strands that it last started. All groups of a call share it.
     cdef dict forks
 

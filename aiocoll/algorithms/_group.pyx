@@ -10,6 +10,10 @@ from libc.string cimport memmove
 
 from aiocoll_transports.protocol.matching cimport Receive
 
+from aiocoll_transports.devices.memory import DeviceArray
+
+cdef object DEVICE_ARRAY = DeviceArray
+
 
 cdef extern from "Python.h":
     enum: PYGEN_RETURN
@@ -25,6 +29,14 @@ cdef enum:
 
 class Abandoned(BaseException):
     """Unwinds an algorithm whose call has failed; the call has the real error."""
+
+
+cdef class Devices:
+    """Does a group's work where a span is on a GPU. Other sends too go to it while any are `deferred`."""
+
+
+cdef inline bint on_gpu(Span span) noexcept:
+    return span is not None and type(span.owner) is DEVICE_ARRAY
 
 
 @cython.final
@@ -49,18 +61,26 @@ cdef class Group:
         cdef Py_ssize_t elements = like.count if count is None else count
         if elements < 0:
             raise ValueError(f"count={count} is negative; scratch takes a number of elements")
-        return self.pool.take(like, elements)
+        return self.devices.scratch(self, like, elements) if on_gpu(like) else self.pool.take(like, elements)
 
     def send(self, Py_ssize_t peer, Span src not None):
         """Send `src`. Done when it may be overwritten."""
+        if on_gpu(src) or self.devices.deferred:
+            return self.devices.send(self, peer, src)
         return self.checked(self.call.send(self.channel(peer), src))
 
     def recv(self, Py_ssize_t peer, Span dst not None, Span combine=None):
         """Receive into `dst`; with `combine`, set `dst` to the reduction of it and what comes."""
+        if on_gpu(dst) or on_gpu(combine):
+            check_operands(self, dst, dst, combine)
+            return self.devices.recv(self, peer, dst, combine)
         return self.post_receive(peer, dst, combine, None)
 
     def exchange(self, Py_ssize_t to, Span src not None, Py_ssize_t frm, Span dst not None, Span combine=None):
         """`send` and `recv` at once. The spans may overlap: no byte is overwritten before it is sent."""
+        if on_gpu(src) or on_gpu(dst) or on_gpu(combine) or self.devices.deferred:
+            check_operands(self, dst, dst, combine)
+            return self.devices.exchange(self, to, src, frm, dst, combine)
         cdef Waitable sent = self.checked(self.call.send(self.channel(to), src))
         if sent.pending and src.overlaps(dst):
             return self.post_receive(frm, dst, combine, sent)
@@ -71,6 +91,9 @@ cdef class Group:
     def local(self, Span dst not None, Span a not None, Span b=None):
         """Copy `a` to `dst`, or with `b` reduce the two. `dst` may be one of them."""
         check_operands(self, dst, a, b)
+        if on_gpu(dst) or on_gpu(a) or on_gpu(b):
+            check_live(self.call)
+            return self.devices.local(self, dst, a, b)
         cdef LocalWork work = local_work(self, dst, a, b)
         work.begin()
         return self.checked(work.done)
@@ -114,6 +137,10 @@ cdef class Group:
         subset.hosts = tuple([self.hosts[rank] for rank in ranks])
         return subset
 
+    @property
+    def _devices(self):
+        return self.devices
+
     def _reducing(self, Reducer reducer):
         """The same call with another reduction."""
         cdef Group group = self.derive()
@@ -147,6 +174,7 @@ cdef class Group:
         cdef Group group = Group.__new__(Group)
         group.rank, group.size, group.hosts, group.channels = self.rank, self.size, self.hosts, self.channels
         group.call, group.reducer, group.pool, group.chunk_size = self.call, self.reducer, self.pool, self.chunk_size
+        group.devices = self.devices
         return group
 
     cdef Group derive(self):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeAlias, TypeVar
 
 from aiocoll.algorithms import _barrier, _bcube, _direct, _doubling, _halving, _hierarchical, _ring, _trees
+from aiocoll.algorithms._presets import PRESETS
 
 Body: TypeAlias = Callable[..., Coroutine[Any, Any, None]]
 _Body = TypeVar("_Body", bound=Body)
@@ -61,7 +62,7 @@ PARAMETERS = {
 
 
 def names(collective: str) -> list[str]:
-    """What `algorithm=` may be for `collective`, besides "auto"."""
+    """What `algorithm=` may be for `collective`, besides "auto" and the presets for GPUs."""
     return list(ALGORITHMS[_check_collective(collective)])
 
 
@@ -78,7 +79,7 @@ def register(collective: str, name: str) -> Callable[[_Body], _Body]:
         raise ValueError(f"name={name!r:.80} will not do; use 1 to 64 letters, digits and underscores")
 
     def add(function: _Body) -> _Body:
-        if key == "auto" or key in ALGORITHMS[collective]:
+        if key == "auto" or key in PRESETS or key in ALGORITHMS[collective]:
             raise ValueError(f"name={name!r:.80} is taken for {collective}; choose another")
         _check_function(function, collective)
         ALGORITHMS[collective][key] = function

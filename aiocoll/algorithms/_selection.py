@@ -6,6 +6,7 @@ from functools import partial
 from numbers import Integral
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from aiocoll.algorithms._presets import PRESETS
 from aiocoll.algorithms._registry import ALGORITHMS, Body, normalise
 
 KiB = 1024
@@ -108,6 +109,8 @@ SETTINGS: dict[tuple[str, str], dict[str, Callable[[Any], object]]] = {
 def choose(collective: str, algorithm: object, situation: Situation, **settings: object) -> Algorithm:
     """A setting that is None counts as not given."""
     known = ALGORITHMS[collective]
+    if collective == "allreduce":
+        known = known | {name: known[preset.algorithm] for name, preset in PRESETS.items()}
     name = normalise(algorithm) if isinstance(algorithm, str) else None
     if name == "auto":
         name = next(rule.algorithm for rule in AUTO[collective] if rule.fits(situation))

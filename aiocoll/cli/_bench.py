@@ -20,6 +20,7 @@ from aiocoll.cli._plot import PLOT_FILE, plot
 from aiocoll.cli._table import table
 from aiocoll.cli._types import DURATION, RANKS, SIZE
 from aiocoll.cli._workloads import DTYPES, NCCL_DTYPE_NAMES, OPS, WORKLOADS, Case
+from aiocoll_transports.devices.cuda.driver import load as load_cupy
 
 _DEFAULT_RANKS = 2
 _MAX_SIZES = 10_000
@@ -66,6 +67,7 @@ def _choice(*names: str) -> "click.Choice[str]":
     "--time", "seconds", type=DURATION, default="0.2s", metavar="TIME", help="Or, time for each row."
 )
 @click.option("--transport", type=_choice(*(name for name in TRANSPORTS if name != "inproc")))
+@click.option("--device", type=_choice("cpu", "cuda"), default="cpu", help="Where the buffers are.")
 @click.option("--algorithm", default="auto", metavar="NAME", help="One of the collective's algorithms.")
 @click.option(
     "--json",
@@ -91,6 +93,7 @@ def bench(
     iters: int | None,
     seconds: float,
     transport: str | None,
+    device: str,
     algorithm: str,
     json_path: Path | None,
     plot_path: Path | None,
@@ -106,6 +109,8 @@ def bench(
     launched = bool(os.environ.get("AIOCOLL_RANK", "").strip() or detect_launcher())
     if algorithm != "auto" and not workload.has_algorithms:
         raise click.UsageError(f"{collective} has no algorithms: leave out --algorithm {algorithm!r}.")
+    if device == "cuda" and collective.endswith("_object"):
+        raise click.UsageError(f"{collective} takes no GPU buffers: leave out --device cuda.")
     if not 0 < seconds < math.inf:
         raise click.UsageError(f"--time must be more than 0 and finite, not {seconds}.")
     if json_path and not launched and not os.access(json_path.parent, os.W_OK):
@@ -117,9 +122,11 @@ def bench(
         for dtype, reduction in _types_and_ops(datatype, op if workload.has_op else "sum")
         for count in dict.fromkeys(size // DTYPES[dtype].itemsize for size in sizes)
     ]
-    sweep = Sweep(collective, cases, Effort(warmup, iters, seconds, check), json_path, plot_path)
+    sweep = Sweep(collective, cases, Effort(warmup, iters, seconds, check), json_path, plot_path, device)
 
     try:
+        if device == "cuda":
+            load_cupy()
         if launched:
             wrong = aiocoll.run(_join(sweep, ranks, transport))
         else:
@@ -178,6 +185,7 @@ class Sweep:
     effort: Effort
     json_path: Path | None
     plot_path: Path | None = None
+    device: str = "cpu"
 
     async def run(self, ctx: aiocoll.Context) -> int:
         """Measure every case, report on rank 0, and return how many elements were wrong."""
@@ -187,10 +195,16 @@ class Sweep:
         transports = sorted({ctx.transport_to(peer) for peer in range(ctx.size) if peer != ctx.rank})
         group = f"{ctx.size} ranks, {' and '.join(transports)} transport" if transports else "1 rank"
         title = f"{self.collective}, {group}"
+        cases = self.cases
+        if self.device == "cuda":
+            title += ", CUDA buffers"
+            neighbours_before = ctx._planner.hosts[: ctx.rank].count(ctx._planner.hosts[ctx.rank])
+            gpu = neighbours_before % load_cupy().cuda.runtime.getDeviceCount()
+            cases = [dataclasses.replace(case, gpu=gpu) for case in cases]
         rows: list[Row] = []
         with contextlib.ExitStack() as stack:
             show = stack.enter_context(table(title, len(self.cases))) if ctx.rank == 0 else None
-            for case in self.cases:
+            for case in cases:
                 rows.append(await measure(ctx, WORKLOADS[self.collective], case, self.effort))
                 if show:
                     show(rows[-1])
@@ -199,6 +213,8 @@ class Sweep:
                 "collective": self.collective,
                 "ranks": ctx.size,
                 "transports": transports,
+                "device": self.device,
+                "gpu_routes": sorted({route for sent in ctx.stats().gpu_routes.values() for route in sent}),
                 "algorithm": first.algorithm,
                 "root": first.root,
                 "rows": [dataclasses.asdict(row) for row in rows],

@@ -1,6 +1,7 @@
 """What `aiocoll bench` runs for each collective, and what the result must be."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any, TypeAlias
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import aiocoll
+from aiocoll_transports.devices.cuda.driver import load as load_cupy
 
 Array: TypeAlias = NDArray[Any]
 
@@ -42,6 +44,7 @@ class Case:
     op: str
     root: int
     algorithm: str
+    gpu: int | None = None
 
     @property
     def epsilon(self) -> float:
@@ -70,7 +73,11 @@ class Case:
         return total.astype(np.result_type(total, np.float64)) / ranks if self.op == "avg" else total
 
     def buffer(self, *rows: int) -> Array:
-        return np.zeros((*rows, self.count), self.dtype)
+        zeros: Array = np.zeros((*rows, self.count), self.dtype)
+        if self.gpu is not None:
+            with load_cupy().cuda.Device(self.gpu):
+                zeros = load_cupy().asarray(zeros)
+        return zeros
 
     def piece(self, size: int) -> "Case":
         """One rank's share. As in nccl-tests, a row's size is that of all the pieces together."""
@@ -93,15 +100,16 @@ class Trial:
     tolerance: float = 0
 
     def reset(self) -> None:
-        self.output[...] = 0
-        for start in range(0, self.input.shape[-1], _PERIOD):
-            piece = self.input[..., start : start + _PERIOD]
-            piece[...] = self.values[..., : piece.shape[-1]]
+        with _on_host(self.output) as output:
+            output[...] = 0
+        with _on_host(self.input) as whole:
+            for start in range(0, whole.shape[-1], _PERIOD):
+                piece = whole[..., start : start + _PERIOD]
+                piece[...] = self.values[..., : piece.shape[-1]]
 
     def count_wrong(self) -> int:
-        pieces = (
-            self.output[..., start : start + _PERIOD] for start in range(0, self.output.shape[-1], _PERIOD)
-        )
+        with _on_host(self.output) as output:
+            pieces = [output[..., start : start + _PERIOD] for start in range(0, output.shape[-1], _PERIOD)]
         return sum(
             int(np.count_nonzero(~self._matches(piece, self.expected[..., : piece.shape[-1]])))
             for piece in pieces
@@ -111,6 +119,17 @@ class Trial:
         if self.tolerance:
             return np.asarray(abs(actual.astype(expected.dtype) - expected) <= self.tolerance * abs(expected))
         return np.asarray(actual == expected)
+
+
+@contextmanager
+def _on_host(array: Any) -> Iterator[Array]:
+    """A NumPy array itself, or a copy of a GPU's that is written back."""
+    if isinstance(array, np.ndarray):
+        yield array
+        return
+    with array.device:
+        yield (copy := array.get())
+        array.set(copy)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ AiocollError                    something outside the caller's code, or between 
 ├── MismatchError
 ├── RendezvousError
 ├── TransportError
+├── DeviceError
 └── ClosedError
 TypeError, ValueError           the caller's mistake, raised by the call itself
 InternalError                   a bug in aiocoll
@@ -71,6 +72,12 @@ class RendezvousError(AiocollError):
 
 class TransportError(AiocollError):
     """A transport cannot be used, or a peer broke the protocol or went past a limit."""
+
+    __module__ = "aiocoll"
+
+
+class DeviceError(AiocollError):
+    """A GPU has failed or is out of memory, or CUDA cannot be used here."""
 
     __module__ = "aiocoll"
 

@@ -1,4 +1,4 @@
-"""Flat typed views of host memory, the reductions between them, and pooled scratch space."""
+"""Flat typed views of memory, the reductions between them, and pooled scratch space."""
 
 import numpy as np
 
@@ -6,6 +6,8 @@ cimport cython
 cimport numpy as cnp
 from cpython.ref cimport Py_INCREF
 from cpython.slice cimport PySlice_AdjustIndices, PySlice_Unpack
+
+from aiocoll_transports.devices.memory import DeviceArray, PinnedArray
 
 
 cdef extern from "numpy/arrayobject.h":
@@ -38,12 +40,18 @@ cdef class Span:
 
     @property
     def array(self):
-        """A one-dimensional NumPy view."""
-        cdef cnp.npy_intp count = self.count
-        cdef int flags = cnp.NPY_ARRAY_WRITEABLE if self.writable else 0
-        Py_INCREF(self.dtype)  # NumPy steals the reference
-        view = new_array(<void*>cnp.ndarray, self.dtype, 1, &count, NULL, self.data, flags, NULL)
-        cnp.set_array_base(view, self)
+        """A one-dimensional NumPy view. A span on a GPU has none."""
+        if type(self.owner) is DeviceArray:
+            raise TypeError(f"{self!r} is on a GPU, so it has no NumPy view; use group.local to copy or reduce it")
+        return view_as(self, cnp.ndarray)
+
+    @property
+    def _elements(self):
+        """A one-dimensional view whose type says where the memory is."""
+        kind = type(self.owner)
+        view = view_as(self, kind if kind is DeviceArray or kind is PinnedArray else cnp.ndarray)
+        if kind is DeviceArray:
+            view.origin = self.owner.origin
         return view
 
     def __len__(self):
@@ -111,6 +119,37 @@ cdef class Span:
 
     cdef bint overlaps(self, Span other) noexcept:
         return self.data < other.data + other.nbytes and other.data < self.data + self.nbytes
+
+
+cdef object view_as(Span span, kind):
+    cdef cnp.npy_intp count = span.count
+    cdef int flags = cnp.NPY_ARRAY_WRITEABLE if span.writable else 0
+    Py_INCREF(span.dtype)  # NumPy steals the reference
+    view = new_array(<void*>kind, span.dtype, 1, &count, NULL, span.data, flags, NULL)
+    cnp.set_array_base(view, span)
+    return view
+
+
+def address_of(cnp.ndarray array not None):
+    return <size_t>cnp.PyArray_DATA(array)
+
+
+def array_at(type kind not None, size_t address, cnp.dtype dtype not None, tuple shape, tuple strides, owner):
+    """An array of a subclass over memory that `owner` keeps alive. `strides` may be None."""
+    cdef cnp.npy_intp[2][64] layout
+    cdef int axis, ndim = len(shape)
+    if ndim > 64:
+        raise ValueError(f"an array may have at most 64 axes, not {ndim}")
+    for axis in range(ndim):
+        layout[0][axis], layout[1][axis] = shape[axis], 0 if strides is None else strides[axis]
+    Py_INCREF(dtype)  # NumPy steals the reference
+    # It would allocate for a null address, which an empty array may have.
+    array = new_array(
+        <void*>kind, dtype, ndim, layout[0], NULL if strides is None else layout[1], <void*>(address or 256),
+        cnp.NPY_ARRAY_WRITEABLE, NULL,
+    )
+    cnp.set_array_base(array, (owner,))  # in a tuple, lest NumPy look through it for the memory's owner
+    return array
 
 
 cdef Span span_of(cnp.ndarray array):

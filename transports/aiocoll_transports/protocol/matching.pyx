@@ -112,6 +112,8 @@ cdef class Arrival(Receiver):
         return 0
 
     cdef int bind(self, Receive receive) except -1:
+        if receive.span is not None and self.size < <size_t>receive.span.nbytes:
+            receive = (<Call>receive.party).roster.detour(receive, self.size)
         if not (<Call>receive.party).accepts(receive, self):
             return self.discard()
         self.receive, receive.arrival = receive, self

@@ -38,6 +38,8 @@ class Scope(Ledger):
         self.timeout = math.inf
         self.why_closed = "the context is closed"
         self.sweep_due: Callable[[], None] = lambda: None
+        self.detour: Callable[[object, int], object] = lambda receive, nbytes: receive
+        """May give another receive for a message that is too short: it may stand for one on a GPU."""
         self._unreported_deaths: dict[Channel, None] = {}
 
     def bind(self, members: Sequence[int], timeout: float) -> None:

@@ -1,0 +1,1 @@
+"""Buffers on GPUs: what a `Group` does with a span that the host cannot touch."""

@@ -1,0 +1,115 @@
+"""The route by GPUDirect RDMA: the sender's adapter writes from its workspace into the receiver's."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aiocoll._gpu.routes import NO_ROOM, Staged
+from aiocoll._gpu.work import Work
+from aiocoll_transports.devices.cuda import gpudirect
+from aiocoll_transports.devices.cuda.gpu import Gpu
+from aiocoll_transports.devices.memory import Array
+from aiocoll_transports.devices.span import address_of
+from aiocoll_transports.errors import TransportError
+from aiocoll_transports.protocol.channel import Channel
+
+_LONGEST_HANDLE = 4096
+
+
+class Opening(NamedTuple):
+    """A GPU's workspace, registered with the adapters of one link."""
+
+    link: Any
+    window: Any
+    rail: int
+    gpu: Gpu
+
+    def close(self) -> None:
+        self.window.close()
+
+
+def rdma_link(channel: Channel) -> Any:
+    link = channel.link
+    return link if link is not None and link.transport == "rdma" else None
+
+
+def opening(work: Work, peer: int, gpu: Gpu) -> Opening | None:
+    """None if this route is not asked for, or not to be had."""
+    channel, openings = work.port.channel(peer), work.station.openings
+    if not work.station.settings.gpudirect or (link := rdma_link(channel)) is None:
+        return None
+    if (channel, gpu) not in openings:
+        openings[channel, gpu] = _register(link, gpu)
+    return openings[channel, gpu]
+
+
+def _register(link: Any, gpu: Gpu) -> Opening | None:
+    from aiocoll_transports.rdma.memory import Memory
+
+    extent = gpu.workspace.address, gpu.workspace.nbytes
+    with gpudirect.dma_buf(gpu.index, *extent) as descriptor:
+        for way in dict.fromkeys([descriptor, None]):  # with none, it goes through nvidia-peermem
+            try:
+                window = link.share(Memory(*extent, way))
+            except OSError:
+                continue
+            return Opening(link, window, link.nearest_rail(gpudirect.pci_address(gpu.index)), gpu)
+    return None
+
+
+class Direct(Staged):
+    """For each part the receiver names a place, and the sender says whether it has written there."""
+
+    name = "gpudirect"
+    opening: Opening | None
+    theirs = b""
+
+    async def accept(self, code: int) -> None:
+        assert self.opening is not None
+        await super().accept(code)
+        await self.tell_number(len(self.opening.window.handle))
+        await self.tell(np.frombuffer(self.opening.window.handle, np.uint8))
+
+    async def on_accepted(self, src: Array) -> None:
+        length = await self.hear_number()
+        if not 0 < length <= _LONGEST_HANDLE:
+            raise TransportError(f"a peer announced an RDMA handle of {length} bytes")
+        await self.hear(handle := np.empty(length, np.uint8))
+        self.theirs, self.opening = handle.tobytes(), opening(self.work, self.peer, self.work.gpu_of(src))
+
+    async def send(self, src: Array) -> None:
+        slot = None if self.opening is None else await self.in_workspace(src)
+        place = await self.hear_number()
+        if self.opening is None or slot is None or place == NO_ROOM:
+            await self.tell_number(NO_ROOM)
+            await super().send(src)
+            return
+        link, window, rail, gpu = self.opening
+        put = link.put(window, address_of(slot) - gpu.workspace.address, self.theirs, place, src.nbytes, rail)
+        # This keeps the slot while the adapter reads it, even if the call fails first.
+        put.add_done_callback(lambda put, slot=slot: put.exception())
+        await self.work.group._wait_for(put)
+        if put.exception() is None:
+            self.count(self.name, src)
+            self.port.account(self.peer, sent=src.nbytes)
+            await self.tell_number(place)
+        else:  # the link has ended, and this fails with who was lost
+            await self.tell_number(NO_ROOM)
+            await super().send(src)
+
+    async def receive(self, dst: Array, combine: Array | None) -> None:
+        gpu, channel = self.work.gpu_of(dst), self.port.channel(self.peer)
+        slot = gpu.workspace.take(dst)
+        try:
+            await self.tell_number(NO_ROOM if slot is None else address_of(slot) - gpu.workspace.address)
+            written = await self.hear_number() != NO_ROOM
+        except BaseException:
+            if slot is not None:
+                self.gateway.keep_until_heard(channel, slot)
+            raise
+        if slot is None or not written:
+            await super().receive(dst, combine)
+            return
+        gpudirect.flush_writes(gpu.index)
+        self.port.account(self.peer, received=dst.nbytes)
+        await self.deliver(dst, combine, slot)

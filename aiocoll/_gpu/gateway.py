@@ -1,0 +1,121 @@
+"""Where the groups of one context hand over the spans that are on a GPU."""
+
+import asyncio
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Awaitable, Hashable, Iterator
+from functools import partial
+
+import numpy as np
+
+from aiocoll._gpu import transfer
+from aiocoll._gpu.port import Latch, detour
+from aiocoll._gpu.station import Station
+from aiocoll._gpu.work import Work
+from aiocoll.algorithms._group import Devices, Group
+from aiocoll_transports.devices.memory import Array, DeviceArray
+from aiocoll_transports.devices.span import Span
+from aiocoll_transports.protocol.channel import Channel
+from aiocoll_transports.protocol.endpoint import Endpoint
+
+
+class Gateway(Devices):
+    def __init__(self, station: Station, endpoint: Endpoint) -> None:
+        self.station, self._endpoint = station, endpoint
+        self.routes: dict[Channel, Counter[str]] = {}
+        """The bytes that GPUs have sent to each peer, by route."""
+        self._last_turns: dict[Hashable, tuple[Latch, int]] = {}
+        self._tickets = itertools.count()
+        self._keepers: set[asyncio.Task[None]] = set()
+
+    # As `Group` calls them
+
+    def scratch(self, group: Group, like: Span, count: int) -> Span:
+        return Span.of(Work(group).scratch(like._elements, count=count))
+
+    def local(self, group: Group, dst: Span, a: Span, b: Span | None) -> Awaitable[None]:
+        work, out = Work(group), dst._elements
+        if b is None:
+            return work.port.spawn(work.move(out, a._elements.view(out.dtype)))
+        return work.port.spawn(work.reduce(out, a._elements, b._elements))
+
+    def send(self, group: Group, peer: int, src: Span) -> Awaitable[None]:
+        return self.send_array(group, peer, src._elements)
+
+    def send_array(self, group: Group, peer: int, src: Array) -> Awaitable[None]:
+        work = Work(group)
+        if work.port.order(peer) not in self._last_turns and type(src) is not DeviceArray:
+            return work.port.send(peer, Span.of(src))
+        return work.port.spawn(transfer.send(work, peer, src))
+
+    def recv(self, group: Group, peer: int, dst: Span, combine: Span | None) -> Awaitable[None]:
+        work = Work(group)
+        work.port.channel(peer)
+        operand = None if combine is None else combine._elements
+        return work.port.spawn(transfer.receive(work, peer, dst._elements, operand, None, False))
+
+    def exchange(
+        self, group: Group, to: int, src: Span, frm: int, dst: Span, combine: Span | None
+    ) -> Awaitable[None]:
+        work = Work(group)
+        target, operand = dst._elements, None if combine is None else combine._elements
+
+        async def both() -> None:
+            sent = self.send(group, to, src)
+            if src._overlaps(dst):
+                await transfer.receive(work, frm, target, operand, sent, True)
+            elif DeviceArray in (type(target), type(operand)):
+                await transfer.receive(work, frm, target, operand, None, True)
+            else:
+                await group.recv(frm, dst, combine)
+            await sent
+
+        return work.port.spawn(both())
+
+    def detour(self, receive: object, nbytes: int) -> object:
+        """The receive that takes a message of `nbytes`, which is too few for `receive`."""
+        if nbytes != transfer.TICKET.itemsize:
+            return receive
+        ticket = np.empty((), transfer.TICKET)
+        return detour(receive, self, Span.of(ticket), partial(transfer.fetch, ticket))
+
+    # For transfers
+
+    @contextlib.contextmanager
+    def turn(self, order: Hashable) -> Iterator[Latch | None]:
+        """Keeps a place for a send that cannot be posted yet. Gives what to await before posting it."""
+        earlier, waiting = self._last_turns.get(order, (None, 0))
+        latch = Latch(earlier)
+        self._last_turns[order] = latch, waiting + 1
+        self.deferred += 1
+        try:
+            yield earlier
+        finally:
+            self.deferred -= 1
+            last, waiting = self._last_turns.pop(order)
+            if waiting > 1:
+                self._last_turns[order] = last, waiting - 1
+            latch.open()
+
+    def next_ticket(self, channel: Channel) -> int:
+        """Even on one side of a channel and odd on the other, so that the two never choose alike."""
+        side: bool = channel.member < self._endpoint.member
+        return next(self._tickets) % (transfer.TICKET_NUMBERS - 1) * 2 + side
+
+    def count(self, channel: Channel, route: str, nbytes: int) -> None:
+        if channel not in self.routes:
+            self.routes[channel] = Counter()
+        self.routes[channel][route] += nbytes
+
+    def keep_until_heard(self, channel: Channel, slot: Array) -> None:
+        """Keep a piece of the workspace from reuse until the peer knows that its call has failed."""
+
+        async def keep(slot: Array) -> None:
+            for _ in range(2):  # news of a death takes effect a turn of the loop after it is read
+                await self._endpoint.ping([channel])
+
+        loop = self.station.reactor.loop
+        if not loop.is_closed() and not channel.closed:
+            self._keepers.add(task := loop.create_task(keep(slot), name="aiocoll cuda"))
+            task.add_done_callback(self._keepers.discard)

@@ -1,0 +1,83 @@
+"""What the contexts of one member share: its GPUs, and the waiting for them."""
+
+import contextlib
+import heapq
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+from aiocoll._gpu.port import Latch, Poller
+from aiocoll._settings import Settings
+from aiocoll_transports.devices.cuda.driver import Mark, threads
+from aiocoll_transports.devices.cuda.gpu import Gpu
+from aiocoll_transports.reactor import Reactor
+
+if TYPE_CHECKING:
+    from aiocoll._gpu.direct import Opening
+
+
+class Station(Poller):
+    """The reactor polls marks while awake. While it sleeps, a thread waits for each stream's first."""
+
+    def __init__(self, reactor: Reactor, settings: Settings) -> None:
+        super().__init__(reactor)
+        self.settings = settings
+        self.gpus: dict[int, Gpu] = {}
+        self.communicators: dict[tuple[int, ...], Future[tuple[Any, list[Any]]]] = {}
+        """NCCL and its communicators, for each list of devices."""
+        self.openings: dict[object, Opening | None] = {}
+        """For each channel and GPU."""
+        self._queues: dict[tuple[int, int], list[tuple[int, int, Mark, Latch, object]]] = {}
+        self._optional: set[Latch] = set()
+
+    def gpu(self, index: int) -> Gpu:
+        if index not in self.gpus:
+            self.gpus[index] = Gpu(index, self.settings.cuda_streams, self.settings.cuda_workspace_size)
+        return self.gpus[index]
+
+    def close(self) -> None:
+        """Memory goes back to CUDA as soon as no work uses it."""
+        for opening in filter(None, self.openings.values()):
+            opening.close()
+        self.gpus, self.communicators, self.openings = {}, {}, {}
+
+    def open_at(self, mark: Mark, latch: Latch, used: object = None) -> None:
+        """Open `latch` once `mark` is settled, and keep `used` alive until then.
+
+        A latch with nothing to keep is opened early if its call fails.
+        """
+        queue = self._queues.setdefault((mark.device, mark.stream), [])
+        heapq.heappush(queue, (mark.serial, id(latch), mark, latch, used))
+        if used is None:
+            self._optional.add(latch)
+        self.attend()
+
+    def from_thread(self, callback: Callable[[], None]) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self.reactor.loop.call_soon_threadsafe(callback)
+
+    def check(self) -> bool:
+        due = {latch for latch in self._optional if latch.is_needless}
+        for stream, queue in list(self._queues.items()):
+            if due:
+                queue[:] = sorted(entry for entry in queue if entry[3] not in due)
+            while queue and queue[0][2].settled():
+                due.add(heapq.heappop(queue)[3])
+            if not queue:
+                del self._queues[stream]
+        self._optional -= due
+        self.busy = bool(self._queues)
+        for latch in due:
+            latch.open()
+        return bool(due)
+
+    def sleep(self) -> None:
+        for queue in self._queues.values():
+            mark = queue[0][2]
+            if not mark.watched:
+                mark.watched = True
+                threads().submit(self._watch, mark)
+
+    def _watch(self, mark: Mark) -> None:
+        mark.block()
+        self.from_thread(self.signal)

@@ -1,0 +1,152 @@
+"""Measures the GPU routes and kernels against what bounds them. It needs a GPU, and torch for Gloo.
+
+    python benchmarks/gpu.py [--size 128MiB] [--rounds 3]
+
+Each row is the best of some interleaved rounds, and every result is checked. The two ranks use two GPUs
+if there are two. Their link is shared memory, and its rate is that of the same allreduce on host buffers.
+"""
+
+import argparse
+import functools
+import tempfile
+from time import perf_counter
+
+import numpy as np
+
+import aiocoll
+from aiocoll._units import parse_size
+from aiocoll_transports.devices.cuda import driver
+from aiocoll_transports.devices.cuda.gpu import Gpu
+
+CALLS = 5
+CHUNK_SIZE = "4MiB"
+
+
+def ones(count, factor=1):
+    return np.full(count, factor, np.float32)
+
+
+def device_of(rank):
+    return rank % driver.load().cuda.runtime.getDeviceCount()
+
+
+async def allreduce(ctx, count, route):
+    cupy = driver.load()
+    with cupy.cuda.Device(device_of(ctx.rank)):
+        buf = ones(count) if route is None else cupy.asarray(ones(count))
+    await ctx.allreduce(buf)
+    await ctx.barrier()
+    start = perf_counter()
+    for _ in range(CALLS):
+        await ctx.allreduce(buf)
+    seconds = (perf_counter() - start) / CALLS
+    assert (cupy.asnumpy(buf) == 2 ** (CALLS + 1)).all()
+    sent = ctx.stats().gpu_routes.get(1 - ctx.rank, {})
+    assert route == max(sent, key=sent.get, default=None), f"the bytes went {sent}, not {route}"
+    return seconds
+
+
+def ours(count, route):
+    return max(aiocoll.spawn(allreduce, 2, count, route, cuda_ipc=route == "mapped", chunk_size=CHUNK_SIZE))
+
+
+async def gloo_rank(ctx, count, path):
+    import os
+
+    import torch
+    import torch.distributed as dist
+
+    if not torch.cuda.is_available():
+        return None
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", init_method=f"file://{path}", rank=ctx.rank, world_size=2)
+    buf = torch.ones(count, device=f"cuda:{ctx.rank % torch.cuda.device_count()}")
+    for call in range(CALLS + 1):
+        if call == 1:
+            dist.barrier()
+            start = perf_counter()
+        dist.all_reduce(buf)
+        torch.cuda.synchronize(buf.device)
+    seconds = (perf_counter() - start) / CALLS
+    assert (buf == 2 ** (CALLS + 1)).all()
+    dist.destroy_process_group()
+    return seconds
+
+
+def gloo(count):
+    import importlib.util
+
+    if importlib.util.find_spec("torch") is None:
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        return aiocoll.spawn(gloo_rank, 2, count, f"{folder}/store")[0]
+
+
+def on_stream(gpu, enqueue, *args):
+    """Seconds for one of some calls that are queued back to back."""
+    stream = gpu.streams[0]
+    enqueue(stream, *args)
+    stream.synchronize()
+    start = perf_counter()
+    for _ in range(CALLS):
+        enqueue(stream, *args)
+    stream.synchronize()
+    return (perf_counter() - start) / CALLS
+
+
+def local_measures(count):
+    gpu, data = Gpu(0, 1, 3 * (4 * count + 256)), ones(count)
+    a, b, out = (gpu.workspace.take(data) for _ in range(3))
+    pinned = gpu.allocate_pinned(data.nbytes + 256).take(data)
+
+    def kernel(dtype):
+        pinned.view(dtype)[:] = 1
+        on_stream(gpu, gpu.copy, a, pinned)
+        on_stream(gpu, gpu.copy, b, pinned)
+        operands = out.view(dtype), None, a.view(dtype), b.view(dtype)
+        seconds = on_stream(gpu, gpu.reduce, gpu.module(dtype).result(), "sum", *operands)
+        on_stream(gpu, gpu.copy, pinned, out)
+        assert (pinned.view(dtype) == 2).all()
+        return seconds
+
+    return {
+        "copy out": lambda: on_stream(gpu, gpu.copy, pinned, a),
+        "copy in": lambda: on_stream(gpu, gpu.copy, a, pinned),
+        "device copy": lambda: on_stream(gpu, gpu.copy, a, b),
+        **{name: functools.partial(kernel, np.dtype(name)) for name in ("float32", "float16", "bfloat16")},
+    }
+
+
+def main():
+    import ml_dtypes  # noqa: F401  (it gives NumPy the name bfloat16)
+
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--size", type=lambda text: parse_size(text, "--size"), default="128MiB")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    count = options.size // 4
+    try:
+        measures = local_measures(count)
+    except aiocoll.DeviceError as error:
+        raise SystemExit(str(error)) from None
+    measures |= {
+        route or "link": functools.partial(ours, count, route) for route in (None, "staged", "mapped")
+    }
+    measures["gloo"] = functools.partial(gloo, count)
+    rounds = [{name: measure() for name, measure in measures.items()} for _ in range(options.rounds)]
+    best = {name: min(filter(None, (times[name] for times in rounds)), default=None) for name in measures}
+
+    for name, seconds in best.items():
+        print(f"{name:12}", f"{4 * count / seconds / 1e9:8.2f} GB/s" if seconds else "needs torch with CUDA")
+    bound = max(best["copy out"], best["copy in"], best["link"])
+    ratios = [("staged / slower of pinned copy and link", bound / best["staged"], 0.8)]
+    if best["gloo"]:
+        ratios.append(("mapped / Gloo", best["gloo"] / best["mapped"], 5))
+    for name in "float32", "float16", "bfloat16":  # a sum moves three bytes for a copy's two
+        ratios.append((f"{name} sum / device copy", 1.5 * best["device copy"] / best[name], 0.8))
+    for name, ratio, goal in ratios:
+        print(f"{name:42}{ratio:6.2f}  goal {goal}: {'met' if ratio >= goal else 'missed'}")
+
+
+if __name__ == "__main__":
+    main()

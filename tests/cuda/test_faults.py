@@ -1,0 +1,204 @@
+"""Device errors, exhausted memory, cancelling, deaths and bad input."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+import aiocoll
+from aiocoll import testing
+from aiocoll.algorithms._registry import ALGORITHMS
+from machine import (
+    COUNTS,
+    LONG,
+    ROUTES,
+    holding,
+    new_stream,
+    own_streams,
+    pair,
+    run,
+    stays_pending,
+    to_gpu,
+    to_host,
+)
+from support.groups import assert_same, assert_usable, run_strictly, total, values
+
+ILLEGAL_ADDRESS = 700
+
+
+async def assert_usable_on_gpu(*contexts):
+    calls = [ctx.allreduce(to_gpu(values(ctx.rank, LONG), ctx.rank)) for ctx in contexts]
+    for result in await asyncio.gather(*calls):
+        assert_same(to_host(result), total(2, LONG))
+
+
+@COUNTS
+@pytest.mark.parametrize("when", ["kernel", "waiting"])
+def test_a_device_error_reaches_the_task_and_aborts_the_peers(knobs, count, when):
+    async def test(a, b):
+        buf = to_gpu(values(0, count))
+        with holding(*own_streams(a, 0)):
+            calls = (
+                a.allreduce(buf, algorithm="all_to_one"),
+                b.allreduce(values(1, count), algorithm="all_to_one"),
+            )
+            if when == "kernel":
+                knobs.fail_launches = 1
+            else:
+                await stays_pending(*calls)
+                knobs.error[0] = ILLEGAL_ADDRESS
+        mine, theirs = await asyncio.gather(*calls, return_exceptions=True)
+        assert isinstance(mine, aiocoll.DeviceError)
+        assert "GPU 0 failed: cudaErrorIllegalAddress" in str(mine)
+        assert isinstance(theirs, aiocoll.AbortedError)
+        assert theirs.rank == 0
+
+        with pytest.raises(aiocoll.DeviceError):
+            a.allreduce(buf)
+        with pytest.raises(aiocoll.AbortedError):
+            await b.allreduce(values(1, count))
+        await asyncio.gather(assert_usable(a), assert_usable(b))
+
+    pair(test)
+
+
+def test_wait_raises_a_device_error(knobs):
+    async def main():
+        stream = new_stream()
+        with holding(stream):
+            waiting = asyncio.create_task(aiocoll.cuda.wait(stream))
+            await stays_pending(waiting)
+            knobs.error[0] = ILLEGAL_ADDRESS
+            with pytest.raises(aiocoll.DeviceError, match="cudaErrorIllegalAddress"):
+                await waiting
+
+    run_strictly(main())
+
+
+def test_a_workspace_that_does_not_fit_is_a_clear_error():
+    async def rank(ctx):
+        await ctx.allreduce(np.ones(9) if ctx.rank else to_gpu(np.ones(9)))
+
+    mine, theirs = run(rank, 2, cuda_workspace_size="4TiB", return_exceptions=True)
+    assert isinstance(mine, aiocoll.DeviceError)
+    assert "GPU 0 is out of memory" in str(mine)
+    assert "cuda_workspace_size" in str(mine)
+    assert isinstance(theirs, aiocoll.AbortedError)
+
+
+def test_a_result_that_does_not_fit_is_a_clear_error(knobs):
+    async def rank(ctx):
+        buf = to_gpu(np.zeros(5_000_001, np.uint8))
+        knobs.refuse_memory = 1
+        with pytest.raises(aiocoll.DeviceError, match=r"out of memory.*out="):
+            ctx.allgather(buf)
+
+    run(rank, 2)
+
+
+@COUNTS
+@ROUTES
+@pytest.mark.parametrize("ending", ["cancel", "timeout"])
+def test_a_failed_call_ends_only_once_the_device_has_let_go(count, ipc, ending):
+    async def test(a, b):
+        bufs = [to_gpu(values(rank, count), rank) for rank in (0, 1)]
+        with holding(*own_streams(a, 0)):
+            mine = asyncio.create_task(a.allreduce(bufs[0], timeout=0.5 if ending == "timeout" else None))
+            theirs = b.allreduce(bufs[1])
+            for _ in range(2 if ending == "cancel" else 0):
+                await stays_pending(mine)
+                mine.cancel()
+            with pytest.raises(aiocoll.AbortedError):
+                await theirs
+            await stays_pending(mine)
+        with pytest.raises(asyncio.CancelledError if ending == "cancel" else TimeoutError):
+            await mine
+        await assert_usable_on_gpu(a, b)
+
+    pair(test, cuda_ipc=ipc)
+
+
+def test_a_call_that_waits_for_the_callers_stream_is_cancelled_at_once():
+    async def test(a, b):
+        stream, buf = new_stream(), to_gpu(np.ones(LONG))
+        with holding(stream):
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(a.allreduce(buf, stream=stream), 0.02)
+            with pytest.raises(aiocoll.AbortedError):
+                await b.allreduce(np.ones(LONG))
+        await assert_usable_on_gpu(a, b)
+        assert_same(to_host(buf), np.ones(LONG))
+
+    pair(test)
+
+
+def test_a_cancelled_sender_reuses_no_room_that_the_receiver_still_trusts():
+    async def test(a, b):
+        bufs = [to_gpu(values(rank, 4000), rank) for rank in (0, 1)]
+        workspace, everything = a._member.station.gpus[0].workspace, np.empty(2**20, np.uint8)
+        with holding(*own_streams(b, 1)):
+            mine, theirs = a.broadcast(bufs[0]), b.broadcast(bufs[1])
+            await stays_pending(mine, theirs)
+            testing.stall(b)
+            mine.cancel()
+            await asyncio.gather(mine, return_exceptions=True)
+            await stays_pending()
+            assert workspace.take(everything) is None
+            testing._faults.gate_of(b).resume()
+        await asyncio.gather(theirs, return_exceptions=True)
+        await assert_usable_on_gpu(a, b)
+        assert workspace.take(everything) is not None
+
+    pair(test, cuda_workspace_size=2**20)
+
+
+def test_a_cancelled_recv_loses_no_message():
+    async def test(a, b):
+        buf = to_gpu(np.zeros(50))
+        with holding(*own_streams(a, 0)):
+            receiving = asyncio.create_task(a.recv(buf))
+            await b.send(values(1, 50), 0)
+            await stays_pending(receiving)
+            receiving.cancel()
+        await asyncio.wait([receiving])
+        assert receiving.cancelled()
+        assert_same((await a.recv()).data, values(1, 50))
+
+    pair(test)
+
+
+@ROUTES
+def test_a_death_in_mid_transfer(ipc):
+    async def rank(ctx):
+        buf = to_gpu(values(ctx.rank, LONG), ctx.rank)
+        if ctx.rank == 2:
+            testing.kill(ctx, after_bytes=300)
+        with pytest.raises(aiocoll.PeerLostError):
+            await ctx.allreduce(buf)
+        async with await ctx.shrink() as rest:
+            await assert_usable_on_gpu(rest)
+        return "recovered"
+
+    assert run(rank, 3, cuda_ipc=ipc)[:2] == ["recovered"] * 2
+
+
+def test_bad_input(monkeypatch):
+    async def peek(group, buf):
+        buf.array.sum()
+
+    monkeypatch.setitem(ALGORITHMS["allreduce"], "peek", peek)
+
+    async def rank(ctx):
+        buf = to_gpu(np.ones(8))
+        with pytest.raises(TypeError, match="stream=7 is not a CUDA stream"):
+            ctx.allreduce(buf, stream=7)
+        with pytest.raises(TypeError, match="stream_or_event='now' is not a CUDA stream"):
+            aiocoll.cuda.wait("now")
+        with pytest.raises(ValueError, match="out partly overlaps buf"):
+            ctx.allreduce(buf[:6], out=buf[2:])
+        with pytest.raises(ValueError, match=r"buf\[0\] and buf\[1\] share memory"):
+            ctx.allreduce(aiocoll.Replicas([buf, buf]))
+        with pytest.raises(TypeError, match="is on a GPU"):
+            await ctx.allreduce(buf, algorithm="peek")
+
+    run(rank, 1)

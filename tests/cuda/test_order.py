@@ -1,0 +1,182 @@
+"""Each wait that orders the GPU's work, shown by holding a stream while the loop goes on."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+import aiocoll
+from machine import (
+    COUNTS,
+    LONG,
+    ROUTES,
+    copy_later,
+    cupy,
+    holding,
+    new_stream,
+    own_streams,
+    pair,
+    run,
+    stays_pending,
+    to_gpu,
+    to_host,
+)
+from support.groups import PATIENCE, assert_same, run_strictly, total, values
+
+
+async def until(condition):
+    async with asyncio.timeout(PATIENCE):
+        while not condition():
+            await asyncio.sleep(0.002)
+
+
+@pytest.mark.parametrize("kind", ["stream", "event", "current"])
+def test_wait(kind):
+    async def main():
+        stream, source, target = new_stream(), to_gpu(np.ones(9)), to_gpu(np.zeros(9))
+        with holding(stream):
+            copy_later(stream, target, source)
+            with stream:
+                given = {"stream": stream, "event": stream.record(), "current": None}[kind]
+                waiting = asyncio.create_task(aiocoll.cuda.wait(given))
+            cancelled = asyncio.create_task(aiocoll.cuda.wait(stream))
+            await stays_pending(waiting, cancelled)
+            cancelled.cancel()
+            await asyncio.wait([cancelled])
+        with holding(stream):  # what comes after the call is not waited for
+            await waiting
+        assert_same(to_host(target), np.ones(9))
+
+    run_strictly(main())
+
+
+@COUNTS
+@ROUTES
+@pytest.mark.parametrize("how", ["current", "given"])
+def test_input_is_read_after_the_callers_stream(count, ipc, how):
+    async def test(a, b):
+        stream, late, buf = new_stream(), to_gpu(values(0, count)), to_gpu(np.zeros(count))
+        other = to_gpu(values(1, count), 1)
+        with holding(stream):
+            copy_later(stream, buf, late)
+            with stream if how == "current" else cupy.cuda.Stream.null:
+                first = a.allreduce(buf, stream=stream if how == "given" else None)
+            second = b.allreduce(other)
+            await stays_pending(first, second)
+        for result in await asyncio.gather(first, second):
+            assert_same(to_host(result), total(2, count))
+
+    pair(test, cuda_ipc=ipc)
+
+
+@COUNTS
+@ROUTES
+def test_output_is_written_after_the_callers_stream(count, ipc):
+    async def test(a, b):
+        stream, buf, seen = new_stream(), to_gpu(np.ones(count)), to_gpu(np.zeros(count))
+        source = to_gpu(values(1, count), 1)
+        with holding(stream):
+            copy_later(stream, seen, buf)
+            calls = a.broadcast(buf, 1, stream=stream), b.broadcast(source, 1)
+            await stays_pending(calls[0])
+        await asyncio.gather(*calls)
+        assert_same(to_host(seen), np.ones(count))
+        assert_same(to_host(buf), values(1, count))
+
+    pair(test, cuda_ipc=ipc)
+
+
+@COUNTS
+@ROUTES
+@pytest.mark.parametrize("held", [0, 1], ids=["copy out", "copy in"])
+@pytest.mark.parametrize("call", ["broadcast", "reduce"])
+def test_each_step_waits_for_the_device(count, ipc, held, call):
+    async def test(*contexts):
+        bufs = [to_gpu(values(rank, count), rank) for rank in (0, 1)]
+        root = int(call == "reduce")
+        with holding(*own_streams(contexts[held], held)):
+            calls = [getattr(ctx, call)(buf, root) for ctx, buf in zip(contexts, bufs, strict=True)]
+            await stays_pending(*calls[held:])
+            if ipc and count == LONG:  # the sender must keep its piece of the workspace
+                assert not calls[0].done()
+        await asyncio.gather(*calls)
+        assert_same(to_host(bufs[1]), total(2, count) if root else values(0, count))
+
+    pair(test, cuda_ipc=ipc)
+
+
+def test_a_late_stream_holds_up_no_other_call():
+    async def test(a, b):
+        stream, bufs = new_stream(), [to_gpu(values(index % 2, LONG), index) for index in range(4)]
+        with holding(stream):
+            late = a.allreduce(bufs[0], stream=stream), b.allreduce(bufs[1])
+            await asyncio.gather(a.allreduce(bufs[2], tag=1), b.allreduce(bufs[3], tag=1))
+            assert not late[0].done()
+        await asyncio.gather(*late)
+        for buf in bufs:
+            assert_same(to_host(buf), total(2, LONG))
+
+    pair(test)
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+def test_a_later_send_does_not_overtake_one_that_waits_for_its_gpu(cancelled):
+    async def test(a, b):
+        stream, first, third = new_stream(), to_gpu(np.full(5, 0.0)), to_gpu(np.full(5, 2.0))
+        with holding(stream):
+            sends = [a.send(first, 1, stream=stream), a.send(np.full(5, 1.0), 1), a.send(third, 1)]
+            await a.send(np.zeros(1), 1, tag="another")
+            await stays_pending(*sends)
+            if cancelled:
+                sends.pop(0).cancel()
+                await asyncio.gather(*sends)
+        for expected in range(cancelled, 3):
+            assert (await b.recv()).data[0] == expected
+        await asyncio.gather(*sends)
+
+    pair(test)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "overlaps"),
+    [
+        ("cuda_ring", False),
+        ("cuda_ring_chunked", True),
+        ("cuda_halving_doubling", False),
+        ("cuda_halving_doubling_pipelined", True),
+    ],
+)
+def test_pipelined_presets_use_the_network_while_local_work_is_unfinished(algorithm, overlaps):
+    async def test(a, b):
+        replicas = aiocoll.Replicas([to_gpu(values(rank, LONG)) for rank in (0, 1)])
+        before = a.stats().bytes_sent
+        # The streams take turns, so this one stops the local reduction after its first steps.
+        streams = own_streams(a, 0)
+        order = [a._member.station.gpus[0].next_stream() for _ in streams]
+        with holding(order[-1]):
+            calls = [a.allreduce(replicas, algorithm=algorithm)]
+            calls.append(b.allreduce(values(2, LONG), algorithm=algorithm))
+            if overlaps:
+                await until(lambda: a.stats().bytes_sent > before)
+            await stays_pending(*calls)
+            assert (a.stats().bytes_sent > before) == overlaps
+        await asyncio.gather(*calls)
+        for replica in replicas:
+            assert_same(to_host(replica), total(3, LONG))
+
+    pair(test, cuda_streams=8, cuda_workspace_size="512KiB", chunk_size=8192)
+
+
+@ROUTES
+def test_one_kernel_reduces_a_chunk_and_places_it_for_the_next_send(knobs, ipc):
+    async def rank(ctx):
+        buf = to_gpu(values(ctx.rank, 40_000))
+        await ctx.barrier()
+        knobs.copies = knobs.launches = 0
+        await ctx.barrier()
+        await ctx.reduce_scatter(buf, algorithm="ring")
+        await ctx.barrier()
+        return knobs.copies, knobs.launches
+
+    # Each rank copies out its first piece only, and has a kernel for each of three steps.
+    assert run(rank, 4, cuda_ipc=ipc)[0] == (4, 12)

@@ -1,0 +1,54 @@
+"""The example, `aiocoll bench --device cuda` and the benchmark run, and their own checks pass."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from aiocoll.cli._measure import Effort, measure
+from aiocoll.cli._workloads import WORKLOADS, Case
+from machine import DEVICES, run
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*args):
+    return subprocess.run(
+        [sys.executable, *args], cwd=ROOT, check=True, text=True, stdout=subprocess.PIPE
+    ).stdout
+
+
+def test_the_example():
+    assert python("examples/gpus.py").count(f"mean {(DEVICES + 1) / 2},") == DEVICES
+
+
+def test_the_bench_command(tmp_path):
+    sizes = "-b", "8", "-e", "128K", "-f", "128", "--iters", "2", "-w", "1"
+    python("-m", "aiocoll", "bench", "allreduce", "--device", "cuda", *sizes, "--json", tmp_path / "report")
+    report = json.loads((tmp_path / "report").read_text())
+    assert (report["device"], report["gpu_routes"]) == ("cuda", ["mapped", "staged"])
+    assert [row["wrong"] for row in report["rows"]] == [0, 0, 0]
+
+
+def test_every_workload_and_that_its_check_can_fail():
+    case, effort = Case(3000, np.dtype(np.float32), "sum", 0, "auto", gpu=0), Effort(0, 1, 1, True)
+
+    async def nothing():
+        pass
+
+    async def rank(ctx):
+        for name, workload in WORKLOADS.items():
+            if workload.has_data and "object" not in name:
+                assert (await measure(ctx, workload, case, effort)).wrong == 0, name
+        idle = replace(workload, prepare=lambda *args: replace(workload.prepare(*args), call=nothing))
+        assert (await measure(ctx, idle, case, effort)).wrong
+        assert ctx.stats().gpu_routes
+
+    run(rank, 2)
+
+
+def test_the_benchmark():
+    assert python("benchmarks/gpu.py", "--size", "256KiB", "--rounds", "1").count("goal") >= 4

@@ -1,0 +1,100 @@
+"""Which way the bytes go, what `stats` says of that, and how much memory it takes."""
+
+import asyncio
+import gc
+
+import numpy as np
+import pytest
+
+import aiocoll
+import machine
+from aiocoll_transports.devices.cuda.arena import Arena
+from machine import LONG, SMALL_WORKSPACE, cupy, run, to_gpu, to_host
+from support.groups import assert_same, total, values
+
+NBYTES = 8 * 100_000
+
+
+async def count_routes(ctx, fault=None):
+    knobs, buf = machine.knobs, to_gpu(values(ctx.rank, NBYTES // 8), ctx.rank)
+    if fault:
+        setattr(knobs, fault, 1)
+    await ctx.barrier()
+    before = knobs and knobs.host_accesses
+    await ctx.barrier()
+    await ctx.allreduce(buf)
+    await ctx.barrier()
+    host_accesses = knobs and knobs.host_accesses - before
+    await ctx.barrier()
+    assert_same(to_host(buf), total(2, NBYTES // 8))
+    stats = ctx.stats()
+    assert stats.bytes_sent == stats.bytes_received == NBYTES
+    return stats.gpu_routes[1 - ctx.rank], host_accesses
+
+
+@pytest.mark.parametrize("fault", [None, "refuse_peers"])
+def test_ranks_of_a_process_copy_nothing_to_the_host(knobs, fault):
+    assert run(lambda ctx: count_routes(ctx, fault), 2) == [({"mapped": NBYTES}, 0)] * 2
+
+
+def test_processes_of_a_host_copy_nothing_to_the_host(knobs):
+    assert aiocoll.spawn(count_routes, 2) == [({"mapped": NBYTES}, 0)] * 2
+
+
+def test_staging_takes_over_where_ipc_fails(knobs):
+    for routes, host_accesses in aiocoll.spawn(count_routes, 2, "refuse_ipc"):
+        assert routes == {"staged": NBYTES}
+        assert host_accesses
+
+
+def test_the_route_is_chosen_for_each_peer():
+    async def rank(ctx):
+        await ctx.alltoall(to_gpu(np.zeros((3, LONG), np.uint8)))
+        return ctx.stats().gpu_routes
+
+    assert run(rank, 3, hosts=["a", "a", "b"])[0] == {1: {"mapped": LONG}, 2: {"staged": LONG}}
+
+
+@pytest.mark.parametrize("algorithm", ["ring", "ring_chunked", "tree", "recursive_doubling"])
+def test_gpu_memory_stays_within_the_workspace(knobs, algorithm):
+    async def rank(ctx):
+        data = values(ctx.rank, (1500, 1000), np.float32)
+        buf = to_gpu(data.T)
+        await ctx.barrier()
+        free = cupy.cuda.runtime.memGetInfo()[0]
+        pooled = cupy.get_default_memory_pool().used_bytes()
+        await ctx.barrier()
+        await ctx.allreduce(buf, algorithm=algorithm)
+        await ctx.allreduce(buf.T, "max", algorithm=algorithm)
+        assert free - cupy.cuda.runtime.memGetInfo()[0] <= 2 * 2 * 2**20
+        assert cupy.get_default_memory_pool().used_bytes() <= pooled
+        assert_same(to_host(buf), total(2, (1500, 1000), np.float32).T)
+        await ctx.barrier()
+
+    run(rank, 2, cuda_workspace_size="2MiB")
+
+
+def test_calls_give_back_their_room_and_closing_frees_it():
+    async def rank(ctx):
+        buf = to_gpu(values(ctx.rank, LONG))
+        await asyncio.gather(*(ctx.allgather(buf) for _ in range(6)))
+        gpu = ctx._member.station.gpus[0]
+        for arena in gpu.workspace, gpu.pinned:
+            assert arena.take(np.empty(SMALL_WORKSPACE, np.uint8)) is not None
+        return id(gpu.workspace)
+
+    workspaces = run(rank, 3, cuda_workspace_size=SMALL_WORKSPACE)
+    gc.collect()
+    assert not [item for item in gc.get_objects() if type(item) is Arena and id(item) in workspaces]
+
+
+def test_an_arena_never_lends_a_byte_twice():
+    arena, random, lent = Arena(2**20, 2**16, 0), np.random.default_rng(0), []
+    for size in random.integers(1, 9000, 500):
+        if (piece := arena.take(np.empty(size, np.uint8))) is None:
+            del lent[random.integers(len(lent))]
+        else:
+            assert not any(np.shares_memory(piece, other) for other in lent)
+            lent.append(piece)
+    del piece, lent[:]
+    assert arena.take(np.empty(2**16, np.uint8)) is not None

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs, through CuPy, which is imported only when one is used."""

@@ -1,0 +1,134 @@
+"""CuPy's view of CUDA: loading it, choosing a device, its errors, and points in streams."""
+
+import contextlib
+import functools
+import itertools
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from aiocoll_transports.errors import DeviceError
+
+INSTALL = "pip install 'aiocoll[cuda13]', or 'aiocoll[cuda12]' for CUDA 12"
+
+_OUT_OF_MEMORY, _NOT_READY = 2, 600
+# Each sleeps in CUDA for one stream, so the limit is only a backstop.
+_MOST_THREADS = 1024
+
+_serials = itertools.count()
+
+
+@functools.cache
+def load() -> Any:
+    """CuPy, once it has found a GPU."""
+    try:
+        import cupy
+    except ImportError as error:
+        raise DeviceError(f"GPU buffers need CuPy, which cannot be imported; {INSTALL}") from error
+    try:
+        cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        raise DeviceError(
+            f"CUDA finds no GPU ({error}); install an NVIDIA driver for this version of CUDA, "
+            "and check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        ) from error
+    return cupy
+
+
+@functools.cache
+def threads() -> ThreadPoolExecutor:
+    """Where the calls that block are made."""
+    return ThreadPoolExecutor(_MOST_THREADS, "aiocoll cuda")
+
+
+class using:
+    """Makes a device current, gives CUDA's runtime, and turns its errors into `DeviceError`.
+
+    The current device belongs to the thread, so nothing may be awaited inside.
+    """
+
+    __slots__ = ("cuda", "device", "previous")
+
+    def __init__(self, device: int) -> None:
+        self.device, self.cuda = device, load().cuda
+
+    def __enter__(self) -> Any:
+        runtime = self.cuda.runtime
+        self.previous = runtime.getDevice()
+        if self.previous != self.device:
+            runtime.setDevice(self.device)
+        return runtime
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        cuda = self.cuda
+        if self.previous != self.device:
+            cuda.runtime.setDevice(self.previous)
+        if error is None:
+            return
+        failed = isinstance(error, cuda.runtime.CUDARuntimeError | cuda.driver.CUDADriverError)
+        if isinstance(error, cuda.memory.OutOfMemoryError) or (
+            failed and getattr(error, "status", None) == _OUT_OF_MEMORY
+        ):
+            raise DeviceError(
+                f"GPU {self.device} is out of memory ({error}); "
+                "free some, lower cuda_workspace_size, or pass out= for the result"
+            ) from error
+        if failed:
+            raise DeviceError(f"GPU {self.device} failed: {error}") from error
+
+
+class Mark:
+    """The point that a stream has been filled to, or an event of the caller's."""
+
+    __slots__ = ("_error", "_event", "_passed", "device", "serial", "stream", "watched")
+
+    def __init__(self, device: int, stream: int, event: Any = None) -> None:
+        self.device, self.stream, self.serial = device, stream, next(_serials)
+        self.watched = self._passed = False
+        self._error: DeviceError | None = None
+        if event is None:
+            with using(device) as runtime:
+                event = load().cuda.Event(block=True, disable_timing=True)
+                runtime.eventRecord(event.ptr, stream)
+        self._event = event
+
+    def settled(self) -> bool:
+        """Whether the stream has passed this point, or never will."""
+        if not self._passed and self._error is None:
+            # CuPy's `Event.done` cannot tell a failed device from a busy one.
+            runtime = load().cuda.runtime
+            status = runtime.eventQuery(self._event.ptr)
+            self._passed = not status
+            if status and status != _NOT_READY:
+                self._error = DeviceError(f"GPU {self.device} failed: {runtime.CUDARuntimeError(status)}")
+        return self._passed or self._error is not None
+
+    def block(self) -> None:
+        """Sleep until it is settled. For a thread: this releases the GIL."""
+        try:
+            with using(self.device) as runtime:
+                runtime.eventSynchronize(self._event.ptr)
+            self._passed = True
+        except DeviceError as error:
+            self._error = error
+
+    def check(self) -> None:
+        if self._error is not None:
+            raise DeviceError(*self._error.args)
+
+
+def free_after(owner: object, device: int, free: Callable[[int], None], address: int) -> None:
+    """Call `free(address)` once `owner` is gone, in a thread: freeing waits for all work on the device."""
+
+    def run() -> None:
+        with contextlib.suppress(DeviceError), using(device):  # a failed device has nothing to give back
+            free(address)
+
+    def start() -> None:
+        # Not the pool's thread: a finalizer may run while the pool's lock is held.
+        with contextlib.suppress(RuntimeError):
+            threading.Thread(target=run, name="aiocoll cuda free", daemon=False).start()
+
+    weakref.finalize(owner, start).atexit = False

@@ -1,0 +1,61 @@
+"""The calls of CUDA's driver that GPUDirect RDMA needs and CuPy lacks."""
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+from collections.abc import Iterator
+
+from aiocoll_transports.devices.cuda.driver import using
+from aiocoll_transports.errors import DeviceError
+
+# From cuda.h.
+_ATTRIBUTE_WRITES_ORDERING, _ATTRIBUTE_DMA_BUF = 118, 124
+_HANDLE_DMA_BUF, _CURRENT_CONTEXT, _OWNER = 1, 0, 100
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+@functools.cache
+def _attribute(device: int, attribute: int) -> int:
+    value = ctypes.c_int()
+    return 0 if _driver().cuDeviceGetAttribute(ctypes.byref(value), attribute, device) else value.value
+
+
+@functools.cache
+def pci_address(device: int) -> str:
+    with using(device) as runtime:
+        return str(runtime.deviceGetPCIBusId(device)).lower()
+
+
+@contextlib.contextmanager
+def dma_buf(device: int, address: int, nbytes: int) -> Iterator[int | None]:
+    """A descriptor for memory that starts on a page, or None if the driver gives none."""
+    descriptor = ctypes.c_int()
+    exported = False
+    if _attribute(device, _ATTRIBUTE_DMA_BUF):
+        extent = ctypes.c_uint64(address), ctypes.c_size_t(nbytes + -nbytes % mmap.PAGESIZE)
+        with using(device) as runtime:
+            runtime.setDevice(device)  # the driver needs a context, which a thread may not have yet
+            export = _driver().cuMemGetHandleForAddressRange
+            exported = not export(ctypes.byref(descriptor), *extent, _HANDLE_DMA_BUF, ctypes.c_uint64(0))
+    try:
+        yield descriptor.value if exported else None
+    finally:
+        if exported:
+            os.close(descriptor.value)
+
+
+def flush_writes(device: int) -> None:
+    """Make what an adapter has written visible to kernels, where the hardware does not."""
+    if _attribute(device, _ATTRIBUTE_WRITES_ORDERING) < _OWNER:
+        with using(device) as runtime:
+            runtime.setDevice(device)
+            if status := _driver().cuFlushGPUDirectRDMAWrites(_CURRENT_CONTEXT, _OWNER):
+                raise DeviceError(
+                    f"GPU {device} cannot flush an adapter's writes (error {status}); leave gpudirect out"
+                )

@@ -1,0 +1,66 @@
+"""Arrays over memory that is not the host's own, and the cutting of any array into steps."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from aiocoll_transports.devices.cuda.driver import Mark
+
+Array: TypeAlias = NDArray[Any]
+
+STEP_BYTES = 256 * 1024
+
+
+class Origin(NamedTuple):
+    device: int
+    ready: "Mark | None" = None
+    """The point in the caller's stream before which the memory must be left alone."""
+
+
+class DeviceArray(np.ndarray[Any, Any]):
+    """The type, shape, strides and address of elements on a GPU.
+
+    NumPy slices, reshapes and compares the layouts of these as of any array, so calls are planned by the
+    same code for both. The host must never follow the address, so what would do that is refused.
+    """
+
+    origin: Origin
+
+    def __array_finalize__(self, parent: Any) -> None:
+        if type(parent) is DeviceArray:
+            self.origin = parent.origin
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype}{list(self.shape)} on GPU {self.origin.device}>"
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function not in (np.shares_memory, np.may_share_memory):
+            self._refuse()
+        return super().__array_function__(function, types, args, kwargs)
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(f"the host cannot read or write {self!r}")
+
+    __str__ = __repr__
+    __array_ufunc__ = __setitem__ = __iter__ = __reduce_ex__ = _refuse
+    copy = astype = tobytes = tolist = fill = item = _refuse
+
+
+class PinnedArray(np.ndarray[Any, Any]):
+    """Host memory that every GPU can reach by itself."""
+
+
+def steps(*arrays: Array, nbytes: int = STEP_BYTES) -> Iterator[tuple[Array, ...]]:
+    """Matching parts of arrays of one shape, each small enough not to hold up the loop."""
+    first = arrays[0]
+    if first.nbytes <= nbytes or first.ndim == 0:
+        yield arrays
+    elif (rows := nbytes * len(first) // first.nbytes) > 0:
+        for start in range(0, len(first), rows):
+            yield tuple(array[start : start + rows] for array in arrays)
+    else:
+        for row in range(len(first)):
+            yield from steps(*(array[row, ...] for array in arrays), nbytes=nbytes)
