@@ -126,6 +126,8 @@ cdef class RdmaLink(Wire):
         The future is done when the adapter has let go, with ConnectionError if the link ended first.
         """
         source = window.regions[rail]
+        if source.closed and not self.closed:
+            raise ValueError("the window has been closed")
         address, length, key = PLACE.unpack_from(theirs, rail * PLACE.size)
         room = min(source.nbytes - offset, length - their_offset, LARGEST_PUT)
         if min(offset, their_offset) < 0 or not 0 < nbytes <= room:
@@ -214,7 +216,7 @@ cdef class RdmaLink(Wire):
             self.sink.returned(loan, sent)
         return 0
 
-    cdef int on_room(self) except -1:
+    cdef int on_room(self, bint news) except -1:
         cdef uint32_t place
         while self.releases and self.can_signal(0):
             place = self.releases.popleft()
@@ -228,7 +230,7 @@ cdef class RdmaLink(Wire):
             self.send_write(PUT, 0, rail, request, done)
             self.puts.popleft()
             self.bytes_written += request[2]
-        if self.room_wanted and not self.rest_length and self.can_signal(0):
+        if self.room_wanted and news:
             self.room_wanted = False
             self.sink.schedule()
         return 0

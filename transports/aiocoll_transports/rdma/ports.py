@@ -17,12 +17,12 @@ NO_DEVICE = (
     "/dev/infiniband in"
 )
 
+_GID_INDEXES = 256  # a packet's route has one byte for the index
+
 
 class Gid(NamedTuple):
     number: int
     address: ipaddress.IPv6Address
-    routable: bool
-    """Whether it is of RoCE v2."""
 
 
 @dataclass(frozen=True)
@@ -83,12 +83,9 @@ def _best(ports: list[Port]) -> Port:
 def _read_port(folder: Path, gid_index: int | None) -> Port:
     layer, state = _read(folder / "link_layer"), _read(folder / "state").rpartition(" ")[2]
     lid = int(_read(folder / "lid") or "0", 16)
-    gids = _read_gids(folder)
-    if gid_index is not None:
-        gids = [gid for gid in gids if gid.number == gid_index]
-    elif layer == "Ethernet":
-        gids = [gid for gid in gids if gid.routable]
-    gid = min(gids, key=_preference, default=None)
+    gid = (
+        _best_gid(folder) if gid_index is None and layer == "Ethernet" else _read_gid(folder, gid_index or 0)
+    )
 
     problem = None
     if state == "INIT" and layer == "InfiniBand":
@@ -103,18 +100,21 @@ def _read_port(folder: Path, gid_index: int | None) -> Port:
     return Port(folder.parents[1].name, int(folder.name), layer, state, rate, lid, gid, problem)
 
 
-def _read_gids(folder: Path) -> list[Gid]:
-    gids = []
-    for entry in folder.glob("gids/[0-9]*"):
-        address = ipaddress.IPv6Address(_read(entry) or "::")
-        if int(address) % 2**64:
-            kind = _read(folder / "gid_attrs/types" / entry.name)
-            gids.append(Gid(int(entry.name), address, kind == "RoCE v2"))
-    return gids
+def _best_gid(folder: Path) -> Gid | None:
+    """Of RoCE v2: for an IPv4 address, else a global IPv6 one, else a link-local one."""
+    others = []
+    for number in range(_GID_INDEXES):  # the table has gaps, and is slow to read to its end
+        gid = _read_gid(folder, number)
+        if gid is not None and _read(folder / f"gid_attrs/types/{number}") == "RoCE v2":
+            if gid.address.ipv4_mapped:
+                return gid
+            others.append(gid)
+    return min(others, key=lambda gid: gid.address.is_link_local, default=None)
 
 
-def _preference(gid: Gid) -> tuple[bool, bool, int]:
-    return gid.address.ipv4_mapped is None, gid.routable and gid.address.is_link_local, gid.number
+def _read_gid(folder: Path, number: int) -> Gid | None:
+    text = _read(folder / f"gids/{number}")
+    return Gid(number, ipaddress.IPv6Address(text)) if text and not text.endswith(":0000" * 4) else None
 
 
 def _read(path: Path) -> str:

@@ -41,4 +41,4 @@ cdef class Wire(Link):
     cdef int on_signal(self, int signal, int index, const char* slot, size_t nbytes) except -1
     cdef int on_side_word(self, uint32_t word) except -1
     cdef int on_finished(self, object work, bint sent) except -1
-    cdef int on_room(self) except -1
+    cdef int on_room(self, bint news) except -1

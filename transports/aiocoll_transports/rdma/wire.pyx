@@ -89,7 +89,8 @@ cdef class Wire(Link):
         """The adapter has let go of what `send_write` was given."""
         raise NotImplementedError
 
-    cdef int on_room(self) except -1:
+    cdef int on_room(self, bint news) except -1:
+        """Send what waits. Only with `news` from the adapter can there be more room than before."""
         raise NotImplementedError
 
     # Sending
@@ -201,7 +202,7 @@ cdef class Wire(Link):
             self.end(self.farewell)
         if self.closed:
             return True
-        self.on_room()
+        self.on_room(progressed)
         if 2 * self.owed >= RECEIVE_SLOTS and self.credit and self.busy < SEND_SLOTS:
             self.send_slot(CREDIT_ONLY, 1)
         return progressed or delivered > 0
