@@ -4,6 +4,7 @@
 # make test-sanitizers   run the compiled core's tests on a separate build with ASan and UBSan
 # make test-packaging    build the sdist and the wheel, and run an allreduce from fresh installations
 # make test-pythons      run the core tests on other versions of Python; PYTHONS="3.12 3.13" chooses them
+# make test-rdma   run the RDMA tests on this machine's device, or else on Soft-RoCE in an emulated guest
 # make lint     check style, types and the direction of imports
 # make bench    race against Gloo, Open MPI and MPICH, and write tables and plots to build/bench
 # Each installs what it needs into $(VENV), and rebuilds the compiled core if its sources changed.
@@ -24,7 +25,7 @@ NATIVE := $(shell find aiocoll transports -name '*.pyx' -o -name '*.px[di]' -o -
 LISTED := $(BIN)/python -c 'import functools, sys, tomllib; \
 	print(*functools.reduce(dict.get, sys.argv[1:], tomllib.load(open("pyproject.toml", "rb"))), sep="\n")'
 
-.PHONY: demo test test-cuda test-sanitizers lint bench build clean
+.PHONY: demo test test-cuda test-rdma test-sanitizers lint bench build clean
 .NOTPARALLEL:
 
 demo: build $(VENV)/extra-demo
@@ -35,6 +36,9 @@ test: build $(VENV)/extra-test
 
 test-cuda: build $(VENV)/extra-test-cuda
 	$(BIN)/pytest -q tests/cuda $(ARGS)
+
+test-rdma: build $(VENV)/extra-test
+	PATH="$(abspath $(BIN)):$$PATH" tests/rdma/run $(ARGS)
 
 # Python is not built with the sanitizers, so their libraries are preloaded, and what it keeps until
 # exit is not counted as leaked. Its allocator and Cython's free lists would hide freed objects.

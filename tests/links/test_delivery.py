@@ -14,6 +14,7 @@ from support.links import (
     KiB,
     channel_of,
     check_delivery,
+    lengthy,
     on_every_link,
     pattern,
     settle,
@@ -58,7 +59,8 @@ async def test_reduction_on_receive(a, b):
 @on_every_link
 async def test_a_small_message_overtakes_a_large_one(a, b):
     a._scope.reactor.slice_ns = 0
-    data, landing = pattern(WINDOW), np.zeros(WINDOW, np.uint8)
+    data = lengthy(a)
+    landing = np.zeros_like(data)
     large = [b.recv(landing, 0), a.send(data, 1)]
     while not landing[0]:
         await turns(1)

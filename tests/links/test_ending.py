@@ -21,6 +21,7 @@ from support.links import (
     channel_of,
     check_books,
     check_delivery,
+    lengthy,
     linked_by,
     mappings,
     on_every_link,
@@ -61,9 +62,10 @@ async def test_a_cut_link_fails_both_sides(a, b, in_transfer):
     a._scope.reactor.slice_ns = 0
     calls = {a.recv(src=1, tag="never"): 1, b.recv(src=0, tag="never"): 0}
     if in_transfer:
-        landing = np.zeros(4 * MAX_EAGER, np.uint8)
+        data = lengthy(a)
+        landing = np.zeros_like(data)
         calls[b.recv(landing, 0)] = 0
-        calls[a.send(pattern(landing.size), 1)] = 1
+        calls[a.send(data, 1)] = 1
         while not landing[0]:
             await turns(1)
     channel_of(b).link.end("it was cut")

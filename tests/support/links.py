@@ -20,8 +20,10 @@ from aiocoll._connect import closing_all, link_locally, local_settings
 from aiocoll_transports.inproc.connector import Hub
 from aiocoll_transports.protocol.link import FrameLink
 from aiocoll_transports.protocol.stripes import StripedLink
+from aiocoll_transports.rdma.memory import registrations
 from aiocoll_transports.tcp.link import TcpLink
 from support.net import interface, make_tls, on_both_loops, with_interfaces
+from support.rdma import ON_VERBS, PATIENCE, two_adapters
 
 KiB, MiB = 1 << 10, 1 << 20
 WINDOW, MAX_EAGER, RING_CAPACITY = 4 * MiB, MiB, MiB
@@ -143,6 +145,9 @@ LINKS = {
     "striped": _striped,
     "mixed_stripes": functools.partial(linked_by, _mixed_stripes),
 }
+if ON_VERBS:
+    LINKS["rdma"] = functools.partial(local_group, 2, transport="rdma")
+    LINKS["rdma_striped"] = lambda **options: LINKS["rdma"](rdma_device=two_adapters(), **options)
 
 
 def on_every_link(test):
@@ -150,7 +155,7 @@ def on_every_link(test):
 
     async def run(link, **arguments):
         before = mappings()
-        async with asyncio.timeout(30), LINKS[link]() as (a, b):
+        async with asyncio.timeout(PATIENCE if ON_VERBS else 30), LINKS[link]() as (a, b):
             await test(a, b, **arguments)
             if not channel_of(a).closed and not channel_of(b).closed:
                 await check_books(a, b)
@@ -163,7 +168,7 @@ def on_every_link(test):
 
 
 def mappings():
-    return Path("/proc/self/maps").read_text().count("memfd:aiocoll")
+    return Path("/proc/self/maps").read_text().count("memfd:aiocoll") + registrations()
 
 
 def channel_of(ctx):
@@ -201,6 +206,11 @@ def _noise():
 def pattern(nbytes, seed=0):
     """Bytes that differ by place and seed, and are neither zero nor `POISON`."""
     return _noise()[seed : seed + nbytes].copy()
+
+
+def lengthy(ctx):
+    """More than the link can have under way at once. An adapter runs ahead by two stretches of 4 MiB."""
+    return np.tile(pattern(4 * MiB), 5 if channel_of(ctx).link.transport == "rdma" else 1)
 
 
 async def check_delivery(sender, receiver, nbytes, *, recv_first=True):

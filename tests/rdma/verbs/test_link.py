@@ -1,0 +1,234 @@
+"""What is particular to the RDMA link, with both its ends on one loop."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import msgspec
+import numpy as np
+import pytest
+
+import aiocoll
+from aiocoll import PeerLostError, TransportError, local_group
+from aiocoll._connect import closing_all
+from aiocoll_transports.net import fabric
+from aiocoll_transports.protocol import notes
+from aiocoll_transports.rdma import verbs
+from aiocoll_transports.rdma.memory import PLACE, Memory, registrations
+from aiocoll_transports.rdma.ports import list_ports
+from aiocoll_transports.rdma.rail import Rail
+from support.commands import ROOT
+from support.links import POISON, MiB, channel_of, check_books, check_delivery, pattern, settle, turns
+from support.net import descriptors
+from support.rdma import link_to, two_adapters
+
+
+@pytest.fixture
+async def pair():
+    async with local_group(2, transport="rdma") as contexts:
+        yield contexts
+    assert registrations() == 0
+
+
+@contextlib.asynccontextmanager
+async def on_two_hosts(*options):
+    async with aiocoll.serve_store(token="secret") as server:
+        joining = [
+            aiocoll.connect(server.url, rank=rank, size=2, token="secret", host=f"h{rank}", **options[rank])
+            for rank in (0, 1)
+        ]
+        async with closing_all(await asyncio.gather(*joining)) as contexts:
+            yield contexts
+
+
+async def test_memory_that_is_freed_and_reused_is_registered_anew(pair):
+    a, b = pair
+    for seed in range(3):
+        # So large that each array is mapped afresh, as a rule at the last one's address.
+        data, landing = np.empty(40 * MiB, np.uint8)[: 2 * MiB], np.empty(40 * MiB, np.uint8)[: 2 * MiB]
+        data[:] = pattern(2 * MiB, seed)
+        await asyncio.gather(a.send(data, 1), b.recv(landing, 0))
+        assert np.array_equal(landing, data)
+        assert registrations() == 2
+        del data, landing
+        await turns(2)
+    assert link_to(b, 0).counters().bytes_landed == 6 * MiB
+
+
+async def test_a_key_is_void_once_its_call_has_ended(pair):
+    a, b = pair
+    landing, source = np.zeros(2 * MiB, np.uint8), np.zeros(16, np.uint8)
+    with mock.patch.object(Rail, "write", autospec=True, side_effect=Rail.write) as write:
+        await asyncio.gather(a.send(pattern(landing.size), 1), b.recv(landing, 0))
+    *_, address, key, _ = write.call_args.args
+    landing[:] = POISON
+    window = link_to(a, 1).share(Memory(source.ctypes.data, 16))
+    with pytest.raises(ConnectionError):
+        await link_to(a, 1).put(window, 0, PLACE.pack(address, 16, key), 0, 16)
+    assert landing.min() == POISON
+
+
+async def test_a_cancel_during_a_write_keeps_the_message_and_the_link(pair):
+    a, b = pair
+    a._scope.reactor.slice_ns = 0
+    data, landing = np.tile(pattern(3 * MiB + 1), 4), np.zeros(12 * MiB + 4, np.uint8)
+    receiving, sending = asyncio.ensure_future(b.recv(landing, 0)), a.send(data, 1)
+    while not link_to(a, 1).counters().bytes_written:
+        await turns(1)
+    receiving.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await receiving
+    assert landing[0]
+    assert not landing[-1]
+    landing[:] = POISON
+    assert np.array_equal((await b.recv(src=0)).data, data)
+    await sending
+    await check_books(a, b)
+    assert landing.min() == POISON
+    assert registrations() == 2
+
+
+async def test_a_read_only_mapping_is_sent(pair, tmp_path):
+    a, b = pair
+    pattern(2 * MiB + 5).tofile(tmp_path / "weights")
+    sent = np.memmap(tmp_path / "weights", np.uint8, "r")
+    _, message = await asyncio.gather(a.send(sent, 1), b.recv(src=0))
+    assert np.array_equal(message.data, pattern(2 * MiB + 5))
+
+
+@pytest.mark.parametrize("refused", [verbs.READ_ONLY, verbs.LOCAL_WRITE | verbs.REMOTE_WRITE])
+async def test_what_cannot_be_registered_goes_through_the_slots(pair, refused):
+    a, b = pair
+    register, every_other = Rail.register, itertools.cycle([True, False])
+
+    def fussy(rail, memory, access):
+        if access == refused and next(every_other):
+            raise OSError(14, "Bad address")
+        return register(rail, memory, access)
+
+    with mock.patch.object(Rail, "register", fussy):
+        await check_delivery(a, b, 5 * MiB - 1000)
+    counters = link_to(b, 0).counters()
+    assert min(counters.bytes_copied, counters.bytes_landed) > MiB // 2
+    assert registrations() == 2
+
+
+async def test_a_note_longer_than_a_slot(pair):
+    a, b = pair
+    reason = "long " * 12_000
+    with mock.patch.object(notes, "decode", side_effect=lambda data: notes.Hello()) as decode:
+        channel_of(a).send_note(reason.encode())
+        while mock.call(reason.encode()) not in decode.call_args_list:
+            await turns(1)
+    await settle(a, b)
+
+
+async def test_a_put_lands_before_the_message_that_follows_it():
+    async with local_group(2, transport="rdma", rdma_device=two_adapters()) as (a, b):
+        source, sink = pattern(MiB), np.zeros(MiB + 2, np.uint8)
+        near = link_to(a, 1).share(Memory(source.ctypes.data, source.nbytes))
+        far = link_to(b, 0).share(Memory(sink.ctypes.data, sink.nbytes))
+        with pytest.raises(ValueError, match="do not fit"):
+            link_to(a, 1).put(near, 0, far.handle, 3, MiB)
+        putting = link_to(a, 1).put(near, 0, far.handle, 1, MiB, rail=1)
+        await check_delivery(a, b, 1)
+        assert np.array_equal(sink, np.pad(source, 1))
+        await putting
+        near.close()
+    far.close()
+
+
+async def test_a_descriptor_that_is_no_dma_buf_is_refused(pair):
+    with open(os.devnull) as file, pytest.raises(OSError, match="cannot register 4096 bytes"):
+        link_to(pair[0], 1).share(Memory(1 << 40, 4096, dmabuf=file.fileno()))
+
+
+@pytest.mark.parametrize("ways", ["abort abort", "abort close", "close abort", "close close"])
+async def test_closing_in_mid_transfer(ways):
+    before = descriptors()
+    async with local_group(2, transport="rdma", close_timeout=0.01) as (a, b):
+        a._scope.reactor.slice_ns = 0
+        calls = [ctx.allreduce(np.ones(8 * MiB, np.uint8)) for ctx in (a, b)]
+        while not link_to(a, 1).counters().bytes_written:
+            await turns(1)
+        for ctx, way in zip((a, b), ways.split(), strict=True):
+            await ctx.close() if way == "close" else ctx.abort()
+        for call in calls:
+            with pytest.raises((aiocoll.ClosedError, PeerLostError)):
+                await call
+    assert registrations() == 0
+    assert descriptors() <= before
+
+
+async def test_auto_takes_rdma_between_hosts(caplog):
+    async with on_two_hosts({}, {"rdma_traffic_class": 104}) as (a, b):
+        await check_delivery(a, b, 2 * MiB)
+        assert a.transport_to(1) == b.transport_to(0) == "rdma"
+    assert not caplog.records
+
+
+async def test_auto_says_why_it_takes_tcp_where_one_end_has_no_device(caplog):
+    async with on_two_hosts({}, {"rdma_device": "mlx9_9"}) as (a, b):
+        await check_delivery(a, b, 100)
+        assert a.transport_to(1) == b.transport_to(0) == "tcp"
+    ours, theirs = sorted(caplog.messages)
+    assert "a peer cannot use it" in ours
+    assert "rdma_device='mlx9_9' names no port here" in theirs
+
+
+@contextlib.contextmanager
+def deaf_adapters():
+    """Queue pairs are connected to one that was never made ready, and so answers no packet."""
+    connect, deaf = Rail.connect, Rail(next(port for port in list_ports() if not port.problem), first=False)
+
+    def misdirected(rail, peer, *settings):
+        connect(rail, msgspec.structs.replace(peer, queue_pair=deaf.address.queue_pair), *settings)
+
+    with (
+        contextlib.closing(deaf),
+        mock.patch.object(Rail, "connect", misdirected),
+        mock.patch.object(fabric, "KNOCK_TIMEOUT", 0.2),
+    ):
+        yield
+
+
+async def test_auto_takes_tcp_where_the_adapters_do_not_reach_each_other(caplog):
+    with deaf_adapters():
+        async with on_two_hosts({}, {}) as (a, b):
+            await check_delivery(a, b, 100)
+            assert a.transport_to(1) == b.transport_to(0) == "tcp"
+    assert registrations() == 0
+    assert caplog.records
+    for record in caplog.records:
+        assert record.levelno == logging.WARNING
+        assert "does not reach" in record.message
+
+
+async def test_rdma_does_not_fall_back():
+    with (
+        deaf_adapters(),
+        pytest.raises(TransportError, match=r"does not reach .* choose ports of one fabric"),
+    ):
+        async with local_group(2, transport="rdma"):
+            pass
+
+
+async def test_a_port_that_is_down():
+    down = [str(port) for port in list_ports() if port.state == "DOWN"]
+    if not down:
+        pytest.skip("no RDMA port is down")
+    with pytest.raises(TransportError, match=f"{down[0]} is down; check its cable"):
+        async with local_group(2, transport="rdma", rdma_device=down[0]):
+            pass
+
+
+def test_the_benchmark_finds_no_copy_and_few_requests():
+    command = [sys.executable, ROOT / "benchmarks/rdma_counters.py", "--ranks", "2", "--size", "16M"]
+    output = subprocess.check_output(command, text=True)
+    print(output)
+    assert "no payload byte was copied" in output
