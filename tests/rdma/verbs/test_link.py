@@ -5,8 +5,6 @@ import contextlib
 import itertools
 import logging
 import os
-import subprocess
-import sys
 from unittest import mock
 
 import msgspec
@@ -22,7 +20,6 @@ from aiocoll_transports.rdma import verbs
 from aiocoll_transports.rdma.memory import PLACE, Memory, registrations
 from aiocoll_transports.rdma.ports import list_ports
 from aiocoll_transports.rdma.rail import Rail
-from support.commands import ROOT
 from support.links import POISON, MiB, channel_of, check_books, check_delivery, pattern, settle, turns
 from support.net import descriptors
 from support.rdma import link_to, two_adapters
@@ -225,10 +222,3 @@ async def test_a_port_that_is_down():
     with pytest.raises(TransportError, match=f"{down[0]} is down; check its cable"):
         async with local_group(2, transport="rdma", rdma_device=down[0]):
             pass
-
-
-def test_the_benchmark_finds_no_copy_and_few_requests():
-    command = [sys.executable, ROOT / "benchmarks/rdma_counters.py", "--ranks", "2", "--size", "16M"]
-    output = subprocess.check_output(command, text=True)
-    print(output)
-    assert "no payload byte was copied" in output

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import resource
+import runpy
 import signal
 import time
 
@@ -16,6 +17,7 @@ from aiocoll import algorithms
 from aiocoll_transports.rdma import link as rdma_link
 from aiocoll_transports.rdma.memory import registrations
 from support.calls import CALLS, Case, check
+from support.commands import ROOT
 from support.groups import LARGE, assert_usable, total, values
 from support.links import POISON, MiB, pattern
 from support.net import until
@@ -266,6 +268,18 @@ def test_ten_thousand_messages_leave_nothing_behind():
         print([m >> 10 for m in memory])
         assert set(registered) == {1}
         assert memory[-1] - memory[2] < 256 << 10  # 64 bytes for each message would come to more
+
+
+def test_the_benchmark_finds_no_copy_unless_there_is_one(monkeypatch, capsys):
+    def spawn(fn, size, nbytes, **options):
+        return forked(lambda ctx: fn(ctx, nbytes), size, **options)
+
+    monkeypatch.setattr(aiocoll, "spawn", spawn)
+    main = runpy.run_path(str(ROOT / "benchmarks/rdma_counters.py"))["main"]
+    main(["--size", "16M"], standalone_mode=False)
+    assert "no payload byte was copied" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="payload was copied"):
+        main(["--ranks", "2", "--size", "64K"], standalone_mode=False)
 
 
 def test_a_forked_child_leaves_the_link_alone():
