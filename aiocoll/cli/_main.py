@@ -8,7 +8,7 @@ import click
 import aiocoll
 
 # Subcommand `x` is the function `x` in the module `_x`.
-SUBCOMMANDS = ("run", "bench", "store", "trace")
+SUBCOMMANDS = ("run", "bench", "doctor", "store", "trace")
 
 
 class _LazyGroup(click.Group):

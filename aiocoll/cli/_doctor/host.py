@@ -1,0 +1,117 @@
+"""Examines this host. Nothing here sends a packet."""
+
+import errno
+import os
+import platform
+import resource
+import socket
+from collections.abc import Sequence
+from importlib import metadata
+
+import aiocoll
+from aiocoll._launchers import detect_launcher
+from aiocoll._settings import Settings
+from aiocoll.cli._doctor.devices import gpus, locked_memory, rdma
+from aiocoll.cli._doctor.report import Finding, Host, Problem
+from aiocoll_transports.devices import kernels
+from aiocoll_transports.net import descriptors, interfaces
+from aiocoll_transports.net.site import Site
+from aiocoll_transports.net.sockets import is_loopback
+from aiocoll_transports.shm.link import SEGMENT_SIZE
+from aiocoll_transports.shm.segment import Segment
+
+_LIBRARIES = ("numpy", "uvloop", "ml_dtypes", "torch", "mpi4py", "redis", "ray", "distributed")
+# Without a launcher, limits are judged for a job of this size.
+_USUAL_RANKS = 64
+
+
+async def examine(settings: Settings, ranks: Sequence[int] = (), site: Site | None = None) -> Host:
+    """In a job, this host has `ranks`, which listen at `site`."""
+    findings = [
+        versions(),
+        processor(len(ranks)),
+        await network(settings, site),
+        shared_memory(),
+        rdma(settings),
+        gpus(),
+        open_files(settings.size if settings.size > 1 else _USUAL_RANKS),
+        locked_memory(),
+        launcher(),
+    ]
+    return Host(socket.gethostname(), list(ranks), findings)
+
+
+def versions() -> Finding:
+    found = {"aiocoll": aiocoll.__version__, "Python": platform.python_version(), "Linux": platform.release()}
+    for name in _LIBRARIES:
+        if installed := next(iter(metadata.distributions(name=name)), None):
+            found[name] = installed.version
+    return Finding("versions", ", ".join(map(" ".join, found.items())), found)
+
+
+def processor(ranks: int) -> Finding:
+    cores, allowed, vectors = os.cpu_count() or 1, len(os.sched_getaffinity(0)), kernels.instruction_set()
+    finding = Finding(
+        "processor",
+        f"{platform.machine()}, may use {allowed} of {cores} cores, {vectors} kernels",
+        {"architecture": platform.machine(), "cores": cores, "allowed": allowed, "kernels": vectors},
+    )
+    if vectors == "portable" and platform.machine() == "x86_64":
+        text = "AVX2 or F16C is missing, so 16-bit floats are reduced slowly"
+        finding.problems.append(Problem("warning", text, "in a virtual machine, pass the host's CPU through"))
+    if ranks > cores:
+        text = f"{ranks} ranks take turns on {cores} cores"
+        finding.problems.append(Problem("warning", text, f"start at most {cores} ranks on this host"))
+    return finding
+
+
+async def network(settings: Settings, site: Site | None) -> Finding:
+    known = [each for each in interfaces.list_interfaces() if each.addresses]
+    rows = [each._asdict() | {"addresses": list(map(str, each.addresses))} for each in known]
+    finding = Finding("interfaces", ", ".join(map(str, known)), {"interfaces": rows, "chosen": []})
+    in_job = site is not None
+    try:
+        site = site or await Site.choose(None, settings.advertise, settings.interface)
+    except (OSError, ValueError) as error:
+        mend = "set AIOCOLL_INTERFACE or AIOCOLL_ADVERTISE to one of this host's, or unset it"
+        finding.problems.append(Problem("error", str(error), mend))
+        return finding
+    chosen = [site.forwarded] if site.forwarded else [berth.address for berth in site.berths]
+    finding.facts |= {"chosen": chosen, "reason": site.reason}
+    finding.summary += f"; {'uses' if in_job else 'would use'} {' and '.join(chosen)}, from {site.reason}"
+    real = interfaces.by_promise(known)
+    used = [each for each in real if each.name in {berth.interface for berth in site.berths}]
+    fastest = max(real, key=lambda each: each.speed, default=None)
+    if not in_job and all(map(is_loopback, chosen)):
+        mend = "for a job across hosts, bring up an interface and name it in AIOCOLL_INTERFACE"
+        finding.problems.append(Problem("warning", "other hosts cannot reach a loopback address", mend))
+    elif fastest and used and not settings.interface and 0 < max(each.speed for each in used) < fastest.speed:
+        text = f"{used[0].name} has {used[0].speed} Mbit/s, and {fastest.name} has {fastest.speed}"
+        mend = f"if the other hosts are on its network, set AIOCOLL_INTERFACE={fastest.name}"
+        finding.problems.append(Problem("warning", text, mend))
+    return finding
+
+
+def shared_memory() -> Finding:
+    try:
+        Segment.create().close()
+    except OSError as error:
+        forbidden = error.errno in (errno.EPERM, errno.EACCES, errno.ENOSYS)
+        mend = "let the sandbox allow memfd_create" if forbidden else "free some memory and descriptors"
+        problem = Problem("warning", f"ranks of this host must use TCP: {error.strerror}", mend)
+        return Finding("shared memory", "does not work", {"works": False}, [problem])
+    summary = f"works, with {SEGMENT_SIZE / 2**20:.1f} MiB for each linked pair and none of /dev/shm"
+    return Finding("shared memory", summary, {"works": True, "bytes_per_pair": SEGMENT_SIZE})
+
+
+def open_files(ranks: int) -> Finding:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    finding = Finding("descriptors", f"limit {soft}, hard limit {hard}", {"limit": soft, "hard_limit": hard})
+    if shortage := descriptors.shortage(2 * (ranks - 1)):  # A TCP link has a data and a side socket.
+        finding.problems.append(Problem.worded("warning", f"to link each of {ranks} ranks, {shortage}"))
+    return finding
+
+
+def launcher() -> Finding:
+    found = detect_launcher()
+    return Finding("launcher", found.name if found else "none", {"name": found and found.name})
