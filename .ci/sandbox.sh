@@ -1,7 +1,7 @@
 # Sourced by the checks that install aiocoll. Moves to a temporary folder, where `repository` holds the
 # working tree as one commit, so that nothing can be imported from the checkout or left over from a build.
 set -euo pipefail
-unset PYTHONPATH
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 export PIP_DISABLE_PIP_VERSION_CHECK=1
 
 checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
