@@ -8,6 +8,8 @@ if there are two. Their link is shared memory, and its rate is that of the same 
 
 import argparse
 import functools
+import importlib.metadata
+import os
 import tempfile
 from time import perf_counter
 
@@ -51,8 +53,6 @@ def ours(count, route):
 
 
 async def gloo_rank(ctx, count, path):
-    import os
-
     import torch
     import torch.distributed as dist
 
@@ -73,11 +73,14 @@ async def gloo_rank(ctx, count, path):
     return seconds
 
 
-def gloo(count):
-    import importlib.util
+def has_torch_for_gpus():
+    try:
+        return not importlib.metadata.version("torch").endswith("+cpu")
+    except importlib.metadata.PackageNotFoundError:
+        return False
 
-    if importlib.util.find_spec("torch") is None:
-        return None
+
+def gloo(count):
     with tempfile.TemporaryDirectory() as folder:
         return aiocoll.spawn(gloo_rank, 2, count, f"{folder}/store")[0]
 
@@ -132,7 +135,7 @@ def main():
     measures |= {
         route or "link": functools.partial(ours, count, route) for route in (None, "staged", "mapped")
     }
-    measures["gloo"] = functools.partial(gloo, count)
+    measures["gloo"] = functools.partial(gloo, count) if has_torch_for_gpus() else lambda: None
     rounds = [{name: measure() for name, measure in measures.items()} for _ in range(options.rounds)]
     best = {name: min(filter(None, (times[name] for times in rounds)), default=None) for name in measures}
 

@@ -1,6 +1,7 @@
 """Each wait that orders the GPU's work, shown by holding a stream while the loop goes on."""
 
 import asyncio
+import itertools
 
 import numpy as np
 import pytest
@@ -101,6 +102,23 @@ def test_each_step_waits_for_the_device(count, ipc, held, call):
                 assert not calls[0].done()
         await asyncio.gather(*calls)
         assert_same(to_host(bufs[1]), total(2, count) if root else values(0, count))
+
+    pair(test, cuda_ipc=ipc)
+
+
+@COUNTS
+@ROUTES
+def test_an_exchange_overwrites_nothing_before_it_is_sent(count, ipc):
+    async def test(a, b):
+        bufs = [to_gpu(values(rank, count), rank) for rank in (0, 1)]
+        copying_out, reducing = own_streams(a, 0)[:2]
+        turns = itertools.chain([copying_out], itertools.repeat(reducing))
+        a._member.station.gpus[0].next_stream = turns.__next__
+        with holding(copying_out):
+            calls = [ctx.allreduce(bufs[ctx.rank], algorithm="recursive_doubling") for ctx in (a, b)]
+            await stays_pending(*calls)
+        for result in await asyncio.gather(*calls):
+            assert_same(to_host(result), total(2, count))
 
     pair(test, cuda_ipc=ipc)
 
