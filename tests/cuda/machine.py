@@ -122,6 +122,17 @@ def own_streams(ctx, device):
     return ctx._member.station.gpus[device % DEVICES].streams
 
 
+async def until(condition):
+    async with asyncio.timeout(PATIENCE):
+        while not condition():
+            await asyncio.sleep(0.002)
+
+
+async def until_device_has_work(ctx):
+    queues = ctx._member.station._queues
+    await until(lambda: any(used is not None for queue in queues.values() for *_, used in queue))
+
+
 async def stays_pending(*operations):
     """Let the loop turn, as it could not if it were blocked, and check that none has ended."""
     for _ in range(20):

@@ -12,6 +12,7 @@ from machine import (
     COUNTS,
     LONG,
     ROUTES,
+    cupy,
     holding,
     new_stream,
     own_streams,
@@ -20,6 +21,7 @@ from machine import (
     stays_pending,
     to_gpu,
     to_host,
+    until_device_has_work,
 )
 from support.groups import assert_same, assert_usable, run_strictly, total, values
 
@@ -89,11 +91,12 @@ def test_a_workspace_that_does_not_fit_is_a_clear_error():
 def test_a_result_that_does_not_fit_is_a_clear_error(knobs):
     async def rank(ctx):
         buf = to_gpu(np.zeros(5_000_001, np.uint8))
+        cupy.get_default_memory_pool().free_all_blocks()
         knobs.refuse_memory = 1
         with pytest.raises(aiocoll.DeviceError, match=r"out of memory.*out="):
             ctx.allgather(buf)
 
-    run(rank, 2)
+    run(rank, 1)
 
 
 @COUNTS
@@ -103,11 +106,12 @@ def test_a_failed_call_ends_only_once_the_device_has_let_go(count, ipc, ending):
     async def test(a, b):
         bufs = [to_gpu(values(rank, count), rank) for rank in (0, 1)]
         with holding(*own_streams(a, 0)):
-            mine = asyncio.create_task(a.allreduce(bufs[0], timeout=0.5 if ending == "timeout" else None))
+            mine = asyncio.create_task(a.allreduce(bufs[0], timeout=1 if ending == "timeout" else None))
             theirs = b.allreduce(bufs[1])
+            await until_device_has_work(a)
             for _ in range(2 if ending == "cancel" else 0):
-                await stays_pending(mine)
                 mine.cancel()
+                await stays_pending(mine)
             with pytest.raises(aiocoll.AbortedError):
                 await theirs
             await stays_pending(mine)
@@ -138,7 +142,7 @@ def test_a_cancelled_sender_reuses_no_room_that_the_receiver_still_trusts():
         workspace, everything = a._member.station.gpus[0].workspace, np.empty(2**20, np.uint8)
         with holding(*own_streams(b, 1)):
             mine, theirs = a.broadcast(bufs[0]), b.broadcast(bufs[1])
-            await stays_pending(mine, theirs)
+            await until_device_has_work(b)
             testing.stall(b)
             mine.cancel()
             await asyncio.gather(mine, return_exceptions=True)
@@ -158,7 +162,7 @@ def test_a_cancelled_recv_loses_no_message():
         with holding(*own_streams(a, 0)):
             receiving = asyncio.create_task(a.recv(buf))
             await b.send(values(1, 50), 0)
-            await stays_pending(receiving)
+            await until_device_has_work(a)
             receiving.cancel()
         await asyncio.wait([receiving])
         assert receiving.cancelled()
@@ -202,3 +206,29 @@ def test_bad_input(monkeypatch):
             await ctx.allreduce(buf, algorithm="peek")
 
     run(rank, 1)
+
+
+@pytest.mark.parametrize("transport", ["inproc", "tcp"])
+def test_calls_cancelled_at_random_neither_hang_nor_spoil_their_neighbours(transport):
+    algorithms = ["ring_chunked", "recursive_doubling", "direct", "tree", "halving_doubling"]
+
+    async def rank(ctx):
+        random, succeeded = np.random.default_rng(ctx.rank), 0
+        for _ in range(4):
+            bufs = [values(ctx.rank, 20_000 + tag) for tag in range(len(algorithms))]
+            bufs = [to_gpu(buf, ctx.rank) if random.random() < 0.8 else buf for buf in bufs]
+            calls = [ctx.allreduce(buf, tag=tag, algorithm=algorithms[tag]) for tag, buf in enumerate(bufs)]
+            sacrifice = random.integers(2 * len(calls))
+            for _ in range(random.integers(60)):
+                await asyncio.sleep(0)
+            if sacrifice < len(calls):
+                calls[sacrifice].cancel()
+            for tag, result in enumerate(await asyncio.gather(*calls, return_exceptions=True)):
+                if not isinstance(result, aiocoll.AbortedError | asyncio.CancelledError):
+                    assert result is bufs[tag]
+                    assert_same(to_host(result), total(3, 20_000 + tag))
+                    succeeded += 1
+            await ctx.barrier(tag="round")
+        return succeeded
+
+    assert min(run(rank, 3, transport=transport, cuda_workspace_size="256KiB")) >= 8

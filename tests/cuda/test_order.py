@@ -21,14 +21,9 @@ from machine import (
     stays_pending,
     to_gpu,
     to_host,
+    until,
 )
-from support.groups import PATIENCE, assert_same, run_strictly, total, values
-
-
-async def until(condition):
-    async with asyncio.timeout(PATIENCE):
-        while not condition():
-            await asyncio.sleep(0.002)
+from support.groups import assert_same, run_strictly, total, values
 
 
 @pytest.mark.parametrize("kind", ["stream", "event", "current"])

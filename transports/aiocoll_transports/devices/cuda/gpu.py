@@ -72,7 +72,7 @@ class Gpu:
         return arena
 
     def module(self, name: np.dtype[Any] | str) -> Future[Any]:
-        """The kernels for a type, or `kernels.COPIES`."""
+        """By name, the kernels for a type or of `kernels.COPIES`."""
 
         def make() -> Any:
             cuda = load().cuda
@@ -80,7 +80,8 @@ class Gpu:
                 architecture = f"sm_{cuda.Device(self.index).compute_capability}"
                 module = cuda.Module()
                 module.load(kernels.build(kernels.source_of(name), architecture))
-            return _Functions(module)
+                # CUDA loads a kernel when it is first asked for, and may wait for the device then.
+                return {kernel: module.get_function(kernel) for kernel in kernels.contents(name)}
 
         return self._once(name, make)
 
@@ -155,16 +156,6 @@ class Gpu:
     def _launch(self, stream: Any, function: Any, threads: int, arguments: tuple[Any, ...]) -> None:
         blocks = min(threads // _THREADS_PER_BLOCK + 1, self._most_blocks)
         function((blocks,), (_THREADS_PER_BLOCK,), arguments, stream=stream)
-
-
-class _Functions(dict[str, Any]):
-    """A module's kernels by name."""
-
-    def __init__(self, module: Any) -> None:
-        self.module = module
-
-    def __missing__(self, name: str) -> Any:
-        return self.setdefault(name, self.module.get_function(name))
 
 
 def _pointer(array: Array | None) -> np.uint64:

@@ -152,10 +152,12 @@ template <class T, class F> INLINE void combine(T *out, T *mirror, const T *a, c
         combine<T>(array, nullptr, array, array, count, [n](T x, T) { return op_divide(x, n); });            \
     }
 
-#define CONVERSIONS(T)                                                                                       \
+#define WIDENING(T)                                                                                          \
     extern "C" __global__ void to_float32(float32 *out, const T *in, uint64 count) {                         \
         FOR_EACH(i, count) out[i] = widen(in[i]);                                                            \
-    }                                                                                                        \
+    }
+
+#define NARROWING(T)                                                                                         \
     extern "C" __global__ void from_float32(T *out, const float32 *in, uint64 count) {                       \
         FOR_EACH(i, count) out[i] = narrow<T>(in[i]);                                                        \
     }

@@ -40,18 +40,22 @@ def _is_defined(dtype: np.dtype[Any], op: str) -> bool:
     return True
 
 
-def source_of(module: np.dtype[Any] | str) -> str:
+def contents(module: np.dtype[Any] | str) -> dict[str, str]:
+    """Each kernel's name, and the line that defines it."""
     if isinstance(module, str):
-        lines = [f"STRIDED_COPY({size}, {word})" for size, word in _WORDS.items()]
-    else:
-        name = "boolean" if module.kind == "b" else module.name
-        lines = [f"REDUCTION({name}, {op})" for op in operations(module).values()]
-        if _is_defined(module, "avg"):
-            lines.append(f"DIVISION({name})")
-        if name.endswith("float16"):
-            lines.append(f"CONVERSIONS({name})")
+        return {f"copy_{size}": f"STRIDED_COPY({size}, {word})" for size, word in _WORDS.items()}
+    name = "boolean" if module.kind == "b" else module.name
+    lines = {f"reduce_{op}": f"REDUCTION({name}, {op})" for op in operations(module).values()}
+    if _is_defined(module, "avg"):
+        lines["divide"] = f"DIVISION({name})"
+    if name.endswith("float16"):
+        lines |= {"to_float32": f"WIDENING({name})", "from_float32": f"NARROWING({name})"}
+    return lines
+
+
+def source_of(module: np.dtype[Any] | str) -> str:
     with open(__file__.removesuffix(".py") + ".cu") as file:
-        return "\n".join([file.read(), *lines, ""])
+        return "\n".join([file.read(), *contents(module).values(), ""])
 
 
 @functools.cache
