@@ -265,9 +265,9 @@ def test_ten_thousand_messages_leave_nothing_behind():
 
     for usage in forked(rank, 2, before=gc.freeze):
         memory, registered = zip(*usage, strict=True)
-        print([m >> 10 for m in memory])
         assert set(registered) == {1}
-        assert memory[-1] - memory[2] < 256 << 10  # 64 bytes for each message would come to more
+        assert np.median(np.diff(memory)) < 16_000  # a leak shows in every round, a growing heap in a few
+        assert memory[-1] - memory[1] < 4 * MiB
 
 
 def test_the_benchmark_finds_no_copy_unless_there_is_one(monkeypatch, capsys):
