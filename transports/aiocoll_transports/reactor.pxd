@@ -12,7 +12,7 @@ cdef class Reactor
 
 
 cdef class Job:
-    cdef readonly Reactor reactor
+    cdef Reactor reactor
     cdef Job next_job
     cdef bint queued
 

@@ -1,0 +1,89 @@
+"""What is public must keep working for good, so a change to it must be made on purpose.
+
+After adding to it, write the new list with `python tests/test_public_api.py`. No line may go or change,
+except to gain an optional argument.
+"""
+
+import dataclasses
+import importlib
+import inspect
+import pkgutil
+import re
+from pathlib import Path
+
+import click
+import pytest
+
+import aiocoll
+from aiocoll._settings import Settings
+from aiocoll.cli import main
+
+PINNED = Path(__file__).with_name("public_api.txt")
+INTERNAL = {"cli", "rendezvous"}
+# The module of each of these needs the library of the same name.
+INTEGRATIONS = {"dask", "ray", "torch"}
+MADE_BY_USERS = {"Network", "Replicas"}
+
+
+def public_modules():
+    names = [module.name for module in pkgutil.iter_modules(aiocoll.__path__)]
+    return ["aiocoll"] + [f"aiocoll.{name}" for name in names if name[0] != "_" and name not in INTERNAL]
+
+
+def signature(function):
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return "(…)"
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
+    return re.sub(r"<module '(\w+)'.*?>", r"\1", str(inspect.Signature(bare)))
+
+
+def describe(name, value):
+    if not inspect.isclass(value):
+        yield name + signature(value) * callable(value)
+        return
+    bases = [base.__name__ for base in value.__mro__[1:-1] if issubclass(value, BaseException | tuple)]
+    yield f"class {name}({', '.join(bases)})"
+    own = [base for base in value.__mro__ if base.__module__.startswith("aiocoll")]
+    fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
+    for member in sorted({*fields, *(member for base in own for member in vars(base))}):
+        attribute = getattr(value, member, None)
+        if member[0] != "_" or (member == "__init__" and value.__name__ in MADE_BY_USERS):
+            yield f"{name}.{member}{signature(attribute) * inspect.isroutine(attribute)}"
+
+
+def describe_module(name):
+    if name == "command line":
+        context = click.Context(main)
+        for command in main.list_commands(context):
+            for parameter in main.get_command(context, command).params:
+                yield f"aiocoll {command} {' '.join(parameter.opts)}"
+        yield from (f"AIOCOLL_{field.name.upper()}" for field in dataclasses.fields(Settings))
+        return
+    module = importlib.import_module(name)
+    for member in sorted(module.__all__):
+        yield from describe(f"{name}.{member}", getattr(module, member))
+
+
+SECTIONS = [*public_modules(), "command line"]
+
+
+def pinned():
+    sections = (section.strip().splitlines() for section in PINNED.read_text().split("# ")[1:])
+    return {title: lines for title, *lines in sections}
+
+
+def test_no_public_module_has_come_or_gone():
+    assert list(pinned()) == SECTIONS
+
+
+@pytest.mark.parametrize("section", SECTIONS)
+def test_public_names_and_signatures(section):
+    if (library := section.removeprefix("aiocoll.")) in INTEGRATIONS:
+        pytest.importorskip(library)
+    assert list(describe_module(section)) == pinned()[section]
+
+
+if __name__ == "__main__":
+    PINNED.write_text("\n".join("\n".join([f"# {name}", *describe_module(name), ""]) for name in SECTIONS))
