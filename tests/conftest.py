@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from support.net import interface, with_interfaces
@@ -14,3 +16,11 @@ def _loopback_only():
 
 # That suite needs a process of its own: make test-cuda.
 collect_ignore = ["cuda"]
+
+
+def pytest_configure():
+    # Background jobs start with these ignored, which the processes that tests signal would inherit.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    for signum in signal.SIGHUP, signal.SIGQUIT:
+        signal.signal(signum, signal.SIG_DFL)
