@@ -24,6 +24,7 @@ ALGORITHMS = {
     "tree": {},
     "hierarchical": {},
     "direct": {},
+    "all_to_one": {},
 }
 SIZES = {"4 KiB": 4 * 1024, "1 MiB": 1024 * 1024}
 
@@ -50,9 +51,9 @@ def measure(algorithm: str, size: str, max_ranks: int, budget: float) -> dict[in
     for power in range(1, int(math.log2(max_ranks)) + 1):
         ranks = 2**power
         gc.collect()
-        began = time.perf_counter()
+        began = time.process_time()
         curve[ranks] = 1e6 * simulate(algorithm, SIZES[size], ranks)
-        took = time.perf_counter() - began
+        took = time.process_time() - began
         print(
             f"{size:6} {algorithm:19} {ranks:5} ranks {curve[ranks]:10.1f} µs simulated, in {took:5.1f} s",
             flush=True,
@@ -65,7 +66,7 @@ def measure(algorithm: str, size: str, max_ranks: int, budget: float) -> dict[in
 def plot(curves: dict[str, dict[str, dict[int, float]]], path: Path) -> None:
     figure, panels = plt.subplots(1, len(curves), figsize=(11, 4.6), sharey=True, layout="constrained")
     for panel, (size, by_algorithm) in zip(panels, curves.items(), strict=True):
-        for (algorithm, curve), marker in zip(by_algorithm.items(), "osDx^v<P*", strict=True):
+        for (algorithm, curve), marker in zip(by_algorithm.items(), "osDx^v<P*+", strict=True):
             label = algorithm + "".join(f", {name}={value}" for name, value in ALGORITHMS[algorithm].items())
             panel.loglog(list(curve), list(curve.values()), marker=marker, fillstyle="none", label=label)
         ticks = sorted({ranks for curve in by_algorithm.values() for ranks in curve})
@@ -87,7 +88,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--max-ranks", type=int, default=1024)
     parser.add_argument(
-        "--budget", type=float, default=20, help="real seconds that one point may take, roughly"
+        "--budget", type=float, default=20, help="seconds of processor time that one point may take, roughly"
     )
     parser.add_argument(
         "--output", type=Path, default=Path(__file__).parents[1] / "docs/images/simulated.png"
