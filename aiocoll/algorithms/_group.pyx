@@ -40,7 +40,6 @@ cdef inline bint on_gpu(Span span) noexcept:
 
 
 @cython.final
-@cython.no_gc
 @cython.freelist(8)
 cdef class Group:
     """The ranks of one call, as its algorithm sees them.

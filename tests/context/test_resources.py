@@ -7,6 +7,7 @@ import random
 import socket
 import sys
 import threading
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -91,6 +92,28 @@ async def test_fresh_tags_leave_memory_flat(count):
         await use(range(count))
         # A tag that is kept takes six blocks; those since the last renumbering or two are.
         assert live_blocks() - before < 20_000
+
+
+async def test_a_loop_that_is_never_idle_lets_go_of_closed_contexts():
+    async with aiocoll.local_group(2) as busy:
+
+        async def keep_busy(ctx):
+            while await ctx.broadcast(np.array(not finished.is_set())):
+                pass
+
+        finished = asyncio.Event()
+        working = asyncio.gather(*map(keep_busy, busy))
+        async with aiocoll.local_group(2) as contexts:
+            await asyncio.gather(*map(assert_usable, contexts))
+            endpoint = weakref.ref(contexts[0]._member.endpoint)
+        del contexts
+        for _ in range(20):
+            await asyncio.sleep(0)
+        gc.collect()
+        kept = endpoint()
+        finished.set()
+        await working
+    assert kept is None
 
 
 def holdings():

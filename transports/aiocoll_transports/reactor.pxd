@@ -32,6 +32,7 @@ cdef class Waitable:
 
 cdef class Source:
     cdef readonly Reactor reactor
+    cdef readonly bint closed
     cdef bint listed
     cdef bint heavy  # its last data was part of a bulk transfer
 

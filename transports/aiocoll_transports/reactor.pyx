@@ -300,6 +300,8 @@ cdef class Reactor:
     cpdef _turn(self):
         cdef bint asleep = False
         cdef Waitable work
+        # A reactor that is never idle would otherwise keep closed sources, and their contexts, for ever.
+        self.sources = [source for source in self.sources if not (<Source>source).closed]
         self._begin_slice()
         try:
             busy = self.drive(None)

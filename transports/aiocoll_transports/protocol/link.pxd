@@ -23,7 +23,6 @@ cdef class Link(Source):
     cdef public size_t window
     cdef size_t stretch
     cdef size_t placed_frame_size
-    cdef readonly bint closed
     cdef object __weakref__
 
     cdef int open(self, Sink sink) except -1
