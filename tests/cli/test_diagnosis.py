@@ -128,6 +128,18 @@ async def test_a_trace_shows_the_call_that_never_ended(tmp_path):
     assert "never ended" not in trace_command(tmp_path).stdout
 
 
+async def test_a_trace_is_written_in_batches(tmp_path):
+    async with aiocoll.connect(trace=tmp_path) as ctx:
+        (path,) = tmp_path.iterdir()
+        sizes, operations = set(), []
+        for _ in range(2000):
+            operations.append(ctx.barrier())
+            sizes.add(path.stat().st_size)
+        await asyncio.gather(*operations)
+    assert 2 < len(sizes) < 20
+    assert path.read_text().count('["call"') == 2000
+
+
 def test_traces_of_version_1_open(tmp_path):
     result = trace_command(ROOT / "tests/cli/traces-v1", "-o", tmp_path / "merged.json")
     assert "rank 1 is usually last: in 3 of 3 collectives" in result.stdout

@@ -20,7 +20,9 @@ cdef class Ledger(Roster):
     cdef readonly dict tallies
     cdef public bint keeps_history
     cdef public object tracer
-    cdef public list traced
+    cdef public int trace_number
+    cdef public bytearray traced
+    cdef bytes traced_tag, traced_signature, line_ending
     cdef bytes tallied_signature
     cdef Tally tally
     cdef Lane default_lane
@@ -32,6 +34,7 @@ cdef class Ledger(Roster):
     cdef Call _open(self, bytes tag, bytes signature)
     cdef int _retire(self, Call call) except -1
     cdef int account(self, Call call) except -1
+    cdef int trace(self, Call call, long long end) except -1
     cdef int record(self, Call call) except -1
 
 

@@ -1,7 +1,7 @@
 from aiocoll_transports.protocol.channel import Router
 from aiocoll_transports.protocol.matching import Call, Roster, Tally
 from aiocoll_transports.protocol.notes import Failure
-from aiocoll_transports.protocol.tracing import Traced, Tracer
+from aiocoll_transports.protocol.tracing import Tracer
 from aiocoll_transports.reactor import Reactor
 
 COLLECTIVE: bytes
@@ -24,7 +24,8 @@ class Ledger(Roster):
     closed: bool
     keeps_history: bool
     tracer: Tracer | None
-    traced: list[Traced]
+    trace_number: int
+    traced: bytearray
     broken: Failure | None
     @property
     def lanes(self) -> dict[bytes, Lane]: ...

@@ -3,6 +3,7 @@
 from operator import index
 
 cimport cython
+from libc.stdio cimport snprintf
 from libc.string cimport memcmp
 
 from aiocoll_transports.protocol.channel cimport Channel, Receiver
@@ -19,7 +20,7 @@ cdef bytes default_tag = DEFAULT_TAG
 cdef enum:
     HISTORY = 1024
     CALLS_PER_SWEEP = 1024
-    TRACED_PER_BATCH = 256
+    TRACE_BATCH_BYTES = 32 << 10
     TAG_TEXT_LIMIT = 256
 
 
@@ -65,7 +66,7 @@ cdef class Ledger(Roster):
         self.history = []
         self.keeps_history = True
         self.tallies = {}
-        self.traced = []
+        self.traced = bytearray()
         self.default_lane = self.lane(DEFAULT_TAG)
 
     def lane(self, bytes tag):
@@ -151,9 +152,24 @@ cdef class Ledger(Roster):
         self.tally.bytes_sent += call.bytes_sent
         self.tally.bytes_received += call.bytes_received
         if call.started_ns:
-            self.traced.append((call.tag, call.signature, call.receives, call.started_ns, now_ns(), call.failure))
-            if len(self.traced) % TRACED_PER_BATCH == 1:
-                self.tracer.has_news(self)
+            self.trace(call, now_ns())
+        return 0
+
+    cdef int trace(self, Call call, long long end) except -1:
+        """Add a line to `traced`. Most of it is the same as for the last call, and the tracer wrote that."""
+        cdef char start[80]
+        cdef Py_ssize_t held = len(self.traced)
+        if call.signature is not self.traced_signature or call.tag is not self.traced_tag or call.failed:
+            self.line_ending = self.tracer.line_ending(call)
+            self.traced_signature = None if call.failed or call.mailbox is None else call.signature
+            self.traced_tag = call.tag
+        cdef int length = snprintf(
+            start, sizeof(start), b'["call",%d,%lld,%lld', self.trace_number, <long long>call.started_ns, end
+        )
+        self.traced += start[:length]
+        self.traced += self.line_ending
+        if not held or held > TRACE_BATCH_BYTES:
+            self.tracer.has_news(self)
         return 0
 
     cdef int record(self, Call call) except -1:

@@ -1,18 +1,18 @@
 """Writes one member's calls to a trace file: JSON Lines, in the format that `docs/debugging.md` gives."""
 
 import asyncio
+import itertools
 import logging
 import os
 import socket
 import time
 from functools import lru_cache
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from aiocoll_transports.protocol.ledger import MESSAGE, UPKEEP, Ledger, decode_tag
 from aiocoll_transports.protocol.matching import Call
-from aiocoll_transports.protocol.notes import Failure
 
 if TYPE_CHECKING:
     from aiocoll_transports.protocol.scope import Scope
@@ -23,16 +23,13 @@ FORMAT, VERSION = "aiocoll-trace", 1
 # What a killed rank loses at most, while its loop turns.
 FLUSH_AFTER = 0.1
 
-Traced: TypeAlias = tuple[bytes, bytes, bool, int, int | None, Failure | None]
-"""Tag, signature, whether it receives, start and end in nanoseconds, and how it failed."""
-
 _encode_lines = msgspec.json.Encoder().encode_lines
 
 
 class Tracer:
     def __init__(self, folder: str, run: int, name: str, root: "Scope") -> None:
         self._endpoint = root.endpoint
-        self._numbers: dict[int, int] = {}
+        self._numbers = itertools.count()
         self._due: dict[Ledger, None] = {}
         self._timer: asyncio.TimerHandle | None = None
         path = os.path.join(folder, f"rank-{root.rank}-{run:016x}-{root.endpoint.member:x}.jsonl")
@@ -48,17 +45,18 @@ class Tracer:
             "monotonic_ns": time.monotonic_ns(),
             "wall_ns": time.time_ns(),
         }
-        self._write([header])
+        self._write(_encode_lines([header]))
 
     def follow(self, scope: "Scope") -> None:
         scope.tracer = self
-        number = self._numbers[scope.context] = len(self._numbers)
-        self._write([("context", number, f"{scope.context:x}", scope.rank, scope.size)])
+        number = scope.trace_number = next(self._numbers)
+        self._write(_encode_lines([("context", number, f"{scope.context:x}", scope.rank, scope.size)]))
 
     def has_news(self, ledger: Ledger) -> None:
-        """Called for the first call that `ledger` has traced, and again whenever it holds a batch."""
+        """Called for the first line since `ledger` was flushed, and again when it holds a batch."""
         if ledger in self._due:
             self._flush(ledger)
+            return
         self._due[ledger] = None
         if self._timer is None and self._fd is not None:
             self._timer = self._endpoint.reactor.loop.call_later(FLUSH_AFTER, self._flush_all)
@@ -66,8 +64,17 @@ class Tracer:
     def still_waiting(self, ledger: Ledger, call: Call) -> None:
         """Show a call that may never end. If it does, a second line with the same start follows."""
         if call.started_ns and not call.tag.startswith(UPKEEP):
-            ledger.traced.append((call.tag, call.signature, call.kind != "send", call.started_ns, None, None))
+            ledger.traced += b'["call",%d,%d,null%s' % (
+                ledger.trace_number,
+                call.started_ns,
+                self.line_ending(call),
+            )
             self._flush(ledger)
+
+    def line_ending(self, call: Call) -> bytes:
+        """What follows the times on a call's line."""
+        failure = call.failure and _storable(call.failure.text)
+        return b",%s,%s]\n" % (_name(call.tag, call.signature, call.kind), msgspec.json.encode(failure))
 
     def close(self) -> None:
         self._flush_all()
@@ -83,28 +90,15 @@ class Tracer:
             self._flush(self._due.popitem()[0])
 
     def _flush(self, ledger: Ledger) -> None:
-        traced, ledger.traced = ledger.traced, []
+        lines, ledger.traced = ledger.traced, bytearray()
         self._due.pop(ledger, None)
-        number = self._numbers[ledger.context]
-        self._write(
-            [
-                (
-                    "call",
-                    number,
-                    start,
-                    end,
-                    _name(tag, signature, receives),
-                    failure and _storable(failure.text),
-                )
-                for tag, signature, receives, start, end, failure in traced
-            ]
-        )
+        self._write(lines)
 
-    def _write(self, records: list[object]) -> None:
+    def _write(self, lines: bytes | bytearray) -> None:
         if self._fd is None or self._endpoint.forked:
             return
         try:
-            data = memoryview(_encode_lines(records))
+            data = memoryview(lines)
             while data:
                 data = data[os.write(self._fd, data) :]
         except OSError as error:  # a full disk must not fail the job
@@ -114,14 +108,12 @@ class Tracer:
 
 
 @lru_cache(maxsize=1024)
-def _name(tag: bytes, signature: bytes, receives: bool) -> msgspec.Raw:
+def _name(tag: bytes, signature: bytes, kind: str) -> bytes:
     text = signature.decode(errors="replace")
     if tag.startswith(MESSAGE):
-        text = f"{'sendrecv' if receives else 'send'}({text})" if text else "recv"
+        text = f"{kind}({text})" if text else kind
     user_tag = decode_tag(tag)
-    return msgspec.Raw(
-        msgspec.json.encode([text, _storable(user_tag) if isinstance(user_tag, str) else user_tag])
-    )
+    return msgspec.json.encode([text, _storable(user_tag) if isinstance(user_tag, str) else user_tag])
 
 
 def _storable(text: str) -> str:
