@@ -3,8 +3,8 @@
 from operator import index
 
 cimport cython
-from libc.stdio cimport snprintf
-from libc.string cimport memcmp
+from cpython.bytearray cimport PyByteArray_Resize
+from libc.string cimport memcmp, memcpy
 
 from aiocoll_transports.protocol.channel cimport Channel, Receiver
 from aiocoll_transports.protocol.frames cimport MAX_TAG, Header
@@ -20,6 +20,7 @@ cdef bytes default_tag = DEFAULT_TAG
 cdef enum:
     HISTORY = 1024
     CALLS_PER_SWEEP = 1024
+    LINE_START_BYTES = 80
     TRACE_BATCH_BYTES = 32 << 10
     TAG_TEXT_LIMIT = 256
 
@@ -157,17 +158,16 @@ cdef class Ledger(Roster):
 
     cdef int trace(self, Call call, long long end) except -1:
         """Add a line to `traced`. Most of it is the same as for the last call, and the tracer wrote that."""
-        cdef char start[80]
         cdef Py_ssize_t held = len(self.traced)
         if call.signature is not self.traced_signature or call.tag is not self.traced_tag or call.failed:
             self.line_ending = self.tracer.line_ending(call)
             self.traced_signature = None if call.failed or call.mailbox is None else call.signature
             self.traced_tag = call.tag
-        cdef int length = snprintf(
-            start, sizeof(start), b'["call",%d,%lld,%lld', self.trace_number, <long long>call.started_ns, end
-        )
-        self.traced += start[:length]
-        self.traced += self.line_ending
+        PyByteArray_Resize(self.traced, held + LINE_START_BYTES + len(self.line_ending))
+        cdef char* lines = self.traced
+        cdef char* cursor = put(lines + held, b'["call"')
+        cursor = put_number(put_number(put_number(cursor, self.trace_number), call.started_ns), end)
+        PyByteArray_Resize(self.traced, put(cursor, self.line_ending) - lines)
         if not held or held > TRACE_BATCH_BYTES:
             self.tracer.has_news(self)
         return 0
@@ -278,3 +278,21 @@ cdef int refuse(switchboard, Arrival arrival, tell) except -1:
         switchboard.count_question(arrival.channel)
         tell(arrival.channel, arrival.number)
     return arrival.discard()
+
+
+cdef inline char* put(char* cursor, bytes text) noexcept:
+    memcpy(cursor, <char*>text, len(text))
+    return cursor + len(text)
+
+
+cdef inline char* put_number(char* cursor, uint64_t number) noexcept:
+    """A comma and the digits. `snprintf` is several times slower."""
+    cdef char digits[21]
+    cdef int first = 21
+    while first == 21 or number:
+        first -= 1
+        digits[first] = ord("0") + number % 10
+        number //= 10
+    digits[first - 1] = ord(",")
+    memcpy(cursor, digits + first - 1, 22 - first)
+    return cursor + 22 - first
