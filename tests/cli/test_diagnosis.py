@@ -71,8 +71,7 @@ def traces(tmp_path):
             await half.barrier(tag=NASTY)
         await ctx.sendrecv(b"x", (ctx.rank + 1) % 3)
         for _ in range(20):
-            for _ in range(5 * (ctx.rank == 1)):
-                await asyncio.sleep(0.001)
+            await asyncio.sleep(0.025 * (ctx.rank == 1))
             await ctx.allreduce(np.ones(4))
         await ctx.agree()
 
