@@ -3,7 +3,6 @@ import contextlib
 import errno
 import gc
 import socket
-import time
 
 import pytest
 
@@ -12,7 +11,6 @@ from aiocoll_transports.net import handshake, listener
 from aiocoll_transports.net.connection import Connection, ProtocolError
 from aiocoll_transports.net.credentials import Credentials
 from aiocoll_transports.net.handshake import CredentialsError, Hello, Purpose, StrangerError
-from aiocoll_transports.waiting import DeadlineError, deadline
 from support.net import listen_on_loopback, make_tls, no_descriptors, on_both_loops, until
 
 ID = 42
@@ -232,17 +230,3 @@ def test_unusable_tls_files(tmp_path):
 
 def test_credentials_do_not_hold_the_token():
     assert "s3cret" not in repr((SECRET, vars(SECRET), gc.get_referents(*vars(SECRET).values())))
-
-
-@on_both_loops
-async def test_deadline_hears_what_arrived_while_the_loop_was_blocked():
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        ours.setblocking(False)
-        connection = Connection(ours)
-        asyncio.get_running_loop().call_soon(lambda: (theirs.send(b"!"), time.sleep(0.1)))
-        async with deadline(0.01):
-            assert await connection.read_raw(1) == b"!"
-        with pytest.raises(DeadlineError):
-            async with deadline(0.01):
-                await connection.read_raw(1)

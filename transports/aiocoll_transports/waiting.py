@@ -9,6 +9,9 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+# An answer takes a turn of the loop to be polled, and one or two for each task that hands it on.
+_LAST_TURNS = 16
+
 
 class DeadlineError(TimeoutError):
     """A `deadline` ran out, as opposed to a connection that the kernel timed out."""
@@ -19,17 +22,26 @@ async def deadline(seconds: float) -> AsyncIterator[None]:
     """Like `asyncio.timeout`, but the loop is polled before it fires.
 
     After the loop was blocked, timers are due although the answer has long arrived. So expiry is
-    followed by a grace, which grows with how late the timer was.
+    followed by a grace, which grows with how late the timer was. The loop may be blocked throughout
+    that too, so the grace ends with a few turns, however long they take.
     """
     if math.isinf(seconds):
         yield
         return
     loop = asyncio.get_running_loop()
     due = loop.time() + seconds
+    timer: asyncio.Handle
 
     def expire() -> None:
-        now = loop.time()
-        timeout.reschedule(now + min(max(now - due, 0.01), 1.0))
+        nonlocal timer
+        timer = loop.call_later(min(max(loop.time() - due, 0.01), 1.0), count_down, _LAST_TURNS)
+
+    def count_down(turns: int) -> None:
+        nonlocal timer
+        if turns:
+            timer = loop.call_soon(count_down, turns - 1)
+        else:
+            timeout.reschedule(loop.time())
 
     try:
         async with asyncio.timeout(None) as timeout:
