@@ -1,3 +1,7 @@
+import contextlib
+import ctypes
+import platform
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -183,20 +187,36 @@ def test_divide(variant, dtype, n):
         assert target.holds(expected[:length]), length
 
 
+# Which 32-bit word of `fenv_t` is the control register, and its bits that flush subnormals to zero.
+FLUSH_TO_ZERO = {"x86_64": (7, 0x8040), "aarch64": (0, 1 << 24)}
+
+
+@contextlib.contextmanager
+def flushing_to_zero():
+    """As after `torch.set_flush_denormal(True)`, or loading a library built with -ffast-math."""
+    if platform.machine() not in FLUSH_TO_ZERO:
+        pytest.skip("this processor's control register is not known")
+    word, bits = FLUSH_TO_ZERO[platform.machine()]
+    libm, before = ctypes.CDLL("libm.so.6"), (ctypes.c_uint32 * 8)()
+    libm.fegetenv(before)
+    flushing = type(before)(*before)
+    flushing[word] |= bits
+    libm.fesetenv(flushing)
+    try:
+        yield
+    finally:
+        libm.fesetenv(before)
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_a_thread_that_flushes_to_zero_gets_the_same_bits(variant, dtype):
-    torch = pytest.importorskip("torch")
     a, b = all_pairs(special_values(dtype))
     results = {op: np.empty_like(a) for op in FLOAT_OPS}
     subnormal = np.array([1e-45], np.float32)
-    if not torch.set_flush_denormal(True):
-        pytest.skip("this processor cannot flush to zero")
-    try:
+    with flushing_to_zero():
         for op, out in results.items():
             variant.find(dtype, op)(out, a, b)
         still_flushing = (subnormal + subnormal).tobytes() == bytes(4)
-    finally:
-        torch.set_flush_denormal(False)
     assert still_flushing
     for op, out in results.items():
         assert_same_bits(out, reference(op, a, b))
