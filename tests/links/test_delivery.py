@@ -6,6 +6,7 @@ import selectors
 import numpy as np
 import pytest
 
+from support.groups import PATIENCE
 from support.links import (
     LINKS,
     MAX_EAGER,
@@ -20,6 +21,7 @@ from support.links import (
     settle,
     turns,
 )
+from support.wiretap import wiretap
 
 
 @on_every_link
@@ -89,27 +91,46 @@ async def test_an_idle_receiver_holds_no_more_than_the_window(a, b):
     assert channel_of(a).credit == WINDOW
 
 
-class CountingSelector(selectors.DefaultSelector):
-    turns = 0
+@pytest.mark.parametrize("link", LINKS)
+async def test_each_link_is_of_the_kind_that_its_name_says(link):
+    expected = {
+        "tls": "tcp",
+        "tiny": "tcp",
+        "striped": "tcp",
+        "mixed_stripes": "late",
+        "rdma_striped": "rdma",
+    }
+    async with wiretap() as recordings, LINKS[link]() as (a, b):
+        assert a.transport_to(1) == expected.get(link, link)
+        await check_delivery(a, b, 64)
+    on_the_wire = any(pattern(64, 64).tobytes() in data for _, data in recordings)
+    assert on_the_wire == (link in ("tcp", "tiny", "striped"))
+
+
+class WatchedSelector(selectors.DefaultSelector):
+    """Resolves `asleep` when its loop has nothing to run, no timer for seconds, and no descriptor ready."""
+
+    asleep = None
 
     def select(self, timeout=None):
-        self.turns += 1
-        return super().select(timeout)
+        if self.asleep is None or self.asleep.done() or (timeout is not None and timeout < 5):
+            return super().select(timeout)
+        if not (ready := super().select(0)):
+            self.asleep.set_result(None)
+        return ready
 
 
 @pytest.mark.parametrize("link", LINKS)
 def test_an_idle_link_makes_no_loop_turns(link):
-    selector = CountingSelector()
+    selector = WatchedSelector()
 
     async def main():
         async with LINKS[link]() as (a, b):
             await check_delivery(a, b, MAX_EAGER)
             waiting = [a.recv(src=1), a.send(pattern(MAX_EAGER + 1), 1)]
             await settle(a, b)
-            await turns(20)
-            before = selector.turns
-            await asyncio.sleep(0.03)
-            assert selector.turns - before <= 3  # the sleep's own
+            selector.asleep = asyncio.get_running_loop().create_future()
+            await asyncio.wait_for(selector.asleep, PATIENCE)
             await asyncio.gather(*waiting, b.send(pattern(1), 0), b.recv(src=0))
 
     with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(selector)) as runner:

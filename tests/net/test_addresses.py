@@ -1,5 +1,6 @@
 """Which addresses a rank listens on and dials, among interfaces that are made up and never bound."""
 
+import asyncio
 import contextlib
 import socket
 
@@ -15,6 +16,7 @@ from aiocoll_transports.net.listing import Listing, paths
 from aiocoll_transports.net.site import Site
 from support.links import LINKS, check_delivery
 from support.net import free_port, interface, make_tls, with_interfaces
+from support.wiretap import wiretap
 
 LO = interface("lo", "127.0.0.1/8", "::1/128")
 DOCKER = interface("docker0", "172.17.0.1/16", speed=10_000)
@@ -173,10 +175,17 @@ def test_a_lane_is_as_fast_as_its_slower_end(speeds, expected):
     assert [path.speed for path in found] == expected
 
 
-async def test_stripes_are_encrypted_too(tmp_path):
-    async with LINKS["striped"](tls=make_tls(tmp_path)) as (a, b):
-        await check_delivery(a, b, 3 << 20)
+@pytest.mark.parametrize("encrypted", [False, True])
+async def test_stripes_are_encrypted_too(tmp_path, encrypted):
+    secret, tls = b"for rank 1 alone", make_tls(tmp_path) if encrypted else None
+    async with wiretap() as recordings, LINKS["striped"](tls=tls) as (a, b):
+        for sender, receiver in (a, b), (b, a):
+            data = secret * 200_000
+            _, message = await asyncio.gather(sender.send(data, receiver.rank), receiver.recv())
+            assert bytes(message.data) == data
         await check_delivery(b, a, 300_001, recv_first=False)
+    lanes = sorted((address.host, secret in data) for address, data in recordings if len(data) > 100_000)
+    assert lanes == [(f"127.0.{lane}.1", not encrypted) for lane in (1, 1, 2, 2, 3, 3)]
 
 
 class NamedStore(Routed):

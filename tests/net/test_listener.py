@@ -3,6 +3,7 @@ import contextlib
 import errno
 import gc
 import socket
+import ssl
 
 import pytest
 
@@ -11,6 +12,7 @@ from aiocoll_transports.net import handshake, listener
 from aiocoll_transports.net.connection import Connection, ProtocolError
 from aiocoll_transports.net.credentials import Credentials
 from aiocoll_transports.net.handshake import CredentialsError, Hello, Purpose, StrangerError
+from support.clock import count_time_in_turns
 from support.net import listen_on_loopback, make_tls, no_descriptors, on_both_loops, until
 
 ID = 42
@@ -27,6 +29,7 @@ class Door:
 
     async def echo(self, connection, hello):
         self.hellos.append(hello)
+        self.encrypted = isinstance(connection.sock, ssl.SSLSocket)
         await connection.write(await connection.read(1 << 23))
 
     async def visit(self, credentials=SECRET, acceptor=ID, message=b"ping"):
@@ -58,7 +61,7 @@ async def test_message_larger_than_the_socket_buffers(tmp_path, tls):
     credentials = Credentials("s3cret", make_tls(tmp_path) if tls else None)
     async with open_door(credentials) as door:
         await door.visit(credentials, message=bytes(range(256)) * (1 << 15))
-    assert door.hellos == [HELLO]
+    assert (door.hellos, door.encrypted) == ([HELLO], tls)
 
 
 @on_both_loops
@@ -83,6 +86,7 @@ async def test_connection_reads_no_further_than_its_message_and_survives_a_cance
 )
 @on_both_loops
 async def test_stray_is_dropped(monkeypatch, words):
+    count_time_in_turns()
     monkeypatch.setattr(listener, "HANDSHAKE_TIMEOUT", 0.03)
     async with open_door() as door:
         with contextlib.closing(await Connection.connect(door.address, 30)) as stray:
@@ -122,6 +126,7 @@ async def test_crowd_larger_than_the_bound_all_get_in(monkeypatch):
 @pytest.mark.parametrize("tls", [False, True])
 @on_both_loops
 async def test_dialler_dropped_for_slowness_dials_again(monkeypatch, tmp_path, tls):
+    count_time_in_turns()
     monkeypatch.setattr(listener, "HANDSHAKE_TIMEOUT", 0.02)
     prove, attempts = handshake._prove, []
 
@@ -137,11 +142,12 @@ async def test_dialler_dropped_for_slowness_dials_again(monkeypatch, tmp_path, t
     async with open_door(credentials) as door:
         await door.visit(credentials)
     assert len(attempts) >= 2
-    assert door.hellos == [HELLO]
+    assert (door.hellos, door.encrypted) == ([HELLO], tls)
 
 
 @on_both_loops
 async def test_dialler_outwaits_a_busy_acceptor():
+    count_time_in_turns()
     sock, address = await listen_on_loopback()
     dial = asyncio.create_task(handshake.dial(address, ID, HELLO, SECRET, liveness_timeout=0.01))
     await asyncio.sleep(0.1)

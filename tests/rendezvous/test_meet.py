@@ -16,7 +16,9 @@ from aiocoll_transports.net import connector
 from aiocoll_transports.net.card import this_machine
 from aiocoll_transports.net.listing import Listing
 from aiocoll_transports.net.sockets import TcpAddress
+from support.clock import count_time_in_turns
 from support.net import free_port, make_tls, on_both_loops, until
+from support.wiretap import wiretap
 
 KEY = key_of("default")
 
@@ -111,14 +113,22 @@ async def test_ipv6():
     assert {card.address for card in cards} == {"::1"}
 
 
+@pytest.mark.parametrize("encrypted", [False, True])
 @on_both_loops
-async def test_tls(url, tmp_path):
-    tls = make_tls(tmp_path)
-    await formed(*(start(url, rank, 3, tls=tls) for rank in range(3)))
+async def test_tls_hides_what_the_store_and_the_leader_are_told(tmp_path, encrypted):
+    tls = make_tls(tmp_path) if encrypted else None
+    async with serve_store(token="s3cret", tls=tls) as server, wiretap() as recordings:
+        options = {"tls": tls, "name": "the group's name", "host": "the host's name"}
+        await formed(*(start(server.url, rank, 3, **options) for rank in range(3)))
+    assert len({address for address, _ in recordings}) == 2
+    for secret in b"the group's name", b"the host's name":
+        assert any(secret in data for _, data in recordings) != encrypted
+    assert not any(b"s3cret" in data for _, data in recordings)
 
 
 @on_both_loops
 async def test_rank_0_may_start_last(url):
+    count_time_in_turns()
     others = [start(url, rank, 3) for rank in (1, 2)]
     await asyncio.sleep(0.03)
     await formed(start(url, 0, 3), *others)
@@ -175,6 +185,7 @@ async def test_rank_0_takes_over_from_a_store_that_closes(seated):
 )
 @on_both_loops
 async def test_port_held_by_something_else(monkeypatch, reply):
+    count_time_in_turns()
     monkeypatch.setattr(_embedded, "PROBE_TIMEOUT", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as occupant:
         port = occupant.getsockname()[1]
@@ -191,6 +202,7 @@ async def test_port_held_by_something_else(monkeypatch, reply):
 
 @on_both_loops
 async def test_busy_store_is_not_taken_for_something_else(monkeypatch):
+    count_time_in_turns()
     monkeypatch.setattr(_embedded, "PROBE_TIMEOUT", 0.01)
     monkeypatch.setattr(_embedded, "_HANDOVER", 0.01)
     async with serve_store(token="s3cret") as server:
@@ -206,6 +218,7 @@ async def test_busy_store_is_not_taken_for_something_else(monkeypatch):
 @pytest.mark.parametrize("last", [0, 1])
 @on_both_loops
 async def test_leftover_key(monkeypatch, leftover, last):
+    count_time_in_turns()
     monkeypatch.setattr(_lead, "RIVAL_TIMEOUT", 0.02)
     monkeypatch.setattr(_visit, "_REREAD_INTERVAL", 0.02)
     store = DictStore()
@@ -251,6 +264,7 @@ async def test_two_processes_with_one_rank(monkeypatch, url, seated, rank):
 
 @on_both_loops
 async def test_sizes_differ(url, monkeypatch):
+    count_time_in_turns()
     monkeypatch.setattr(_lead, "LINGER", 0.01)
     await all_fail("rank 0 has size=2, but rank 1 has size=3", start(url, 0, 2), start(url, 1, 3))
 
@@ -267,6 +281,7 @@ async def test_transports_that_cannot_agree(url, options, pattern):
 @pytest.mark.parametrize("impatient", [0, 2])
 @on_both_loops
 async def test_timeout_lists_who_never_came(url, impatient):
+    count_time_in_turns()
     tasks = {rank: start(url, rank, 4, connect_timeout=0.3 if rank == impatient else 0.5) for rank in (0, 2)}
     await all_fail("ranks 1, 3 never came", *tasks.values())
 
@@ -274,6 +289,7 @@ async def test_timeout_lists_who_never_came(url, impatient):
 @pytest.mark.parametrize("embedded", [True, False])
 @on_both_loops
 async def test_rank_0_never_comes(url, embedded):
+    count_time_in_turns()
     await all_fail("rank 0 never came", start(url if embedded else DictStore(), 1, 2, connect_timeout=0.05))
 
 
@@ -306,6 +322,7 @@ async def test_advertise():
 
 @on_both_loops
 async def test_loopback_on_several_hosts(monkeypatch):
+    count_time_in_turns()
     monkeypatch.setattr(_lead, "LINGER", 0.01)
     store = DictStore()
     leader = start(store, 0, 2)
