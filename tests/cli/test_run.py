@@ -84,20 +84,20 @@ def test_unfinished_line_shows_while_the_rank_runs(script):
 
 def test_root_cause_is_reported_though_its_peer_ends_first(script):
     path = script("""
-        import aiocoll
+        import aiocoll, psutil
 
         async def main():
             async with aiocoll.connect() as ctx:
-                await ctx.barrier()
+                peer = psutil.Process(await ctx.broadcast_object(os.getpid()))
                 if rank == 1:
                     ctx.abort()
-                    time.sleep(0.3)
+                    peer.wait()
                     raise KeyError("the real problem")
                 await ctx.barrier()
 
         aiocoll.run(main())
     """)
-    done = aiocoll_command("run", "-n", 2, path)
+    done = aiocoll_command("run", "-n", 2, "--grace", 20, path)
     assert done.returncode == 1
     assert "[0] aiocoll.PeerLostError" in done.stderr or "[0] aiocoll.AbortedError" in done.stderr
     assert done.stderr.splitlines()[-2:] == [
@@ -127,19 +127,23 @@ def test_blame_passes_over_ranks_that_only_lost_a_peer(form, raised, blamed):
     assert root_cause(exits, {0: form % raised, 1: b""}).rank == blamed
 
 
-def test_killed_rank_sets_the_status_and_a_stubborn_one_gets_term_then_kill(script, tmp_path):
+def test_killed_rank_sets_the_status_and_a_stubborn_one_gets_term_then_kill(script, tmp_path, capfd):
     os.mkfifo(tmp_path / "ready")
     path = script("""
-        signal.signal(signal.SIGTERM, lambda *_: print("not now"))
-        open("ready", "rw"[rank]).close()
         if rank == 1:
+            open(sys.argv[1]).close()
             os.kill(os.getpid(), signal.SIGALRM)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        print(os.getpgrp())
         time.sleep(600)
     """)
-    done = aiocoll_command("run", "-n", 2, "--grace", "300ms", path, cwd=tmp_path)
-    assert done.returncode == 128 + signal.SIGALRM
-    assert done.stdout == "[0] not now\n"
-    assert "rank 1 was killed by SIGALRM" in done.stderr
+    with launcher("-n", 2, "--grace", "300ms", path, tmp_path / "ready") as process:
+        # A handler might not get to run within the grace. This one's status tells which signal came first.
+        witness = subprocess.Popen(["sleep", "600"], process_group=int(process.stdout.readline().split()[1]))
+        (tmp_path / "ready").write_text("")
+        assert witness.wait() == -signal.SIGTERM
+        assert process.wait() == 128 + signal.SIGALRM
+    assert "rank 1 was killed by SIGALRM" in capfd.readouterr().err
 
 
 def test_keep_going_lets_survivors_finish(script):

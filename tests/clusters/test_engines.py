@@ -10,6 +10,7 @@ import pytest
 
 import aiocoll
 from aiocoll import _engines
+from support.clock import count_time_in_turns
 from support.commands import ROOT
 from support.hosts import Cluster, ip
 from support.launchers import need, run_on
@@ -134,6 +135,7 @@ async def test_members_listen_where_their_engine_does(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("absent", [0, 1])
 async def test_a_member_that_is_never_scheduled(monkeypatch, absent):
+    count_time_in_turns()
     monkeypatch.setattr(_engines, "_CLEANUP_TIMEOUT", 0.5)
     monkeypatch.setenv("AIOCOLL_CONNECT_TIMEOUT", "1")
     made, members = seats(2)

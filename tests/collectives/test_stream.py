@@ -24,7 +24,8 @@ from aiocoll import (
 from aiocoll._buffers.descriptions import MAX_TEXT
 from aiocoll._calls import manifests, streaming
 from aiocoll.algorithms import names
-from support.groups import LARGE, Setup, assert_same, assert_usable, on_every_link, values
+from support.clock import count_time_in_turns
+from support.groups import LARGE, PATIENCE, Setup, assert_same, assert_usable, on_every_link, values
 
 run = Setup("inproc", "asyncio")
 MiB = 1024 * 1024
@@ -213,6 +214,7 @@ def test_a_slow_receiver_holds_the_source_back(nbytes, monkeypatch):
             yield item
 
     async def rank(ctx):
+        count_time_in_turns()
         if ctx.rank == 0:
             return await assert_fails(
                 stream_of(ctx, source()), AbortedError, "rank 1 .* left the stream early"
@@ -246,9 +248,10 @@ def test_a_stream_keeps_no_array_alive(complete):
         end = weakref.ref(stream._end)
         del stream
         await ctx.barrier()
-        await asyncio.sleep(0.01)
-        gc.collect()
-        assert end() is None
+        async with asyncio.timeout(PATIENCE):
+            while end() is not None:
+                await asyncio.sleep(0.01)
+                gc.collect()
 
     run(rank, 2)
 
@@ -366,6 +369,7 @@ def test_a_stuck_source_does_not_hide_a_failure(how):
             closed.append(True)
 
     async def rank(ctx):
+        count_time_in_turns()
         stream = stream_of(ctx, source(), timeout=0.2 if how == "timeout" else None)
         if how == "timeout":
             await assert_fails(stream, CollectiveTimeoutError, "timed out")

@@ -24,6 +24,7 @@ from machine import (
     to_host,
     until_device_has_work,
 )
+from support.clock import count_time_in_turns
 from support.groups import assert_same, assert_usable, run_strictly, total, values
 
 ILLEGAL_ADDRESS = 700
@@ -107,9 +108,13 @@ def test_a_failed_call_ends_only_once_the_device_has_let_go(count, ipc, ending):
     async def test(a, b):
         bufs = [to_gpu(values(rank, count), rank) for rank in (0, 1)]
         with holding(*own_streams(a, 0)):
-            mine = asyncio.create_task(a.allreduce(bufs[0], timeout=1 if ending == "timeout" else None))
+            clock = count_time_in_turns()
+            mine = asyncio.create_task(a.allreduce(bufs[0], timeout=10 if ending == "timeout" else None))
             theirs = b.allreduce(bufs[1])
             await until_device_has_work(a)
+            if ending == "timeout":
+                await stays_pending(mine)
+                clock.skip(10)
             for _ in range(2 if ending == "cancel" else 0):
                 mine.cancel()
                 await stays_pending(mine)

@@ -13,7 +13,7 @@ import aiocoll
 import machine
 from aiocoll_transports.devices.cuda import driver
 from machine import LONG, copy_later, cupy, holding, pair, run, stays_pending, to_gpu, to_host, until
-from support.groups import assert_same, run_strictly, total, values
+from support.groups import PATIENCE, assert_same, run_strictly, total, values
 
 torch = pytest.importorskip("torch")
 if not machine.knobs and not torch.cuda.is_available():
@@ -164,7 +164,7 @@ def test_the_loop_turns_while_cupy_is_loaded_and_memory_is_allocated(monkeypatch
 
     def slowly(*args):
         entered.set()
-        assert turned.wait(5), "the loop was blocked"
+        assert turned.wait(PATIENCE), "the loop was blocked"
         return original(*args)
 
     async def rank(ctx):

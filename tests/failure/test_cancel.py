@@ -5,7 +5,6 @@ import contextlib
 import logging
 import math
 import random
-import time
 
 import numpy as np
 import pytest
@@ -13,6 +12,7 @@ import pytest
 import aiocoll
 from aiocoll.testing import Network
 from aiocoll_transports.protocol import watch
+from support.clock import count_time_in_turns
 from support.groups import (
     LARGE,
     assert_same,
@@ -173,6 +173,7 @@ def test_messages_time_out_and_a_send_that_did_is_withdrawn(run):
 @on_every_link
 def test_missing_names_who_never_called_and_not_who_waited_for_them(run):
     async def rank(ctx):
+        count_time_in_turns()
         await asyncio.gather(*(ctx.sendrecv(0, peer, src=peer) for peer in range(ctx.size)))
         await ctx.barrier()
         if ctx.rank in (2, 5):
@@ -191,6 +192,7 @@ def test_missing_names_who_never_called_and_not_who_waited_for_them(run):
 
 
 async def test_only_collectives_have_the_contexts_timeout():
+    count_time_in_turns()
     async with aiocoll.local_group(2, timeout=0.02) as (early, late):
         patient = [early.recv(), early.barrier(tag="patient", timeout=math.inf)]
         with pytest.raises(TimeoutError, match=r"barrier #0 timed out after 0.02 s: rank 1 did not"):
@@ -201,15 +203,17 @@ async def test_only_collectives_have_the_contexts_timeout():
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 async def test_data_that_came_while_the_loop_was_blocked_beats_the_deadline(transport):
     async with aiocoll.local_group(2, transport=transport) as (sender, receiver):
+        clock = count_time_in_turns()
         operation = receiver.recv(src=0, timeout=0.1)
         await asyncio.sleep(0.002)
         sent = sender.send(7, 1)
-        time.sleep(0.15)
+        clock.skip(0.15)
         assert (await operation).data == 7
         await sent
 
 
 async def test_a_long_wait_logs_one_line_that_says_who_is_missing(monkeypatch, caplog):
+    count_time_in_turns()
     monkeypatch.setattr(watch, "LOG_AFTER", 0.1)
     async with aiocoll.local_group(3) as (first, second, late):
         waiting = [first.barrier(), second.barrier()]
@@ -224,9 +228,10 @@ async def test_a_long_wait_logs_one_line_that_says_who_is_missing(monkeypatch, c
 async def test_a_rank_whose_own_loop_was_blocked_does_not_blame_the_others(monkeypatch, caplog):
     monkeypatch.setattr(watch, "LOG_AFTER", 0.1)
     async with aiocoll.local_group(3, transport="tcp") as (first, second, late):
+        clock = count_time_in_turns()
         waiting = [first.barrier(), second.barrier()]
         await asyncio.sleep(0.002)
-        time.sleep(0.15)
+        clock.skip(0.15)
         while len(caplog.messages) < 2:
             await asyncio.sleep(0.01)
         await asyncio.gather(*waiting, late.barrier())
@@ -235,6 +240,7 @@ async def test_a_rank_whose_own_loop_was_blocked_does_not_blame_the_others(monke
 
 def test_logging_is_silent_until_the_program_sets_it_up(capfd):
     async def rank(ctx):
+        count_time_in_turns()
         watch.LOG_AFTER = 0.01
         async with aiocoll.local_group(2) as (early, _):
             for _ in range(2):

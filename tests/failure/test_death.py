@@ -8,11 +8,15 @@ import signal
 import time
 
 import numpy as np
+import psutil
 import pytest
 
 import aiocoll
+from aiocoll.testing import Network, resume, stall
 from aiocoll_transports.protocol import watch
 from support.groups import LARGE, PATIENCE, assert_same, assert_usable, between_processes, total, values
+from support.net import until
+from support.processes import block_until
 
 HUGE = 5 * LARGE
 
@@ -71,14 +75,15 @@ def test_a_kill_in_mid_allreduce(transport, victim):
 
 
 @between_processes
-def test_a_kill_before_first_contact_while_the_neighbours_are_not_listening(transport):
+def test_a_kill_before_first_contact_while_the_neighbours_are_not_listening(transport, tmp_path):
     async def rank(ctx):
         if ctx.rank == 2:
             die()
         if ctx.rank == 0:
             await assert_lost(ctx.recv(src=2, timeout=PATIENCE), 2)
+            (tmp_path / "noticed").touch()
         else:
-            time.sleep(0.3)
+            block_until((tmp_path / "noticed").exists)
         await assert_lost(ctx.barrier(), 2)
 
     outcomes = aiocoll.spawn(rank, 4, transport=transport, timeout=PATIENCE, return_exceptions=True)
@@ -88,6 +93,10 @@ def test_a_kill_before_first_contact_while_the_neighbours_are_not_listening(tran
 @pytest.mark.slow
 @between_processes
 def test_each_rank_frozen_in_mid_allreduce_is_missing_and_not_dead(transport):
+    async def wake(process):
+        await until(lambda: process.status() == psutil.STATUS_STOPPED)
+        process.resume()
+
     async def rank(ctx):
         pids = await pids_of(ctx)
         for victim in range(ctx.size):
@@ -96,7 +105,7 @@ def test_each_rank_frozen_in_mid_allreduce_is_missing_and_not_dead(transport):
                     await allreduce_until_it_fails(ctx, victim, signal.SIGSTOP, tag=f"#{victim}", timeout=0.4)
             finally:
                 if ctx.rank == (victim + 1) % ctx.size:
-                    os.kill(pids[victim], signal.SIGCONT)
+                    await wake(psutil.Process(pids[victim]))
             if ctx.rank != victim:
                 assert victim in caught.value.missing
             await assert_usable(ctx)
@@ -104,25 +113,22 @@ def test_each_rank_frozen_in_mid_allreduce_is_missing_and_not_dead(transport):
     aiocoll.spawn(rank, 3, transport=transport, timeout=PATIENCE)
 
 
-@pytest.mark.slow
 def test_a_rank_that_froze_after_the_log_line_is_missing_at_the_deadline():
     async def rank(ctx):
-        watch.LOG_AFTER = 0.05
-        watch.ROLL_CALL_LEAD = 0.2
-        pids = await pids_of(ctx)
         if ctx.rank == 0:
             with pytest.raises(aiocoll.CollectiveTimeoutError) as caught:
-                await ctx.barrier(tag="stuck", timeout=0.8)
-            os.kill(pids[1], signal.SIGCONT)
+                await ctx.barrier(tag="stuck", timeout=2 * watch.LOG_AFTER)
             assert caught.value.missing == [1, 2]
         elif ctx.rank == 1:
             stuck = ctx.barrier(tag="stuck")
-            await asyncio.sleep(0.1)
-            os.kill(pids[1], signal.SIGSTOP)
+            await asyncio.sleep(1.5 * watch.LOG_AFTER)
+            stall(ctx)
+            await asyncio.sleep(watch.LOG_AFTER)
+            resume(ctx)
             stuck.cancel()
         await assert_usable(ctx)
 
-    aiocoll.spawn(rank, 3, timeout=PATIENCE)
+    Network().run(rank, 3)
 
 
 @pytest.mark.slow

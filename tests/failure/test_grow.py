@@ -6,6 +6,7 @@ import pytest
 import aiocoll
 from aiocoll.rendezvous import _join
 from aiocoll.testing import kill
+from support.clock import count_time_in_turns
 from support.groups import PATIENCE, assert_usable, between_processes
 from support.net import free_port, on_both_loops, until
 
@@ -91,6 +92,7 @@ async def test_a_joiner_that_gave_up_is_struck_off(monkeypatch):
 
 @on_both_loops
 async def test_the_rank_that_holds_the_door_dies():
+    count_time_in_turns()
     async with running(3) as (job, members):
         early = job.join()
         doomed, growing = members[0].grow(2), asyncio.ensure_future(job.grow(members[1:], 2))
@@ -107,6 +109,7 @@ async def test_the_rank_that_holds_the_door_dies():
 
 @on_both_loops
 async def test_too_few_joiners_time_out_and_go_back_to_waiting():
+    count_time_in_turns()
     async with running(2) as (job, members):
         joiner = job.join()
         errors = await asyncio.gather(*(ctx.grow(2, timeout=0.2) for ctx in members), return_exceptions=True)
@@ -118,6 +121,7 @@ async def test_too_few_joiners_time_out_and_go_back_to_waiting():
 
 @on_both_loops
 async def test_a_dead_store_is_named_and_another_serves(monkeypatch):
+    count_time_in_turns()
     async with running(2) as (job, members):
         with monkeypatch.context() as patch:
             patch.setattr(_join, "STORE_TIMEOUT", 0.05)
@@ -137,6 +141,7 @@ async def test_a_dead_store_is_named_and_another_serves(monkeypatch):
 
 @on_both_loops
 async def test_a_joiner_that_is_not_admitted_is_told():
+    count_time_in_turns()
     async with running(1) as (job, _):
         with pytest.raises(aiocoll.RendezvousError, match="no group of that name admitted it"):
             await job.join(name="other", connect_timeout=0.05)

@@ -19,10 +19,11 @@ async def be_rank(rank, store, unplug):
         await assert_usable(ctx)
         assert ctx.transport_to(rank ^ 1) == "tcp"
         await ctx.barrier()
-        if rank == CUT_OFF:
-            asyncio.get_running_loop().call_later(0.1, subprocess.run, unplug)
         began, buf = time.monotonic(), values(rank, 2_000_000)
         with pytest.raises(aiocoll.PeerLostError) as lost:  # noqa: PT012
+            await ctx.barrier()  # past this one, every rank is ready for the error
+            if rank == CUT_OFF:
+                asyncio.get_running_loop().call_later(0.1, subprocess.run, unplug)
             while True:
                 await ctx.allreduce(buf, "max")
         noticed_after = time.monotonic() - began

@@ -12,6 +12,7 @@ import pytest
 
 import aiocoll
 from aiocoll_transports.protocol import endpoint
+from support.clock import count_time_in_turns
 from support.groups import LARGE, PATIENCE, assert_same, between_processes, on_every_link, total, values
 
 
@@ -63,6 +64,7 @@ def test_what_was_sent_outlasts_the_sender(run):
 
 
 async def test_a_refused_dial_does_not_cut_the_link_that_crossed_it():
+    count_time_in_turns()
     async with aiocoll.local_group(4) as (sender, _, receiver, _):
         receiver._member.endpoint.dial_failed(0, ConnectionRefusedError("it is closing"))
         await sender.send(1, 2)
@@ -141,6 +143,7 @@ def test_a_closed_context_fails_its_calls_and_closes_again_quietly(run):
 
 @pytest.mark.parametrize("cut_short", ["by close_timeout", "by a cancel"])
 async def test_close_gives_up_on_a_send_that_nobody_takes(cut_short):
+    count_time_in_turns()
     patience = 0.02 if cut_short == "by close_timeout" else "inf"
     async with aiocoll.local_group(2, transport="tcp", close_timeout=patience) as (ctx, _):
         unfinished = ctx.send(values(0, LARGE), 1)
@@ -148,7 +151,8 @@ async def test_close_gives_up_on_a_send_that_nobody_takes(cut_short):
         if cut_short == "by a cancel":
             await asyncio.sleep(0.01)
             closing.cancel()
-        await asyncio.wait([closing])
+        await asyncio.wait([closing], timeout=1)
+        assert closing.done()
         with pytest.raises(aiocoll.ClosedError):
             await unfinished
 

@@ -49,11 +49,16 @@ async def test_closure_runs_in_fresh_processes_under_a_running_loop():
     assert len({os.getpid(), *pids}) == 4
 
 
-def test_root_cause_is_raised_with_its_type_rank_and_traceback():
+def test_root_cause_is_raised_with_its_type_rank_and_traceback(monkeypatch):
+    monkeypatch.setattr("aiocoll._launch.spawned.GRACE", 20)
+
     async def diverge(ctx):
-        if ctx.rank == 1:
+        if ctx.rank == 0:
+            await ctx.send(os.getpid(), 1)
+        else:
+            peer = int((await ctx.recv()).data)
             ctx.abort()
-            time.sleep(0.2)  # so that rank 0 fails first
+            assert not survivors([peer])  # so that rank 0 fails first
             raise Diverged(7, "nan")
         await ctx.barrier()
 

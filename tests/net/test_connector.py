@@ -18,6 +18,7 @@ from aiocoll_transports.net.connector import SocketConnector
 from aiocoll_transports.net.credentials import Credentials
 from aiocoll_transports.net.listing import Listing
 from aiocoll_transports.net.site import Site
+from support.clock import count_time_in_turns
 from support.net import FakeSegment, make_tls, no_descriptors, on_both_loops, until, use_fake_links
 
 
@@ -163,6 +164,7 @@ async def test_tls_covers_the_data_socket(tmp_path):
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 @on_both_loops
 async def test_early_dial_waits_for_start_and_introduction(transport):
+    count_time_in_turns()
     async with members(*[{"transport": transport}] * 2, start=False) as (a, b):
         a.connector.introduce([b.connector.card])
         a.connector.start(a)
@@ -194,6 +196,7 @@ async def test_refusal(transport, why):
 
 @on_both_loops
 async def test_another_listener_on_the_port_proves_an_exit_but_silence_does_not(monkeypatch):
+    count_time_in_turns()
     async with members({}, {}, {}) as (a, b, c):
         a.connector.introduce([moved(b, c.connector.card.tcp.port)])
         assert await a.connector.has_exited(b.id)

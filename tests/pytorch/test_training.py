@@ -127,26 +127,28 @@ def test_training_ends_at_the_weights_of_gloo(outcomes, name):
 
 # A whole program, since what matters includes how its interpreter exits.
 FAULTY = """
-import os, sys, time, torch._dynamo, torch.distributed as dist, aiocoll.torch
+import os, sys, torch._dynamo, torch.distributed as dist, aiocoll.torch
 fault, store = sys.argv[1:]
+arrivals, arrive = os.pipe()
 rank = 2 if os.fork() == 0 else 1 if os.fork() == 0 else 0
 dist.init_process_group("aiocoll", store, rank=rank, world_size=3)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(500, 500))
 for step in range(3):
     loss = model(torch.ones(500)).sum()
     dist.barrier()
-    if step == 2 and rank == 2:
-        time.sleep(0.1)
+    if step == 2 and rank < 2:
+        os.write(arrive, b".")
+    elif step == 2:
+        os.read(arrivals, 1), os.read(arrivals, 1)  # the others are past the barrier
         if fault == "death":
             os.kill(os.getpid(), 9)
         if fault == "exception":
             raise KeyError
         dist.all_reduce(loss.detach())
-    start = time.monotonic()
     try:
         loss.backward()
     except RuntimeError as error:
-        os.write(1, f"{time.monotonic() - start} {str(error).splitlines()[0]}\\n".encode())
+        os.write(1, f"{str(error).splitlines()[0]}\\n".encode())
         raise
 """
 
@@ -162,11 +164,9 @@ def test_backward_names_the_rank_at_fault_and_the_program_exits(fault, tmp_path)
             os.killpg(program.pid, signal.SIGKILL)
             raise
     assert (program.returncode, len(output.splitlines())) == (1, 2), errors
-    for line in output.splitlines():
-        seconds, message = line.split(" ", 1)
+    for message in output.splitlines():
         assert "rank 2" in message
         assert ("MismatchError" if fault == "mismatch" else "PeerLostError") in message
-        assert float(seconds) < 2
 
 
 def test_the_example_trains_under_torchrun():

@@ -10,6 +10,7 @@ import pytest
 
 import aiocoll
 from aiocoll.rendezvous import _file
+from support.clock import count_time_in_turns
 from support.stores import TOKEN, add_up, all_fail, opened, start
 
 # Leads a group, takes the writers' lock and leaves half a value, as if caught in the middle of a write.
@@ -52,6 +53,7 @@ async def test_a_held_lock_stops_writers_only(tmp_path):
 
 
 async def test_a_file_server_that_hangs_does_not_block_the_loop(tmp_path, monkeypatch):
+    count_time_in_turns()
     back = threading.Event()
     monkeypatch.setattr(_file.FileStore, "_refresh", lambda _: back.wait())
     monkeypatch.setattr("aiocoll.rendezvous._errands._DRAIN_TIMEOUT", 0.01)

@@ -5,6 +5,7 @@ import traceback
 import pytest
 
 import aiocoll
+from support.clock import count_time_in_turns
 from support.net import descriptors, free_port, make_tls, until
 from support.stores import add_up, all_fail, cancel, opened, redis_server, start
 
@@ -81,6 +82,7 @@ async def test_keys_live_as_long_as_their_writer(port, admin):
 
 
 async def test_a_server_that_starts_late_or_restarts():
+    count_time_in_turns()
     port = free_port()
     url = f"redis://127.0.0.1:{port}"
     with redis_server():  # Skips if there is none.

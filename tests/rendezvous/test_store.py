@@ -17,6 +17,7 @@ from aiocoll_transports.errors import ClosedError, RendezvousError
 from aiocoll_transports.net.connection import ProtocolError
 from aiocoll_transports.net.credentials import Credentials
 from aiocoll_transports.net.sockets import TcpAddress
+from support.clock import count_time_in_turns
 from support.net import free_port, on_both_loops, until
 
 
@@ -87,6 +88,7 @@ async def test_limits(monkeypatch):
 
 @on_both_loops
 async def test_late_store_is_retried_and_a_lost_one_reported():
+    count_time_in_turns()
     port = free_port()
     impatient = client(port)
     impatient.patience = 0.01

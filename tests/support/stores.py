@@ -18,6 +18,7 @@ from aiocoll.rendezvous import _lead
 from aiocoll.rendezvous._meet import key_of
 from aiocoll.rendezvous._url import open_store
 from aiocoll_transports.net.credentials import Credentials
+from support.clock import count_time_in_turns
 from support.net import free_port
 
 TOKEN = "s3cret"
@@ -221,6 +222,7 @@ async def a_survivor_of_an_old_run_cannot_join(url, name):
 
 @check
 async def two_processes_with_one_rank_are_both_told(url, name):
+    count_time_in_turns()
     with mock.patch.object(_lead, "LINGER", 0.01):
         for ranks in (0, 0), (0, 1, 1):
             await all_fail(f"two processes have rank={ranks[-1]}", *[start(url, name, r, 3) for r in ranks])
@@ -229,6 +231,7 @@ async def two_processes_with_one_rank_are_both_told(url, name):
 
 @check
 async def ranks_that_never_come_are_listed(url, name):
+    count_time_in_turns()
     leader = start(url, name, 0, 3, connect_timeout=2)
     await all_fail("rank 0 never came", start(url, f"another {name}", 1, 3, connect_timeout=2))
     await all_fail("ranks 1, 2 never came", leader)

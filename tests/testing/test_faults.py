@@ -16,12 +16,14 @@ def run(request):
 
 @pytest.mark.parametrize("after_bytes", [0, 5, "100K"])
 def test_survivors_blame_the_killed_rank(run, after_bytes):
+    both_have_failed = asyncio.Barrier(2)
+
     async def fn(ctx):
         if ctx.rank == 2:
             kill(ctx, after_bytes)
         with pytest.raises(aiocoll.PeerLostError, match="rank 2 is lost") as caught:
             await ctx.allreduce(np.ones(100_000))
-        await asyncio.sleep(0.01)  # a rank that leaves could be blamed too
+        await both_have_failed.wait()  # a rank that leaves could be blamed too
         return caught.value.ranks
 
     results = run(fn, 3)
