@@ -44,5 +44,7 @@ cdef class Starter:
     cdef Ledger scope
     cdef Group everyone
     cdef dict precedents
+    cdef list owed
 
+    cdef bint is_ready(self) except -1
     cdef Operation launch(self, bytes tag, timeout, Plan plan, Span first, Span second, result)

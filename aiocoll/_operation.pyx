@@ -2,6 +2,7 @@
 
 import warnings
 from asyncio import CancelledError
+from contextlib import suppress
 from types import GenericAlias
 
 cimport cython
@@ -219,22 +220,47 @@ cdef class Starter:
         self.everyone.channels, self.everyone.pool, self.everyone.chunk_size = scope.channels, pool, chunk_size
         self.everyone.devices = devices
         self.precedents = {}
+        self.owed = []
+
+    cdef bint is_ready(self) except -1:
+        """Whether `check_usable` would have nothing to do."""
+        return not self.scope.closed and not self.owed and self.scope.reactor.on_own_loop()
 
     def check_usable(self):
         if self.scope.closed:
             raise ClosedError(self.scope.why_closed)
         if not self.scope.reactor.on_own_loop():
             raise RuntimeError(
-                "a context is used from its own event loop only; "
-                "from another thread, go through asyncio.run_coroutine_threadsafe"
+                "a context is used from its own event loop only, and a call starts as soon as it is made. "
+                "From another thread, make the call inside an `async def` and pass that function's "
+                "coroutine to asyncio.run_coroutine_threadsafe, or use aiocoll.blocking"
             )
+        self._do_owed()
+
+    def before_next_call(self, duty):
+        """Call `duty` on the context's loop: at once, or from another thread soon and before any later call."""
+        if self.scope.closed:
+            return
+        self.owed.append(duty)
+        if self.scope.reactor.on_own_loop():
+            self._do_owed()
+        else:
+            with suppress(RuntimeError):  # the loop is closed
+                self.scope.reactor.loop.call_soon_threadsafe(self._do_owed)
+
+    def _do_owed(self):
+        while self.owed and not self.scope.closed:
+            self.owed.pop(0)()
 
     def start(self, bytes tag, timeout, Plan plan not None):
         """Start `plan`. The operation gives `plan.result`, or else what the coroutine returns."""
         return self.launch(tag, timeout, plan, None, None, plan.result)
 
     cdef Operation launch(self, bytes tag, timeout, Plan plan, Span first, Span second, result):
-        cdef Call call = self.scope._open(tag, plan.signature)
+        cdef bytes signature = plan.signature
+        if self.scope.unplaced is not None and tag[0] == ord("c"):
+            signature += self.scope.unplaced.mark(tag)
+        cdef Call call = self.scope._open(tag, signature)
         cdef Operation operation = Operation.__new__(Operation)
         cdef Strand main
         cdef Group group
@@ -263,6 +289,7 @@ cdef class Starter:
             operation.heeded = True
             call.waiter = operation
             operation.interrupt(error)
+            error._took_its_place = True
             raise
         if call.pending:
             call.waiter = operation

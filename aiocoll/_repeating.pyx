@@ -68,7 +68,7 @@ def repeatable(method):
             return method(ctx, *args, **kwargs)
         text = key.data[:key.length]
         precedent = <Precedent>starter.precedents.get(text)
-        if precedent is not None and not starter.scope.closed and starter.scope.reactor.on_own_loop():
+        if precedent is not None and starter.is_ready():
             operation = repeat(starter, precedent, buf, out, kwargs.get("tag", NO_TAG) if kwargs else NO_TAG)
             if operation is not None:
                 return operation
@@ -81,11 +81,14 @@ def repeatable(method):
 
 cdef Operation repeat(Starter starter, Precedent precedent, buf, out, tag):
     """None if the call must go the long way after all, to be refused there."""
-    encoded = DEFAULT_TAG if tag is NO_TAG else encode_tag(COLLECTIVE, tag)
-    if precedent.gives == NEW_ARRAY:
+    encoded = DEFAULT_TAG
+    if tag is not NO_TAG or precedent.gives == NEW_ARRAY:
         try:
-            out = np.empty(precedent.result_shape, (<cnp.ndarray>buf).dtype)
-        except MemoryError:
+            if tag is not NO_TAG:
+                encoded = encode_tag(COLLECTIVE, tag)
+            if precedent.gives == NEW_ARRAY:
+                out = np.empty(precedent.result_shape, (<cnp.ndarray>buf).dtype)
+        except Exception:
             return None
     cdef Span first = None if buf is None else span_of(<cnp.ndarray>buf)
     cdef Span second = None if out is None else span_of(<cnp.ndarray>out)

@@ -7,7 +7,7 @@ call fails. So whoever holds the new context knows that every member either has 
 import hashlib
 import operator
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, Protocol
 
@@ -61,10 +61,10 @@ def split(
     return Plan(planner.signature(*call, algorithm=barrier.name), run, discard=discard)
 
 
-def subgroup(planner: Planner, ranks: tuple[int, ...], algorithm: object, made: Derived) -> Plan:
+def subgroup(planner: Planner, members: str, algorithm: object, made: Derived) -> Plan:
     """The first call of the new context, whose `planner` this is."""
     barrier = planner.choose("barrier", algorithm, 0)
-    signature = planner.signature("subgroup", str(list(ranks)), algorithm=barrier.name)
+    signature = planner.signature("subgroup", members, algorithm=barrier.name)
     return Plan(signature, barrier.run, result=made, discard=made._abandon)
 
 
@@ -81,6 +81,16 @@ def check_members(ranks: Any, rank: int, size: int) -> tuple[int, ...]:
     if rank not in members:
         raise ValueError(f"ranks={reprlib.repr(listed)} lacks this rank, {rank}; only members call subgroup")
     return members
+
+
+def readable_members(ranks: Any, size: int) -> tuple[int, ...] | None:
+    """The ranks that a refused call of `subgroup` named, in ascending order; None if nobody can tell."""
+    if isinstance(ranks, Iterator):  # the call has used it up
+        return None
+    try:
+        return tuple(sorted({check_rank(rank, "rank", size) for rank in islice(ranks, 2 * size)}))
+    except Exception:
+        return None
 
 
 def _check_color(color: Any) -> int:

@@ -36,6 +36,8 @@ class Wish(msgspec.Struct, frozen=True, array_like=True):
     quorum: bool = True
     least: int = 0
     most: int = 0
+    refusal: str = ""
+    """The error with which this rank's call was refused."""
 
     def __str__(self) -> str:
         arguments = f"quorum={self.quorum}" if self.call == "shrink" else f"min={self.least}, max={self.most}"
@@ -107,12 +109,16 @@ def check_growth(least: Any, most: Any) -> Wish:
     return Wish("grow", least=least, most=min(most, MOST_JOINERS))
 
 
-def find_disagreement(votes: Mapping[int, bytes]) -> Setback | None:
-    (first, ours), *others = sorted(votes.items())
+def find_obstacle(votes: Mapping[int, bytes]) -> Setback | None:
+    """A rank whose call was refused, or ranks that wish for different things."""
+    wishes: list[tuple[int, Wish]] = [(rank, _decode(vote, Wish)) for rank, vote in sorted(votes.items())]
+    for rank, wish in wishes:
+        if wish.refusal:
+            return Setback("abandoned", f"rank {rank} failed in it with {wish.refusal}", (rank,))
+    (first, ours), *others = wishes
     for rank, theirs in others:
         if theirs != ours:
-            text = f"rank {first} called {_decode(ours, Wish)} but rank {rank} called {_decode(theirs, Wish)}"
-            return Setback("mismatch", text)
+            return Setback("mismatch", f"rank {first} called {ours} but rank {rank} called {theirs}")
     return None
 
 

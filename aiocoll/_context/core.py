@@ -8,6 +8,7 @@ from aiocoll._calls import messages
 from aiocoll._calls.arguments import check_rank, check_timeout
 from aiocoll._calls.messages import Message
 from aiocoll._calls.planner import Planner
+from aiocoll._context.refusals import Refused, refused_by, valid_tag
 from aiocoll._gpu.buffers import following
 from aiocoll._gpu.gateway import Gateway
 from aiocoll._member import Member
@@ -148,14 +149,15 @@ class Core:
     def _collective(
         self, plan_call: Callable[..., Plan], tag: Tag, timeout: Timeout, *args: object, stream: object = None
     ) -> Operation[Any]:
-        self._starter.check_usable()
-        encoded = encode_tag(COLLECTIVE, tag)
-        try:
-            seconds, plan = check_timeout(timeout), self._plan(plan_call, args, stream)
-        except BaseException as error:
-            self._scope.refuse(encoded, plan_call.__name__, error)
-            raise
-        return self._starter.start(encoded, seconds, plan)
+        encoded, seconds = encode_tag(COLLECTIVE, tag), check_timeout(timeout)
+        return self._starter.start(encoded, seconds, self._plan(plan_call, args, stream))
+
+    def _refuse_collective(self, call: Refused) -> None:
+        scope = self._scope
+        if tag := valid_tag(COLLECTIVE, call.argument("tag", default=0)):
+            scope.refuse(tag, call.name, call.error)
+        else:
+            scope.refuse_unplaced(COLLECTIVE, scope.collectives_made)
 
     def _message(
         self, plan_call: Callable[..., Plan], tag: Tag, timeout: Timeout, *args: object, stream: object
@@ -169,3 +171,6 @@ class Core:
             return plan_call(self._planner, *args)
         with following(stream):
             return plan_call(self._planner, *args)
+
+
+collective = refused_by(Core._refuse_collective)

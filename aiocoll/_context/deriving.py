@@ -6,11 +6,12 @@ from functools import cached_property
 from typing import Self
 
 from aiocoll._calls import deriving
-from aiocoll._context.core import Core, Tag, Timeout
+from aiocoll._calls.arguments import check_timeout
+from aiocoll._context.core import Core, Tag, Timeout, collective
+from aiocoll._context.refusals import Refused, refused_by, valid_tag
 from aiocoll._operation import Operation
-from aiocoll_transports.protocol.ledger import COLLECTIVE, encode_tag
-
-_DEFAULT_TAG = encode_tag(COLLECTIVE, 0)
+from aiocoll_transports.protocol.ledger import COLLECTIVE, DEFAULT_TAG, encode_tag
+from aiocoll_transports.protocol.unplaced import SUBGROUP
 
 
 class Deriving(Core):
@@ -24,6 +25,7 @@ class Deriving(Core):
         """
         return self._parent_ranks
 
+    @collective
     def split(
         self,
         color: int | str | None,
@@ -42,6 +44,21 @@ class Deriving(Core):
             deriving.split, tag, timeout, color, key, algorithm, self._fresh_id("split"), self._derive
         )
 
+    def _refuse_subgroup(self, call: Refused) -> None:
+        ranks = deriving.readable_members(call.argument("ranks", 0), self.size)
+        tag = valid_tag(COLLECTIVE, call.argument("tag", default=0))
+        if ranks is not None and self.rank not in ranks:
+            return  # nobody waits for this rank
+        if ranks is None or tag is None:
+            self._scope.refuse_unplaced(SUBGROUP, 0)
+        elif tag != DEFAULT_TAG:
+            self._venue(ranks)._scope.refuse(tag, call.name, call.error)
+        else:
+            made = self._derive(self._fresh_id("subgroup", list(ranks)), ranks)
+            made._scope.refuse(tag, call.name, call.error)
+            made._abandon()
+
+    @refused_by(_refuse_subgroup)
     def subgroup(
         self, ranks: Iterable[int], *, tag: Tag = 0, timeout: Timeout = None, algorithm: str = "auto"
     ) -> Operation[Self]:
@@ -49,31 +66,31 @@ class Deriving(Core):
 
         Calls for the same ranks and tag pair up in order, apart from this context's other calls.
         """
-        self._starter.check_usable()
         members = deriving.check_members(ranks, self.rank, self.size)
-        if encode_tag(COLLECTIVE, tag) != _DEFAULT_TAG:
-            return self._tagged_subgroup(members, tag, timeout, algorithm)
+        is_tagged, seconds = encode_tag(COLLECTIVE, tag) != DEFAULT_TAG, check_timeout(timeout)
+        self._planner.choose("barrier", algorithm, 0)  # refuses a bad one before anything is made
         # Sorted, so that members who disagree on the order meet, and find that out.
-        made = self._derive(self._fresh_id("subgroup", sorted(members)), members)
+        ascending = tuple(sorted(members))
+        operand = f"{list(members)}{self._scope.mark(SUBGROUP).decode()}"
+        if is_tagged:
+
+            def derive(context_id: int, _: Sequence[int]) -> "Deriving":
+                return self._derive(deriving.digest(context_id, ascending), members)
+
+            args = 0, None, algorithm, self._fresh_id("venue"), derive, ("subgroup", operand)
+            return self._venue(ascending)._collective(deriving.split, tag, seconds, *args)
+        made = self._derive(self._fresh_id("subgroup", list(ascending)), members)
         try:
-            return made._collective(deriving.subgroup, 0, timeout, members, algorithm, made)
+            return made._collective(deriving.subgroup, 0, seconds, operand, algorithm, made)
         except BaseException:
             made._abandon()
             raise
 
-    def _tagged_subgroup(
-        self, members: tuple[int, ...], tag: Tag, timeout: Timeout, algorithm: str
-    ) -> Operation[Self]:
-        """Split a hidden context of these ranks: it forgets old tags, which a counter for each cannot."""
-        ranks = tuple(sorted(members))
+    def _venue(self, ranks: tuple[int, ...]) -> Self:
+        """The hidden context that tagged subgroups split. It forgets old tags, which counters could not."""
         if ranks not in self._venues:
             self._venues[ranks] = self._derive(deriving.digest(self._scope.context, "venue", ranks), ranks)
-
-        def derive(context_id: int, _: Sequence[int]) -> "Deriving":
-            return self._derive(deriving.digest(context_id, ranks), members)
-
-        args = 0, None, algorithm, self._fresh_id("venue"), derive, ("subgroup", str(list(members)))
-        return self._venues[ranks]._collective(deriving.split, tag, timeout, *args)
+        return self._venues[ranks]
 
     def _derive(self, context_id: int, parent_ranks: Sequence[int]) -> Self:
         """Open this rank's side of a context of `parent_ranks`. Its id is never used again in the job."""

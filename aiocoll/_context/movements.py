@@ -8,18 +8,20 @@ from aiocoll._calls import fused, gathering, objects, ragged, spreading
 from aiocoll._calls.objects import Codec
 from aiocoll._calls.ragged import Ragged
 from aiocoll._calls.stream import Stream, broadcast_stream
-from aiocoll._context.core import Buffer, Core, Tag, Timeout
+from aiocoll._context.core import Buffer, Core, Tag, Timeout, collective
 from aiocoll._operation import Operation
 from aiocoll._repeating import repeatable
 
 
 class Movements(Core):
     @repeatable
+    @collective
     def barrier(self, *, tag: Tag = 0, timeout: Timeout = None, algorithm: str = "auto") -> Operation[None]:
         """Wait until every rank has made this call."""
         return self._collective(spreading.barrier, tag, timeout, algorithm)
 
     @repeatable
+    @collective
     def broadcast(
         self,
         buf: Buffer,
@@ -33,6 +35,7 @@ class Movements(Core):
         """Fill every rank's `buf` with the root's, and give `buf`."""
         return self._collective(spreading.broadcast, tag, timeout, buf, root, algorithm, stream=stream)
 
+    @collective
     def broadcast_many(
         self,
         arrays: Iterable[object] | Mapping[Any, object],
@@ -46,6 +49,7 @@ class Movements(Core):
         """`broadcast` each array of a list, or of a dict by key, in one call. Gives `arrays`."""
         return self._collective(fused.broadcast_many, tag, timeout, arrays, root, algorithm, stream=stream)
 
+    @collective
     def broadcast_stream(
         self,
         items: Iterable[tuple[str, object]]
@@ -74,6 +78,7 @@ class Movements(Core):
         return result
 
     @repeatable
+    @collective
     def allgather(
         self,
         buf: object,
@@ -91,6 +96,7 @@ class Movements(Core):
         return self._collective(gathering.allgather, tag, timeout, buf, out, algorithm, stream=stream)
 
     @repeatable
+    @collective
     def gather(
         self,
         buf: object,
@@ -105,6 +111,7 @@ class Movements(Core):
         """As `allgather` on the root. Elsewhere it gives None, and does not touch `out`."""
         return self._collective(gathering.gather, tag, timeout, buf, root, out, algorithm, stream=stream)
 
+    @collective
     def scatter(
         self,
         buf: object,
@@ -126,6 +133,7 @@ class Movements(Core):
         )
 
     @repeatable
+    @collective
     def alltoall(
         self,
         buf: object,
@@ -139,6 +147,7 @@ class Movements(Core):
         """Send row `j` of `buf` to rank `j`, and give what came, a row for each rank. `out` may be `buf`."""
         return self._collective(gathering.alltoall, tag, timeout, buf, out, algorithm, stream=stream)
 
+    @collective
     def allgatherv(
         self,
         buf: object,
@@ -152,6 +161,7 @@ class Movements(Core):
         """Give every rank's rows, end to end, and how many each had. `out` may have rows to spare."""
         return self._collective(ragged.allgatherv, tag, timeout, buf, out, algorithm, stream=stream)
 
+    @collective
     def gatherv(
         self,
         buf: object,
@@ -166,6 +176,7 @@ class Movements(Core):
         """As `allgatherv` on the root. Elsewhere it gives None, and does not touch `out`."""
         return self._collective(ragged.gatherv, tag, timeout, buf, root, out, algorithm, stream=stream)
 
+    @collective
     def scatterv(
         self,
         buf: object,
@@ -187,6 +198,7 @@ class Movements(Core):
             spreading.scatterv, tag, timeout, buf, counts, root, out, like, algorithm, stream=stream
         )
 
+    @collective
     def alltoallv(
         self,
         buf: object,
@@ -201,6 +213,7 @@ class Movements(Core):
         """Send `counts[j]` rows of `buf` to rank `j`, and give what came. `out` may have rows to spare."""
         return self._collective(ragged.alltoallv, tag, timeout, buf, counts, out, algorithm, stream=stream)
 
+    @collective
     def broadcast_object(
         self,
         obj: object = None,
@@ -214,6 +227,7 @@ class Movements(Core):
         """Give the root's `obj`, as `codec` decodes it on every rank. Encoded, it may take 256 MiB."""
         return self._collective(objects.broadcast_object, tag, timeout, obj, root, codec, algorithm)
 
+    @collective
     def allgather_object(
         self,
         obj: object,

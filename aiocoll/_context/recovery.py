@@ -15,11 +15,12 @@ from aiocoll._calls.arguments import check_timeout
 from aiocoll._calls.regrouping import Regrouping, Setback, Wish
 from aiocoll._context.core import Tag, Timeout
 from aiocoll._context.deriving import Deriving
+from aiocoll._context.refusals import Refused, refused_by, valid_tag
 from aiocoll._operation import Operation, Plan
 from aiocoll._settings import resolve
 from aiocoll.algorithms import Group
 from aiocoll.rendezvous._store import Store
-from aiocoll_transports.errors import PeerLostError, RendezvousError
+from aiocoll_transports.errors import MismatchError, PeerLostError, RendezvousError
 from aiocoll_transports.protocol.agreement import Agreement, Decide
 from aiocoll_transports.protocol.ledger import AGREEMENT, COLLECTIVE, encode_tag
 from aiocoll_transports.protocol.wording import name_error
@@ -31,29 +32,52 @@ if TYPE_CHECKING:
 
 _Result = TypeVar("_Result")
 
-_YES, _NO = b"y", b"n"
+_YES, _NO, _OUT_OF_STEP = b"y", b"n", b"?"
 _REGROUPING_TAG = AGREEMENT + b"#+0"  # reads as tag 0, but no user's tag is written so
 
 
 class Recovery(Deriving):
+    def _refuse_agree(self, call: Refused) -> None:
+        tag = call.argument("tag", 1, default=0)
+        if valid_tag(AGREEMENT, tag):
+            self._vote(_NO, tag, None).cancel()
+        else:  # this rank has skipped a fence too
+            for space in AGREEMENT, COLLECTIVE:
+                self._scope.refuse_unplaced(space, self._scope.collectives_made)
+
+    def _refuse_regrouping(self, call: Refused) -> None:
+        wish = Wish("shrink" if call.name == "shrink" else "grow", refusal=name_error(call.error))
+        self._settle(call.name, _REGROUPING_TAG, None, partial(self._regroup, wish, None)).cancel()
+
+    @refused_by(_refuse_agree)
     def agree(self, flag: object = True, tag: Tag = 0, *, timeout: Timeout = None) -> Operation[bool]:
         """Give every survivor the same answer: true only if every member passed a true `flag`.
 
         It fails this tag's unfinished collectives and lines up their order again, so agree before
         retrying a call that may have failed on some ranks only.
         """
-        self._starter.check_usable()
-        vote, seconds = _YES if flag else _NO, check_timeout(timeout)
+        return self._vote(_YES if flag else _NO, tag, check_timeout(timeout))
+
+    def _vote(self, vote: bytes, tag: Tag, timeout: float | None) -> Operation[bool]:
         self._scope.fence(encode_tag(COLLECTIVE, tag))
+        vote += self._scope.mark(AGREEMENT)
 
         async def decide(votes: Mapping[int, bytes]) -> bytes:
-            return _YES if list(votes.values()) == [_YES] * self.size else _NO
+            if len({each[1:] for each in votes.values()}) > 1:
+                return _OUT_OF_STEP
+            return _YES if [each[:1] for each in votes.values()] == [_YES] * self.size else _NO
 
         async def take_part(agreement: Agreement, unwanted: asyncio.Event) -> bool:
-            return await self._outcome("agree", agreement, vote, decide) == _YES
+            outcome = await self._outcome("agree", agreement, vote, decide)
+            if outcome == _OUT_OF_STEP:
+                raise MismatchError(
+                    "agree failed: an earlier agree had a bad tag on some ranks only; shrink() lines them up"
+                )
+            return outcome == _YES
 
-        return self._settle("agree", encode_tag(AGREEMENT, tag), seconds, take_part)
+        return self._settle("agree", encode_tag(AGREEMENT, tag), timeout, take_part)
 
+    @refused_by(_refuse_regrouping)
     def shrink(
         self, exclude: Iterable[int] = (), quorum: bool = True, *, timeout: Timeout = None
     ) -> Operation[Self]:
@@ -62,12 +86,12 @@ class Recovery(Deriving):
         Ranks that are unreachable but not known to have exited may be alive. With `quorum`, the
         survivors must outnumber those, or all raise `PeerLostError`, as an excluded rank does.
         """
-        self._starter.check_usable()
         excluded, seconds = regrouping.check_exclusions(exclude, self.size), check_timeout(timeout)
         self._scope.agreements.exclude(excluded)
         take_part = partial(self._regroup, Wish("shrink", bool(quorum)), None)
         return self._settle("shrink", _REGROUPING_TAG, seconds, take_part)
 
+    @refused_by(_refuse_regrouping)
     def grow(
         self,
         min: int = 1,
@@ -81,7 +105,6 @@ class Recovery(Deriving):
         Waits until `min` of those are there, and admits up to `max`. They are found through `store`,
         by default the one at which the group met.
         """
-        self._starter.check_usable()
         wish, seconds = regrouping.check_growth(min, max), check_timeout(timeout)
         if store is not None:
             store = resolve(store, 0, 1, environ={}).store
@@ -111,8 +134,8 @@ class Recovery(Deriving):
             return await regrouping.regroup(self._scope, wish, joiners)
 
         async def decide(votes: Mapping[int, bytes]) -> bytes:
-            if disagreement := regrouping.find_disagreement(votes):
-                return regrouping.encode(disagreement)
+            if obstacle := regrouping.find_obstacle(votes):
+                return regrouping.encode(obstacle)
             return regrouping.encode(await (race(recruit(), give_up()) if wish.least else recruit()))
 
         async with contextlib.AsyncExitStack() as stack:

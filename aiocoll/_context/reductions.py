@@ -5,7 +5,7 @@ from typing import Any, overload
 
 from aiocoll._calls import fused, reducing
 from aiocoll._calls.reduction import Op
-from aiocoll._context.core import Buffer, Core, Out, Tag, Timeout
+from aiocoll._context.core import Buffer, Core, Out, Tag, Timeout, collective
 from aiocoll._operation import Operation
 from aiocoll._repeating import repeatable
 
@@ -42,6 +42,7 @@ class Reductions(Core):
     ) -> Operation[Out]: ...
 
     @repeatable
+    @collective
     def allreduce(
         self,
         buf: object,
@@ -65,6 +66,7 @@ class Reductions(Core):
         )
 
     @repeatable
+    @collective
     def reduce(
         self,
         buf: object,
@@ -84,6 +86,7 @@ class Reductions(Core):
         )
 
     @repeatable
+    @collective
     def reduce_scatter(
         self,
         buf: object,
@@ -106,6 +109,7 @@ class Reductions(Core):
         )
 
     @repeatable
+    @collective
     def scan(
         self,
         buf: object,
@@ -123,6 +127,7 @@ class Reductions(Core):
             reducing.scan, tag, timeout, buf, op, out, accumulate, algorithm, stream=stream
         )
 
+    @collective
     def allreduce_many(
         self,
         arrays: Iterable[object] | Mapping[Any, object],

@@ -13,6 +13,8 @@ cdef class Ledger(Roster):
     cdef public uint8_t epoch
     cdef public bint closed
     cdef public object broken
+    cdef public object unplaced
+    cdef public uint64_t collectives_made
     cdef readonly dict lanes
     cdef readonly dict messages
     cdef list history

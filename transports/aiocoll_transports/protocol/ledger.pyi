@@ -1,6 +1,7 @@
 from aiocoll_transports.protocol.matching import Call, Roster, Tally
 from aiocoll_transports.protocol.notes import Failure
 from aiocoll_transports.protocol.tracing import Tracer
+from aiocoll_transports.protocol.unplaced import Unplaced
 
 COLLECTIVE: bytes
 MESSAGE: bytes
@@ -25,6 +26,8 @@ class Ledger(Roster):
     trace_number: int
     traced: bytearray
     broken: Failure | None
+    unplaced: Unplaced | None
+    collectives_made: int
     @property
     def lanes(self) -> dict[bytes, Lane]: ...
     @property

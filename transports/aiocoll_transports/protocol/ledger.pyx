@@ -106,6 +106,7 @@ cdef class Ledger(Roster):
             lane = self.default_lane if tag is default_tag else self._lane(tag)
             call = self._early_call(lane, lane.next_sequence)
             lane.next_sequence += 1
+            self.collectives_made += tag[0] == ord("c")
             if lane is not self.default_lane and tag[0] != ord("u"):
                 self.tagged_calls += 1
                 if self.tagged_calls % CALLS_PER_SWEEP == 0:

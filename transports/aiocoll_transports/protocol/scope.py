@@ -19,6 +19,7 @@ from aiocoll_transports.protocol.ledger import AGREEMENT, COLLECTIVE, MESSAGE, U
 from aiocoll_transports.protocol.matching import Call
 from aiocoll_transports.protocol.notes import Abort, Ballot, CallNote, Expulsion, Failure, Refusal
 from aiocoll_transports.protocol.numbering import CALLS_PER_GENERATION, Numbering
+from aiocoll_transports.protocol.unplaced import Unplaced
 from aiocoll_transports.protocol.watch import Watch
 from aiocoll_transports.protocol.wording import name_call, name_error, name_ranks, show
 
@@ -139,8 +140,18 @@ class Scope(Ledger):
         self._dismiss(self.open(tag, name.encode()), self._own_failure(error), error)
         self.endpoint.flush()
 
+    def refuse_unplaced(self, space: bytes, position: int) -> None:
+        """Record a refused call of which it is not known with which of the peers' calls it belongs."""
+        self.unplaced = self.unplaced or Unplaced()
+        self.unplaced.add(space, position)
+
+    def mark(self, tag: bytes) -> bytes:
+        return self.unplaced.mark(tag) if self.unplaced else b""
+
     def fence(self, tag: bytes) -> None:
         """Fail every call of a tag that is not over, made here or not, and start its next generation."""
+        if self.unplaced:
+            self.unplaced.realign(tag)
         lane = self.lane(tag)
         lane.next_sequence += CALLS_PER_GENERATION - lane.next_sequence % CALLS_PER_GENERATION
         failure = Failure("aborted", f"rank {self.rank} has gone on to agree", self.rank)

@@ -1,0 +1,53 @@
+"""Keeps the ranks in step when a call is refused on one of them, for whatever reason."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
+
+from aiocoll_transports.protocol.ledger import encode_tag
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+class Refused(NamedTuple):
+    """A call that raised before it had taken its place in the order."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    error: BaseException
+
+    def argument(self, name: str, position: int | None = None, default: Any = None) -> Any:
+        if position is not None and position < len(self.args):
+            return self.args[position]
+        return self.kwargs.get(name, default)
+
+
+def valid_tag(space: bytes, tag: object) -> bytes | None:
+    try:
+        return encode_tag(space, tag)
+    except Exception:
+        return None
+
+
+def refused_by(take_place: Callable[[Any, Refused], None]) -> Callable[[_Method], _Method]:
+    """Decorates a call of `Context`. If it is refused, `take_place` sees to it that no peer waits in vain.
+
+    It stands outside the method, since Python refuses an unknown keyword before the method begins.
+    """
+
+    def decorate(method: _Method) -> _Method:
+        @functools.wraps(method)
+        def call(ctx: Any, /, *args: Any, **kwargs: Any) -> Any:
+            try:
+                ctx._starter.check_usable()
+                return method(ctx, *args, **kwargs)
+            except BaseException as error:
+                if not vars(error).pop("_took_its_place", False):
+                    refused = Refused(method.__name__, args, kwargs, error)
+                    ctx._starter.before_next_call(functools.partial(take_place, ctx, refused))
+                raise
+
+        return cast("_Method", call)
+
+    return decorate
