@@ -204,7 +204,8 @@ async def test_only_collectives_have_the_contexts_timeout():
 async def test_data_that_came_while_the_loop_was_blocked_beats_the_deadline(transport):
     async with aiocoll.local_group(2, transport=transport) as (sender, receiver):
         clock = count_time_in_turns()
-        operation = receiver.recv(src=0, timeout=0.1)
+        # In a task that is asleep by then: a fresh await would poll the link before any timer ran.
+        operation = asyncio.create_task(receiver.recv(src=0, timeout=0.1))
         await asyncio.sleep(0.002)
         sent = sender.send(7, 1)
         clock.skip(0.15)
