@@ -152,9 +152,12 @@ async def _link_ring(ctx: Context, settings: Settings) -> None:
     """Link to both neighbours. Other links are lazy; these make sure that every death has a witness."""
     scope = ctx._scope
     neighbours = sorted({(ctx.rank + 1) % ctx.size, (ctx.rank - 1) % ctx.size} - {ctx.rank})
+    channels = [scope.channels[rank] for rank in neighbours]
+    for channel in channels:
+        scope.endpoint.require(channel)
     try:
         async with deadline(settings.connect_timeout):
-            await scope.endpoint.ping([scope.channels[rank] for rank in neighbours])
+            await scope.endpoint.ping(channels)
     except DeadlineError:
         raise RendezvousError(
             f"rank {ctx.rank} met its group, but could not link to its neighbours {neighbours} within "

@@ -158,7 +158,7 @@ class Recovery(Deriving):
         made = self._create(self._member, outcome.context, members)
         made._parent_ranks = outcome.survivors + (None,) * len(outcome.joiners)
         for step in 1, -1:  # close the ring again, so that every death has a witness
-            made._scope.channels[(made.rank + step) % made.size].want()
+            self._member.endpoint.require(made._scope.channels[(made.rank + step) % made.size])
         return made
 
     async def _outcome(self, call: str, agreement: Agreement, vote: bytes, decide: Decide) -> bytes:

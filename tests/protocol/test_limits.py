@@ -48,7 +48,7 @@ async def test_a_cancelled_send_lets_go_of_its_buffer_while_the_link_is_stuck():
         assert alive() is None
 
 
-@pytest.mark.parametrize("question", [notes.Ping(), notes.Probe(0, b"c#0", 0, 0, b"barrier()", True)])
+@pytest.mark.parametrize("question", [notes.Ping(), notes.Probe(0, b"c#0", 0, 0, b"barrier()")])
 async def test_a_peer_that_asks_and_never_reads_is_dropped(question, monkeypatch):
     monkeypatch.setattr(questions, "QUESTIONS_PER_PROOF", 10)
     monkeypatch.setattr(questions, "QUESTIONS_PER_CALL", 0)

@@ -27,7 +27,7 @@ from aiocoll_transports.net.listener import Listener
 from aiocoll_transports.net.listing import Path, advice
 from aiocoll_transports.net.site import Site
 from aiocoll_transports.net.sockets import EXHAUSTED, listen_on, reason_of, stop_keepalive
-from aiocoll_transports.protocol.connector import LinkOwner
+from aiocoll_transports.protocol.connector import LinkOwner, ShortageError
 from aiocoll_transports.waiting import Tasks, deadline, race
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 PROBE_TIMEOUT = 1.0
 STRIPE_SIZE = 64 * 1024
 
-_ACCEPTED, _REFUSED, _NO_SEGMENT = b"A", b"R", b"S"
+_ACCEPTED, _REFUSED, _NO_SEGMENT, _EXHAUSTED = b"A", b"R", b"S", b"X"
 
 
 class SocketConnector:
@@ -169,6 +169,8 @@ class SocketConnector:
         except Exception as error:
             del self._dials[peer.id]
             self._notify()
+            if isinstance(error, MemoryError):
+                error = ShortageError("this process is out of memory")
             if not isinstance(error, OSError | TransportError):  # A bug must not leave calls waiting either.
                 self._owner.dial_failed(peer.id, TransportError(f"dialling failed here with {error!r}"))
                 raise
@@ -190,6 +192,8 @@ class SocketConnector:
                     return None
                 if isinstance(error, ConnectionError):
                     raise _refused(peer.unix, error) from None
+                if error.errno in EXHAUSTED:
+                    raise self._shortage(peer, f"{peer.unix}: {reason_of(error)}") from None
                 raise TransportError(
                     f"cannot share memory with the member at {peer.unix}: {reason_of(error)}; "
                     "use transport='auto' or 'tcp'"
@@ -239,16 +243,19 @@ class SocketConnector:
         problem = f"{path.target}: {reason_of(error)}"
         if isinstance(error, handshake.CredentialsError):
             return TransportError(f"cannot link to {problem}")
-        if error.errno in EXHAUSTED:  # Our own trouble, for which the peer must not be blamed.
-            unlinked = len(self._cards.keys() - self._routes.keys() - {self.card.id})
-            shortage = descriptors.shortage(2 * len(self.card.paths_to(peer)) * unlinked)
-            mend = f"; to link this process to every other, {shortage}" if shortage else ""
-            return TransportError(f"cannot link to {problem}{mend}")
+        if error.errno in EXHAUSTED:
+            return self._shortage(peer, problem)
         if peer.machine != self.card.machine:
             problem += f"; {advice(peer.reason)}"
         if isinstance(error, ConnectionRefusedError):
             return ConnectionRefusedError(errno.ECONNREFUSED, f"cannot link to {problem}")
         return OSError(error.errno, f"cannot reach {problem}")
+
+    def _shortage(self, peer: Card, problem: str) -> ShortageError:
+        unlinked = len(self._cards.keys() - self._routes.keys() - {self.card.id})
+        shortage = descriptors.shortage(2 * len(self.card.paths_to(peer)) * unlinked)
+        fix = f"; to link this process to every other, {shortage}" if shortage else ""
+        return ShortageError(f"cannot link to {problem}{fix}")
 
     async def _open(
         self, peer: Card, purpose: Purpose, ticket: int, undo: contextlib.ExitStack, path: Path | None = None
@@ -268,6 +275,8 @@ class SocketConnector:
             raise ConnectionRefusedError(errno.ECONNREFUSED, "it has gone") from None
         if verdict == _NO_SEGMENT:
             raise OSError("it could not map the segment")
+        if verdict == _EXHAUSTED:
+            raise OSError(errno.ENOMEM, "it is out of descriptors or memory")
         if verdict != _ACCEPTED:
             raise ConnectionRefusedError(errno.ECONNREFUSED, "it does not admit this process")
 
@@ -309,8 +318,8 @@ class SocketConnector:
                 if fd is None:
                     raise OSError(errno.EMFILE, "no room for the descriptor")
                 segment = links.Segment.open(fd)
-            except OSError:
-                connection.write_now(_NO_SEGMENT)
+            except OSError as error:
+                connection.write_now(_EXHAUSTED if error.errno in EXHAUSTED else _NO_SEGMENT)
                 return
             undo.callback(segment.close)
             connection.write_now(_ACCEPTED)

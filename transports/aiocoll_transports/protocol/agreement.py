@@ -67,6 +67,7 @@ class Agreements:
             elif rank not in self.excluded:
                 self.excluded.append(rank)
                 channel = scope.channels[rank]
+                scope.endpoint.require(channel)
                 channel.send_note(notes.encode(Expulsion(scope.context)))
                 scope.depart(channel, Departure("died", "was excluded"))
                 scope.fail_stranded(channel)
@@ -224,4 +225,6 @@ class Agreement:
         note = notes.encode(self._ballot(step, value))
         for rank in ranks:
             if rank != self._scope.rank:
-                self._scope.channels[rank].send_note(note)
+                channel = self._scope.channels[rank]
+                self._scope.endpoint.require(channel)
+                channel.send_note(note)

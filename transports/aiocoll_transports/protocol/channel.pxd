@@ -85,7 +85,7 @@ cdef class Channel(Sink):
     cdef object urgent
     cdef object fresh
     cdef object streaming
-    cdef Py_ssize_t backlog
+    cdef readonly Py_ssize_t backlog
     cdef bint stream_next
     cdef dict sending
     cdef dict receiving

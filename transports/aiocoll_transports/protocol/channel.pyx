@@ -84,7 +84,7 @@ cdef class Receiver:
 
 
 cdef class Router:
-    """The owner of channels. Python subclasses add `dial`, `on_note` and `on_link_ended`.
+    """The owner of channels. Subclasses add `dial`, `on_note`, `on_link_ended` and `on_link_failed`.
 
     Faults are injected by `gate(channel, nbytes)`, which sees each frame just before it is written and
     gives how many bytes of its payload may go, or -1 to hold the frame back until a `flush`.
@@ -112,6 +112,11 @@ cdef class Channel(Sink):
             self.sending, self.receiving = {}, {}
             if self.link is None:
                 self.router.dial(self)
+
+    def unwant(self):
+        """No link has come, and no transfer waits for one: drop the notes, and dial anew when next wanted."""
+        self.wanted, self.backlog = False, 0
+        self.urgent = self.fresh = self.streaming = None
 
     def attach(self, Link link not None):
         self.link = link
@@ -307,7 +312,7 @@ cdef class Channel(Sink):
         try:
             return self.link.write(header, payload, loan)
         except BaseException as error:  # Ctrl-C, say. Nobody knows how much of the frame went out.
-            self.link.end(f"writing to it failed here with {error!r}")
+            self.link.fail(error)
             if loan is not None:
                 self.returned(loan, False)
             raise
@@ -451,6 +456,10 @@ cdef class Channel(Sink):
 
     cdef int ended(self, str reason) except -1:
         self.router.on_link_ended(self, reason)
+        return 0
+
+    cdef int failed(self, object error) except -1:
+        self.router.on_link_failed(self, error)
         return 0
 
 

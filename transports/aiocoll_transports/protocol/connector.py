@@ -2,8 +2,14 @@
 
 from typing import TYPE_CHECKING, Protocol
 
+from aiocoll_transports.errors import TransportError
+
 if TYPE_CHECKING:
     from aiocoll_transports.protocol.link import Link
+
+
+class ShortageError(TransportError):
+    """One end of a dial is out of descriptors or memory. That may pass, and says nothing of the peer."""
 
 
 class LinkOwner(Protocol):
@@ -19,7 +25,8 @@ class LinkOwner(Protocol):
         """No link will come. The text of `error` says why.
 
         ConnectionRefusedError: the member is no longer there, or does not admit us.
-        TransportError: it is there, but the transport that was asked for cannot be set up.
+        ShortageError: dialling again may work.
+        Any other TransportError: it is there, but the transport that was asked for cannot be set up.
         Any other OSError: it cannot be reached.
         """
 

@@ -1,9 +1,10 @@
 """Cuts a byte stream into frames, and says where to read next so that payloads land in place."""
 
 cimport cython
-from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_Resize
+from cpython.bytearray cimport PyByteArray_AS_STRING
 from libc.string cimport memcpy, memmove
 
+from aiocoll_transports cimport reserve
 from aiocoll_transports.protocol.frames cimport Header, envelope_length
 from aiocoll_transports.protocol.link cimport check_header
 
@@ -69,7 +70,7 @@ cdef class Deframer:
             memmove(buffer, buffer + self.start, held)
             self.start, self.end = 0, held
         if held + wanted > <size_t>len(self.storage):
-            PyByteArray_Resize(self.storage, held + wanted)
+            reserve.resize(self.storage, held + wanted)
         spaces.iov_base = PyByteArray_AS_STRING(self.storage) + held
         spaces.iov_len = wanted
         return 1 + (landing != NULL)

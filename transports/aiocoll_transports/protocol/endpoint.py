@@ -5,10 +5,11 @@ import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 
+from aiocoll_transports import reserve
 from aiocoll_transports.errors import TransportError
 from aiocoll_transports.protocol import notes
 from aiocoll_transports.protocol.channel import Channel
-from aiocoll_transports.protocol.connector import Connector
+from aiocoll_transports.protocol.connector import Connector, ShortageError
 from aiocoll_transports.protocol.departures import Departure
 from aiocoll_transports.protocol.link import Link
 from aiocoll_transports.protocol.notes import (
@@ -22,17 +23,21 @@ from aiocoll_transports.protocol.notes import (
     Ping,
     Pong,
     Refusal,
+    Reply,
 )
 from aiocoll_transports.protocol.questions import QUESTIONS, Questions
 from aiocoll_transports.protocol.scope import Scope
 from aiocoll_transports.protocol.switchboard import Switchboard
-from aiocoll_transports.protocol.wording import printable
+from aiocoll_transports.protocol.wording import name_error, printable
 from aiocoll_transports.reactor import reactor_for
 
 log = logging.getLogger("aiocoll")
 
 # A member that refuses a dial may have left because another died. That news gets this long to come.
 BLAME_DELAY = 0.1
+# A dial that fails for want of descriptors or memory is repeated. Calls wait this long for it.
+SHORTAGE_PATIENCE = 5.0
+REDIAL_DELAY = 0.1
 FAREWELLS_KEPT = 1024
 
 
@@ -57,14 +62,17 @@ class Endpoint(Switchboard):
         self.wanted_channels: dict[Channel, None] = {}
         """The channels to others that have a link, or are getting one."""
         self._channels: dict[int, Channel] = {}
+        self._required: set[Channel] = set()
+        self._short_since: dict[Channel, float] = {}
         self._greeted: set[Channel] = set()
-        self._pings: dict[Channel, deque[asyncio.Future[None]]] = {}
+        self._pings: dict[Channel, deque[asyncio.Future[Exception | None]]] = {}
         self._questions: dict[Channel, Questions] = {}
         self._farewells: dict[int, tuple[Leave, list[Channel]]] = {}
         self._early_leaves: dict[tuple[int, Channel], Departure] = {}
         self._loopback = loopback
         self._after_close = after_close
         self._cleanup: asyncio.Task[None] | None = None
+        reserve.balance()
 
     def channel(self, member: int) -> Channel:
         channel = self._channels.get(member)
@@ -89,7 +97,8 @@ class Endpoint(Switchboard):
                 self._pings.setdefault(channel, deque()).append(pongs[-1])
                 channel.send_note(notes.encode(Ping()))
         for pong in pongs:
-            await pong
+            if error := await pong:
+                raise error
         self.flush()  # our own answers, in case the caller blocks the loop next
 
     # Contexts
@@ -196,6 +205,12 @@ class Endpoint(Switchboard):
             self.wanted_channels[channel] = None
             self.connector.dial(channel.member)
 
+    def require(self, channel: Channel) -> None:
+        """Have a link made for notes that must arrive. Other notes are dropped if their dial fails."""
+        if channel.link is None and not channel.closed:
+            self._required.add(channel)
+            channel.want()
+
     def admits(self, member: int) -> bool:
         channel = self.channel(member)
         return not self.closing and channel.link is None and not channel.closed
@@ -206,6 +221,7 @@ class Endpoint(Switchboard):
             return
         channel = self.channel(member)
         self.wanted_channels[channel] = None
+        self._forget_dial(channel)
         channel.attach(link)
         log.debug("member %x is linked to member %x by %s", self.member, member, link.transport)
         news: list[notes.Note] = [Hello()]
@@ -216,15 +232,48 @@ class Endpoint(Switchboard):
         channel.flush()
 
     def dial_failed(self, member: int, error: Exception) -> None:
-        if self.channel(member).link is not None:
+        channel = self.channel(member)
+        if channel.link is not None or channel.closed:
             return
+        is_needed = channel.expected > 0 or channel in self._required
         if isinstance(error, ConnectionRefusedError):
             departure = Departure("gone", f"is no longer there: {error}")
             self.reactor.loop.call_later(BLAME_DELAY, self._lose_if_unlinked, member, departure)
-        elif isinstance(error, TransportError):
+        elif is_needed and isinstance(error, ShortageError):
+            self._bear_shortage(channel, error)
+        elif is_needed and isinstance(error, TransportError):
             self.lose(member, Departure("unusable", f"cannot be linked to: {error}"))
-        else:
+        elif is_needed or (isinstance(error, OSError) and self._awaits_anyone(channel)):
             self.lose(member, Departure("died", f"cannot be reached: {error}"))
+        else:  # it was dialled only for news or a diagnosis
+            log.debug("member %x does without a link to member %x: %s", self.member, member, error)
+            self._forget_dial(channel)
+            self.wanted_channels.pop(channel, None)
+            channel.unwant()
+            self._end_pings(channel)
+
+    def _awaits_anyone(self, channel: Channel) -> bool:
+        """Whether a `recv` from anyone needs to know if this member is still there."""
+        scopes = (scope for scope in self.open_scopes() if channel in scope.ranks)
+        return any(None in call.awaited() for scope in scopes for call in scope.messages)
+
+    def _bear_shortage(self, channel: Channel, error: ShortageError) -> None:
+        loop = self.reactor.loop
+        if loop.time() - self._short_since.setdefault(channel, loop.time()) >= SHORTAGE_PATIENCE:
+            del self._short_since[channel]
+            self._end_pings(channel, TransportError(str(error)))
+            for scope in self.open_scopes():
+                if channel in scope.ranks:
+                    scope.fail_unlinked(channel, f"has no link to rank {scope.ranks[channel]}: {error}")
+        loop.call_later(REDIAL_DELAY, self._redial, channel)
+
+    def _redial(self, channel: Channel) -> None:
+        if channel in self.wanted_channels and channel.link is None:
+            self.connector.dial(channel.member)
+
+    def _forget_dial(self, channel: Channel) -> None:
+        self._required.discard(channel)
+        self._short_since.pop(channel, None)
 
     def _lose_if_unlinked(self, member: int, departure: Departure) -> None:
         # Its own dial may have got through since, with its last messages behind it.
@@ -236,6 +285,19 @@ class Endpoint(Switchboard):
             self.lose(channel.member, Departure("died", f"is lost: {reason}"))
         else:
             self.lose(channel.member, Departure("gone", f"is no longer there: {reason}"))
+
+    def on_link_failed(self, channel: Channel, error: BaseException) -> None:
+        """This process broke the link. Were the peer blamed, each would have the other expelled."""
+        self.lose(channel.member, Departure("unusable", f"is cut off by this rank's own {name_error(error)}"))
+        self.reactor.loop.call_soon(self.withdraw, error)
+
+    def withdraw(self, error: BaseException) -> None:
+        """Leave the job, having lost data that peers count as delivered."""
+        story = f"could not keep its links in order after {name_error(error)}"
+        for scope in self.open_scopes():
+            scope.why_closed = f"this rank has left the job, since it {story}"
+            self.close_scope(scope, f"has left, since it {story}")
+        self.cut()
 
     def lose(self, member: int, departure: Departure) -> None:
         """Give up a member for good, and fail what needs it."""
@@ -259,10 +321,14 @@ class Endpoint(Switchboard):
         self.wanted_channels.pop(channel, None)
         self._greeted.discard(channel)
         self._questions.pop(channel, None)
+        self._forget_dial(channel)
         channel.close()
+        self._end_pings(channel)
+
+    def _end_pings(self, channel: Channel, error: Exception | None = None) -> None:
         for pong in self._pings.pop(channel, ()):
             if not pong.done():
-                pong.set_result(None)
+                pong.set_result(error)
 
     # Notes
 
@@ -276,7 +342,7 @@ class Endpoint(Switchboard):
         if isinstance(note, QUESTIONS):
             self.count_question(channel)
         match note:
-            case CallNote() | Expulsion():
+            case CallNote() | Expulsion() | Reply():
                 scope = self.scope_for(note.context)
                 if scope is not None and not scope.closed:
                     scope.on_note(channel, note)

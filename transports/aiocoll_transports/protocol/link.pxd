@@ -14,6 +14,7 @@ cdef class Sink(Job):
     cdef int finish(self) except -1
     cdef int returned(self, object loan, bint sent) except -1
     cdef int ended(self, str reason) except -1
+    cdef int failed(self, object error) except -1
 
 
 cdef class Link(Source):
@@ -33,6 +34,7 @@ cdef class Link(Source):
     cdef int pump(self) except -1
     cdef int hand_over(self, const Header* header, const char* envelope, const char* payload) except -1
     cdef int broke(self, object error) except -1
+    cdef int fail(self, object error) except -1
     cpdef recall(self, object loan)
     cpdef end(self, str reason)
 

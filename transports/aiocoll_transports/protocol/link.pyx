@@ -56,6 +56,10 @@ cdef class Sink(Job):
     cdef int ended(self, str reason) except -1:
         raise NotImplementedError
 
+    cdef int failed(self, object error) except -1:
+        """As `ended`, but by a fault of this process, for which the peer is not to blame."""
+        raise NotImplementedError
+
 
 cdef class Link(Source):
     def __cinit__(self):
@@ -127,6 +131,14 @@ cdef class Link(Source):
             finally:
                 self.close()
 
+    cdef int fail(self, object error) except -1:
+        if not self.closed:
+            try:
+                self.sink.failed(error)
+            finally:
+                self.close()
+        return 0
+
     def drain(self):
         """Deliver what has arrived so far, before the peer is given up."""
         cdef int rounds = 0
@@ -158,7 +170,7 @@ cdef class Link(Source):
         if isinstance(error, TransportError):
             self.end(f"it broke the protocol by sending {error}")
             return 0
-        self.end(f"reading from it failed here with {error!r}")
+        self.fail(error)
         raise error
 
 

@@ -12,9 +12,10 @@ Whatever goes wrong is reported to the roster, whose Python subclass decides on 
 """
 
 cimport cython
-from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_FromStringAndSize
+from cpython.bytearray cimport PyByteArray_AS_STRING
 from libc.string cimport memcpy
 
+from aiocoll_transports cimport reserve
 from aiocoll_transports.protocol.channel cimport OFFERED, WRITTEN
 from aiocoll_transports.protocol.frames cimport MAX_EAGER
 
@@ -152,7 +153,12 @@ cdef class Arrival(Receiver):
         cdef Mailbox mailbox = (<Call>receive.party).roster.mailbox(receive.party.tag)
         self.receive = receive.arrival = None
         if self.stash is None and not self.awaits_grant:
-            self.stash = PyByteArray_FromStringAndSize(NULL, self.size)
+            try:
+                self.stash = reserve.allocate(self.size)
+            except MemoryError as error:  # the next receive must not get a later message in its place
+                mailbox.vacate()
+                self.channel.reactor.loop.call_soon(self.channel.router.withdraw, error)
+                return 0
             memcpy(PyByteArray_AS_STRING(self.stash), receive.span.data, self.received)
         if not mailbox.match(self):
             mailbox.hold(self)
@@ -189,7 +195,7 @@ cdef class Mailbox:
         while index and (<Arrival>self.arrived[index - 1]).serial > arrival.serial:
             index -= 1
         if arrival.stash is None and not arrival.awaits_grant:
-            arrival.stash = PyByteArray_FromStringAndSize(NULL, arrival.size)
+            arrival.stash = reserve.allocate(arrival.size)
         self.arrived.insert(index, arrival)
         arrival.mailbox = self
         arrival.channel.unmatched += arrival.awaits_grant

@@ -94,15 +94,36 @@ class Abort(CallNote, frozen=True):
 
 
 class Probe(CallNote, frozen=True):
-    """The sender has waited a while. With `roll_call` it wants an `Answer` even if all is well."""
+    """The sender has waited a while for the receiver."""
 
     signature: Signature
-    roll_call: bool
 
 
-class Answer(CallNote, frozen=True):
-    state: Literal["absent", "present", "ended"]
+class Ended(CallNote, frozen=True):
+    """Answers a probe or an offer: the call is over on the sender, and did not fail there."""
+
     signature: Signature | None = None
+
+
+LONGEST_ROUTE = 64
+Route: TypeAlias = Annotated[tuple[Id, ...], msgspec.Meta(min_length=2, max_length=LONGEST_ROUTE)]
+Attendance: TypeAlias = Literal["absent", "present", "ended", "gone"]
+
+
+class Question(CallNote, frozen=True):
+    """Of a roll call. It travels along `route`, from the first of those ranks to the last."""
+
+    number: Id
+    route: Route
+
+
+class Reply(_Note, frozen=True):
+    """Travels back along the route of its question."""
+
+    context: Id
+    number: Id
+    route: Route
+    attendance: Attendance
 
 
 BallotStep: TypeAlias = Literal["ask", "vote", "propose", "accept", "commit"]
@@ -125,7 +146,20 @@ class Expulsion(_Note, frozen=True):
 
 
 Note: TypeAlias = (
-    Hello | Bye | Death | Leave | Ping | Pong | Refusal | Abort | Probe | Answer | Ballot | Expulsion
+    Hello
+    | Bye
+    | Death
+    | Leave
+    | Ping
+    | Pong
+    | Refusal
+    | Abort
+    | Probe
+    | Ended
+    | Question
+    | Reply
+    | Ballot
+    | Expulsion
 )
 
 encode = msgspec.msgpack.Encoder().encode

@@ -1,8 +1,8 @@
 """How ranks compare notes on one collective call, when its data does not tell them enough.
 
 A call that has stalled sends a probe to each peer that it waits on. The peer holds it against its own
-call, now or when it makes it. That is how a rank hears of a failure that no link announced to it, how
-ranks that wait for each other in different calls find the mismatch, and who is missing at a timeout.
+call, now or when it makes it. That is how a rank hears of a failure that no link announced to it, and
+how ranks that wait for each other in different calls find the mismatch.
 """
 
 from typing import TYPE_CHECKING
@@ -12,7 +12,7 @@ from aiocoll_transports.protocol import notes
 from aiocoll_transports.protocol.channel import Channel
 from aiocoll_transports.protocol.ledger import COLLECTIVE, UPKEEP
 from aiocoll_transports.protocol.matching import Call
-from aiocoll_transports.protocol.notes import Abort, Answer, CallNote, Failure, Probe, Refusal
+from aiocoll_transports.protocol.notes import Abort, CallNote, Ended, Failure, Probe, Refusal
 from aiocoll_transports.protocol.wording import name_call
 
 if TYPE_CHECKING:
@@ -24,10 +24,10 @@ def address(scope: "Scope", call: Call) -> tuple[int, bytes, int, int]:
     return scope.context, call.tag, scope.epoch, call.sequence
 
 
-def probe(scope: "Scope", call: Call, channel: Channel, *, roll_call: bool = False) -> None:
+def probe(scope: "Scope", call: Call, channel: Channel) -> None:
     if call.probed is not None:
         call.probed[channel] = None
-    channel.send_note(notes.encode(Probe(*address(scope, call), call.signature, roll_call)))
+    channel.send_note(notes.encode(Probe(*address(scope, call), call.signature)))
 
 
 def greet(scope: "Scope", call: Call) -> None:
@@ -59,10 +59,8 @@ def on_note(scope: "Scope", channel: Channel, note: CallNote) -> None:
         if call is not None:
             _hold_against(scope, call, channel, note)
         elif isinstance(note, Probe):
-            channel.send_note(notes.encode(Answer(scope.context, note.tag, scope.epoch, sequence, "ended")))
+            channel.send_note(notes.encode(Ended(scope.context, note.tag, scope.epoch, sequence)))
         return
-    if isinstance(note, Probe) and note.roll_call:
-        channel.send_note(notes.encode(Answer(scope.context, note.tag, scope.epoch, sequence, "absent")))
     if channel.unmatched < scope.endpoint.max_unmatched:
         call = scope.early_call(lane, sequence)
         channel.unmatched += 1
@@ -80,7 +78,7 @@ def late_offer(scope: "Scope", channel: Channel, number: int, tag: bytes, sequen
         channel.send_note(notes.encode(Refusal(number, call.failure)))
     else:
         signature = call.signature if call else None
-        channel.send_note(notes.encode(Answer(scope.context, tag, scope.epoch, sequence, "ended", signature)))
+        channel.send_note(notes.encode(Ended(scope.context, tag, scope.epoch, sequence, signature)))
 
 
 def _hold_against(scope: "Scope", call: Call, channel: Channel, note: CallNote) -> None:
@@ -92,13 +90,11 @@ def _hold_against(scope: "Scope", call: Call, channel: Channel, note: CallNote) 
         case Probe() if call.failure is not None:
             channel.send_note(notes.encode(Abort(*address(scope, call), call.failure)))
         case Probe() if call.over:
-            channel.send_note(notes.encode(Answer(*address(scope, call), "ended", call.signature)))
+            channel.send_note(notes.encode(Ended(*address(scope, call), call.signature)))
         case Probe(signature=signature) if signature != call.signature:
             scope.mismatched(call, channel, signature)
-        case Probe(roll_call=True):
-            channel.send_note(notes.encode(Answer(*address(scope, call), "present")))
-        case Answer() if not call.over:
-            _on_answer(scope, call, channel, note)
+        case Ended(signature=signature) if not call.over:
+            _on_ended(scope, call, channel, signature)
 
 
 def _on_abort(scope: "Scope", call: Call, channel: Channel, failure: Failure) -> None:
@@ -113,17 +109,15 @@ def _on_abort(scope: "Scope", call: Call, channel: Channel, failure: Failure) ->
     scope.fail(call, failure, error, told_by=channel)
 
 
-def _on_answer(scope: "Scope", call: Call, channel: Channel, answer: Answer) -> None:
+def _on_ended(scope: "Scope", call: Call, channel: Channel, signature: bytes | None) -> None:
     rank = scope.ranks[channel]
     if call.watch is not None:
-        call.watch.answers[rank] = answer.state
-    if answer.signature not in (None, call.signature):
-        scope.mismatched(call, channel, answer.signature)
-    elif answer.state == "ended":
-        if call.probed is not None:
-            call.probed.pop(channel, None)
-        # All that the peer sent came before its answer, so a wait that remains is in vain.
-        if channel in call.awaited(blocked_only=True):
-            scope.fail(
-                call, Failure("aborted", f"rank {rank} has ended the call without doing its part", rank)
-            )
+        call.watch.ended.add(rank)
+    if signature not in (None, call.signature):
+        scope.mismatched(call, channel, signature)
+        return
+    if call.probed is not None:
+        call.probed.pop(channel, None)
+    # All that the peer sent came before its answer, so a wait that remains is in vain.
+    if channel in call.awaited(blocked_only=True):
+        scope.fail(call, Failure("aborted", f"rank {rank} has ended the call without doing its part", rank))

@@ -11,13 +11,22 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from aiocoll_transports.errors import AiocollError, ClosedError, TransportError
-from aiocoll_transports.protocol import notes, probes, recorder
+from aiocoll_transports.protocol import notes, probes, recorder, rollcall
 from aiocoll_transports.protocol.agreement import Agreements
 from aiocoll_transports.protocol.channel import Channel
 from aiocoll_transports.protocol.departures import Departure
 from aiocoll_transports.protocol.ledger import AGREEMENT, COLLECTIVE, MESSAGE, UPKEEP, Ledger
 from aiocoll_transports.protocol.matching import Call
-from aiocoll_transports.protocol.notes import Abort, Ballot, CallNote, Expulsion, Failure, Refusal
+from aiocoll_transports.protocol.notes import (
+    Abort,
+    Ballot,
+    CallNote,
+    Expulsion,
+    Failure,
+    Question,
+    Refusal,
+    Reply,
+)
 from aiocoll_transports.protocol.numbering import CALLS_PER_GENERATION, Numbering
 from aiocoll_transports.protocol.unplaced import Unplaced
 from aiocoll_transports.protocol.watch import Watch
@@ -41,6 +50,7 @@ class Scope(Ledger):
         self.sweep_due: Callable[[], None] = lambda: None
         self.detour: Callable[[object, int], object] = lambda receive, nbytes: receive
         """May give another receive for a message that is too short: it may stand for one on a GPU."""
+        self.roll_calls: dict[int, rollcall.RollCall] = {}
         self._unreported_deaths: dict[Channel, None] = {}
 
     def bind(self, members: Sequence[int], timeout: float) -> None:
@@ -76,9 +86,8 @@ class Scope(Ledger):
 
     def link_to_neighbours(self) -> None:
         """Link to the ranks a power of two away, so that news finds a way round ranks that are busy."""
-        for power in range((self.size - 1).bit_length()):
-            for distance in 2**power, -(2**power):
-                self.channels[(self.rank + distance) % self.size].want()
+        for rank in rollcall.neighbours(self.rank, self.size):
+            self.channels[rank].want()
 
     def link_to_all(self) -> None:
         for channel in self.channels:
@@ -238,6 +247,15 @@ class Scope(Ledger):
         else:
             self.fail(call, self.broken or self.departed[channel].cause or self._loss([channel]))
 
+    def fail_unlinked(self, channel: Channel, story: str) -> None:
+        """Fail the calls that wait for a link which cannot be made for now. Later calls try again."""
+        rank = self.ranks[channel]
+        failure = Failure("transport", f"rank {self.rank} {story}", self.rank, (rank,))
+        for call in self.live_calls():
+            is_awaited = call.tag.startswith(AGREEMENT) or channel in call.awaited()
+            if is_awaited and not call.tag.startswith(UPKEEP):
+                self.fail(call, failure)
+
     def _loss(self, channels: list[Channel]) -> Failure:
         ranks = tuple(self.ranks[channel] for channel in channels)
         departure = self.departed[channels[0]]
@@ -272,7 +290,7 @@ class Scope(Ledger):
     def watch(self, call: Call) -> None:
         call.watch = Watch(self, call)
 
-    def on_note(self, channel: Channel, note: CallNote | Expulsion) -> None:
+    def on_note(self, channel: Channel, note: CallNote | Expulsion | Reply) -> None:
         if channel in self.departed:  # one of us was excluded, and the peer does not know yet
             if self.agreements.expelled:
                 self.agreements.say_expelled(channel)
@@ -280,6 +298,8 @@ class Scope(Ledger):
             self.agreements.on_expulsion()
         elif isinstance(note, Ballot):
             self.agreements.on_ballot(channel, note)
+        elif isinstance(note, Question | Reply):
+            rollcall.on_note(self, note)
         else:
             probes.on_note(self, channel, note)
 

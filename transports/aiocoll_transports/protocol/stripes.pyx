@@ -112,6 +112,9 @@ cdef class Lane(Sink):
         self.whole.end(reason)
         return 0
 
+    cdef int failed(self, object error) except -1:
+        return self.whole.fail(error)
+
 
 @cython.final
 cdef class StripedLink(Link):

@@ -12,10 +12,11 @@ cimport cython
 from cpython.buffer cimport PyBUF_READ, PyBUF_WRITE
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.errno cimport EAGAIN, ECONNRESET, EINTR, EPIPE, errno
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 from posix.ioctl cimport ioctl
 from posix.uio cimport iovec
 
+from aiocoll_transports cimport reserve
 from aiocoll_transports.protocol.deframer cimport Deframer
 from aiocoll_transports.protocol.frames cimport Header, envelope_length
 from aiocoll_transports.protocol.link cimport Link
@@ -122,7 +123,7 @@ cdef class TcpLink(Link):
     cdef bint deaf
     # The rest of a frame that the kernel took only in part: bytes of ours, then borrowed ones.
     cdef iovec rest[2]
-    cdef bytes kept
+    cdef bytearray kept
     cdef object loan
 
     def __init__(self, data, side):
@@ -227,9 +228,11 @@ cdef class TcpLink(Link):
             self.give_back(True)
 
     cdef int keep(self, bint with_payload) except -1:
-        kept = (<char*>self.rest[0].iov_base)[:self.rest[0].iov_len]
-        if with_payload:
-            kept += (<char*>self.rest[1].iov_base)[:self.rest[1].iov_len]
+        cdef size_t ours = self.rest[0].iov_len, borrowed = self.rest[1].iov_len if with_payload else 0
+        cdef bytearray kept = reserve.allocate(ours + borrowed)
+        memcpy(<char*>kept, self.rest[0].iov_base, ours)
+        if borrowed:
+            memcpy(<char*>kept + ours, self.rest[1].iov_base, borrowed)
             self.rest[1].iov_len = 0
         self.kept = kept
         self.rest[0].iov_base, self.rest[0].iov_len = <char*>self.kept, len(self.kept)
