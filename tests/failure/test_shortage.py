@@ -83,7 +83,7 @@ def test_a_rank_that_cannot_hold_a_message_at_all_leaves_and_the_others_go_on(si
                 with pytest.raises(aiocoll.AiocollError, match="MemoryError"):
                     await ctx.recv(src=0, tag="never")
             await until(lambda: "closed" in repr(ctx))
-            with pytest.raises(aiocoll.ClosedError, match="left the job.*MemoryError"):
+            with pytest.raises(aiocoll.ClosedError, match=r"left the job.*MemoryError"):
                 ctx.barrier()
             return None
         with pytest.raises(aiocoll.PeerLostError) as caught:  # noqa: PT012
@@ -116,7 +116,7 @@ async def test_a_call_outlasts_a_short_lack_of_descriptors(transport, monkeypatc
 async def test_a_lasting_lack_fails_the_call_and_not_the_link(transport, monkeypatch):
     monkeypatch.setattr(endpoint, "SHORTAGE_PATIENCE", 0.01)
     async with aiocoll.local_group(4, transport=transport) as group:
-        with no_descriptors(), pytest.raises(aiocoll.TransportError, match="no link to rank 2.*ulimit -n"):
+        with no_descriptors(), pytest.raises(aiocoll.TransportError, match=r"no link to rank 2.*ulimit -n"):
             await group[0].send(7, 2)
         await asyncio.gather(*(ctx.alltoall(np.arange(4)) for ctx in group))
         assert await asyncio.gather(*(ctx.agree() for ctx in group)) == [True] * 4

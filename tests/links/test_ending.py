@@ -13,6 +13,7 @@ from aiocoll import AbortedError, Context, MismatchError, PeerLostError, Transpo
 from aiocoll._connect import closing_all
 from aiocoll._operation import Plan
 from aiocoll.algorithms import Span
+from aiocoll_transports.protocol import endpoint
 from aiocoll_transports.shm.segment import Segment
 from support.links import (
     MAX_EAGER,
@@ -80,7 +81,7 @@ async def test_an_error_inside_a_write_ends_the_link_and_frees_the_buffer():
     async with asyncio.timeout(10), linked_by(LateLink.pair) as (a, b):
         with mock.patch.object(LateLink, "transmit", side_effect=MemoryError):
             sending = a.send(pattern(10), 1)
-        with pytest.raises(PeerLostError, match="MemoryError"):
+        with pytest.raises(TransportError, match="this rank's own MemoryError"):
             await sending
         with pytest.raises(PeerLostError):
             await b.recv(src=0)
@@ -146,7 +147,10 @@ async def test_auto_falls_back_to_tcp(step, fault):
 @SEGMENT_FAULTS
 @on_both_loops
 async def test_shm_does_not_fall_back(step, fault):
-    with mock.patch.object(Segment, step, side_effect=fault):
+    with (
+        mock.patch.object(Segment, step, side_effect=fault),
+        mock.patch.object(endpoint, "SHORTAGE_PATIENCE", 0),
+    ):
         async with connected("shm") as outcomes:
             errors = [outcome for outcome in outcomes if not isinstance(outcome, Context)]
             assert errors

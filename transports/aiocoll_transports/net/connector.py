@@ -192,12 +192,10 @@ class SocketConnector:
                     return None
                 if isinstance(error, ConnectionError):
                     raise _refused(peer.unix, error) from None
+                problem = f"{peer.unix}: {reason_of(error)}; use transport='auto' or 'tcp'"
                 if error.errno in EXHAUSTED:
-                    raise self._shortage(peer, f"{peer.unix}: {reason_of(error)}") from None
-                raise TransportError(
-                    f"cannot share memory with the member at {peer.unix}: {reason_of(error)}; "
-                    "use transport='auto' or 'tcp'"
-                ) from error
+                    raise self._shortage(peer, problem) from None
+                raise TransportError(f"cannot share memory with the member at {problem}") from error
             link = links.ShmLink(connection.sock, segment)
             undo.pop_all()
             return link
