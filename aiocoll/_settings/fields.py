@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeAlias, TypedDict, TypeVar
 
+import numpy as np
+
 from aiocoll._settings import readers
 from aiocoll._settings.readers import TlsFiles
 from aiocoll_transports.net.interfaces import Selection
 
 Size: TypeAlias = int | str
-Duration: TypeAlias = float | str | timedelta
+Duration: TypeAlias = float | str | timedelta | np.timedelta64
 
 CHUNK_SIZE = 256 * 1024
 # Only a message of several MiB pays for registering its memory.

@@ -2,14 +2,13 @@
 
 import ipaddress
 import math
-import operator
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import SupportsIndex, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
-from aiocoll._settings.units import parse_duration, parse_size
+from aiocoll._settings.units import parse_duration, parse_size, whole_number
 from aiocoll_transports.net.interfaces import Selection
 
 _T = TypeVar("_T")
@@ -62,16 +61,16 @@ def flag(value: object, argument: str) -> bool:
 def integer(least: int, most: int = 2**31 - 1) -> Reader[int]:
     def read(value: object, argument: str) -> int:
         problem = f"{argument}={value!r:.80} must be a whole number from {least} to {most}"
-        if isinstance(value, bool) or not isinstance(value, str | SupportsIndex):
-            raise TypeError(problem)
         try:
             number = (
                 int(value, 16 if "x" in value.lower() else 10)
                 if isinstance(value, str)
-                else operator.index(value)
+                else whole_number(value)
             )
         except ValueError:
             raise ValueError(problem) from None
+        if number is None:
+            raise TypeError(problem)
         if not least <= number <= most:
             raise ValueError(problem)
         return number
@@ -171,10 +170,10 @@ def ports(value: object, argument: str) -> tuple[range, ...]:
     for item in _listed(value):
         if isinstance(item, range):
             spans += [item] if item.step == 1 else [range(port, port + 1) for port in item[:65536]]
-        elif isinstance(item, bool) or not isinstance(item, str | SupportsIndex):
+        elif (typed := item if isinstance(item, str) else whole_number(item)) is None:
             raise TypeError(problem)
         else:
-            for word in re.findall(r"[^\s,;]+", re.sub(r"\s*(?:[-:]|\.\.)\s*", "-", str(item))):
+            for word in re.findall(r"[^\s,;]+", re.sub(r"\s*(?:[-:]|\.\.)\s*", "-", str(typed))):
                 if not (match := re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", word)):
                     raise ValueError(problem)
                 spans.append(range(int(match[1]), int(match[2] or match[1]) + 1))
