@@ -137,7 +137,6 @@ async def _connect(settings: Settings) -> Context:
     own = meeting.connector.card
     member = Member(own.id, meeting.connector, {c.id: c.host for c in meeting.cards}, settings, meeting)
     members = [card.id for card in meeting.cards]
-    meeting.pace(member.endpoint.reactor, members)
     ctx = Context._create(member, grown_context(members) if settings.join else ROOT_CONTEXT, members)
     try:
         await member.close_with_loop()

@@ -55,7 +55,8 @@ class Member:
         connector.start(self.endpoint)
 
     def observe(self, scope: Scope) -> None:
-        """Show a new context in traces and to the launcher."""
+        """Show a new context in traces, to the launcher and to the reactor."""
+        self._pace()
         run = self.meeting.connector.run if self.meeting else id(self.hosts) ^ os.getpid() << 48
         if self.settings.trace is not None:
             self._tracer = self._tracer or Tracer(self.settings.trace, run, self.settings.name, scope)
@@ -64,7 +65,7 @@ class Member:
         log.debug("rank %d of %d has opened context %x", scope.rank, scope.size, scope.context)
 
     def are_crowded(self, members: Iterable[int]) -> bool:
-        """Whether these members, if they share a host, outnumber its processors. The same on all of them."""
+        """Whether these members, if they share a host, are short of processors. The same on all of them."""
         return self.meeting is not None and self.meeting.are_crowded(members)
 
     def chunk_size(self, members: Iterable[int]) -> int:
@@ -108,14 +109,23 @@ class Member:
             self.abort(scope, story)
             raise
         endpoint.close_scope(scope, story)
+        self._pace()
         if endpoint.closing:
             await endpoint.wind_down(max(deadline - loop.time(), HURRIED_CLOSE))
 
     def abort(self, scope: Scope, story: str) -> None:
         if not self.endpoint.forked:
             self.endpoint.close_scope(scope, story)
+            self._pace()
             if self.endpoint.closing:
                 self.endpoint.cut()
+
+    def _pace(self) -> None:
+        """All members that have not left compete for the host, whichever contexts they are in."""
+        if self.endpoint.closing:
+            self.endpoint.reactor.forget_pace(self.id)
+        elif self.meeting is not None:
+            self.meeting.pace(self.endpoint.reactor, self.hosts.keys() - self.endpoint.departures.keys())
 
     async def _after_close(self) -> None:
         if self._tracer is not None:

@@ -151,7 +151,6 @@ class Recovery(Deriving):
                 cards = meeting.introduce(outcome.joiners)
                 self._member.hosts.update((card.id, card.host) for card in cards)
                 members += [card.id for card in cards]
-                meeting.pace(self._scope.reactor, members)
                 if door is not None:
                     door.admit(meeting.roster(members))
         self._starter.check_usable()

@@ -20,6 +20,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from aiocoll._run import run
+from aiocoll_transports.net.processors import these_processors
 
 MAX_RANKS = 1024
 # A signal that the kernel gives to another thread does not wake the main one, which runs its handler.
@@ -115,7 +116,7 @@ class Job:
         """Start the next rank. `defaults` are environment variables that the user's own override."""
         rank = self.ranks[len(self._processes)]
         environment = {
-            "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // len(self.ranks))),
+            "OMP_NUM_THREADS": str(max(1, int(these_processors().capacity) // len(self.ranks))),
             **(defaults or {}),
             **os.environ,
             **self._shared,

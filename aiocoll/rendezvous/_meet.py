@@ -27,11 +27,12 @@ from aiocoll.rendezvous._store import Routed, Store
 from aiocoll.rendezvous._url import open_store
 from aiocoll.rendezvous._visit import LeaderLostError, Visitor
 from aiocoll_transports.errors import RendezvousError
-from aiocoll_transports.net.card import Card, meet_over_rdma, outnumber_cpus
+from aiocoll_transports.net.card import Card, meet_over_rdma
 from aiocoll_transports.net.connector import SocketConnector
 from aiocoll_transports.net.credentials import Credentials
 from aiocoll_transports.net.descriptors import shortage
 from aiocoll_transports.net.fabric import RdmaOptions
+from aiocoll_transports.net.processors import are_crowded, scarce_quotas, take_turns
 from aiocoll_transports.net.site import LOOPBACK, Site
 from aiocoll_transports.net.sockets import reason_of
 from aiocoll_transports.reactor import Reactor
@@ -56,7 +57,9 @@ class Meeting:
     _settings: Settings
 
     def are_crowded(self, members: Iterable[int]) -> bool:
-        return outnumber_cpus(list(map(self.connector.card_of, members)))
+        cards = list(map(self.connector.card_of, members))
+        together = all(card.shares_kernel(cards[0]) for card in cards)
+        return together and are_crowded([card.processors for card in cards])
 
     def use_rdma(self, members: Iterable[int]) -> bool:
         return meet_over_rdma(list(map(self.connector.card_of, members)))
@@ -65,8 +68,12 @@ class Meeting:
         """Suit the reactor's spin to those of `members` that run beside this process."""
         own = self.connector.card
         near = [card for card in map(self.connector.card_of, members) if card.shares_kernel(own)]
+        ranks = [card.processors for card in near]
         reactor.pace(
-            shares_loop=sum(card.process == own.process for card in near) > 1, crowded=outnumber_cpus(near)
+            own.id,
+            shares_loop=sum(card.process == own.process for card in near) > 1,
+            crowded=take_turns(ranks),
+            rationed=not scarce_quotas(ranks).keys().isdisjoint(own.processors.quotas),
         )
 
     def introduce(self, joiners: Iterable[bytes]) -> list[Card]:

@@ -15,6 +15,7 @@ from aiocoll.cli._doctor import devices, host, job, trial
 from aiocoll.cli._doctor.report import Finding, Host, Problem, Report
 from aiocoll.testing import run_ranks
 from aiocoll_transports.errors import DeviceError, TransportError
+from aiocoll_transports.net.processors import Processors
 from support.commands import AIOCOLL, aiocoll_command
 from support.hosts import Cluster
 from support.net import interface, with_interfaces
@@ -143,7 +144,22 @@ def test_limits_and_sandboxes():
         "aiocoll_transports.shm.memfd.create", side_effect=OSError(errno.EPERM, "Operation not permitted")
     ):
         assert "memfd_create" in the_problem(host.shared_memory(), "warning").mend
-    assert "take turns" in host.processor(os.cpu_count() + 1).problems[-1].text
+
+
+def test_processors_are_judged_as_a_job_judges_them(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 96)
+    monkeypatch.setattr(host.kernels, "instruction_set", lambda: "avx2")
+    pod = Processors.of(range(96), {7: 4})
+    monkeypatch.setattr(host, "these_processors", lambda: pod)
+    assert "96 of 96 cores with a quota of 4" in host.processor([]).summary
+    assert host.processor([]).facts["quota"] == 4
+    assert host.processor([pod] * 4).problems == []
+    for ranks, text in [
+        ([pod] * 5, "5 ranks share a CPU quota of 4"),
+        ([Processors.of(range(96))] * 97, "97 ranks take turns on 96 cores"),
+        ([Processors.of([0, 64])] * 3, "some take turns on 2 of 96 cores"),
+    ]:
+        assert text in the_problem(host.processor(ranks), "warning").text
 
 
 def test_rdma_ports_in_a_mock_sysfs(tmp_path, monkeypatch):

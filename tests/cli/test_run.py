@@ -12,6 +12,7 @@ from click.testing import CliRunner
 from aiocoll._launch.job import Exit
 from aiocoll.cli import main
 from aiocoll.cli._run.blame import root_cause
+from aiocoll_transports.net.processors import these_processors
 from support.commands import AIOCOLL, aiocoll_command
 from support.processes import survivors
 
@@ -52,7 +53,7 @@ def test_ranks_get_their_place_arguments_and_input(script, tmp_path):
     assert done.returncode == 0
     assert sorted(done.stderr.splitlines()) == ["[0] aside", "[1] aside"]
     first, second = (line.split("|") for line in sorted(done.stdout.splitlines()))
-    threads = str(max(1, len(os.sched_getaffinity(0)) // 2))
+    threads = str(max(1, int(these_processors().capacity) // 2))
     assert first[:5] == ["[0] 0", "['-n', '--help']", "'fed'", "2", threads]
     assert second[:3] == ["[1] 1", "['-n', '--help']", "''"]
     assert first[5:] == second[5:]

@@ -17,6 +17,7 @@ from aiocoll_transports.net.connection import Connection
 from aiocoll_transports.net.connector import SocketConnector
 from aiocoll_transports.net.credentials import Credentials
 from aiocoll_transports.net.listing import Listing
+from aiocoll_transports.net.processors import Processors
 from aiocoll_transports.net.site import Site
 from support.clock import count_time_in_turns
 from support.net import FakeSegment, make_tls, no_descriptors, on_both_loops, until, use_fake_links
@@ -292,7 +293,7 @@ async def test_an_unforeseen_error_ends_the_dial_and_is_reported(monkeypatch):
     assert [type(error) for error in reports] == [ZeroDivisionError]
 
 
-CARD = Card(1, "host", "machine", "process", (Listing("::1", 80, "::1"),), "auto")
+CARD = Card(1, "host", "machine", "process", (Listing("::1", 80, "::1"),), "auto", Processors.of([0]))
 
 
 def test_card_round_trip():
@@ -313,7 +314,9 @@ def test_card_round_trip():
         {"host": "\x1b[2J"},
         {"host": "h" * 256},
         {"transport": "pigeon"},
-        {"cpus": -1},
+        {"processors": [b"not deflated", []]},
+        {"processors": [b"", []]},
+        {"processors": [CARD.processors.packed, [[1, 0.0]]]},
         {"x": 1},
     ],
 )

@@ -16,6 +16,7 @@ from support.clock import count_time_in_turns
 from support.net import listen_on_loopback, make_tls, no_descriptors, on_both_loops, until
 
 ID = 42
+BANNER = b"aiocoll%c\0\r\n\r\n" % handshake.VERSION
 HELLO = Hello(Purpose.TCP_DATA, member=1, run=2, ticket=3)
 SECRET = Credentials("s3cret")
 
@@ -82,7 +83,7 @@ async def test_connection_reads_no_further_than_its_message_and_survives_a_cance
 
 @pytest.mark.parametrize(
     "words",
-    [b"GET / HTTP/1.1\r\n\r\n", b"abc", b"", b"aiocoll\x63\0\r\n\r\n", b"aiocoll\1\0\r\n\r\n" + bytes(73)],
+    [b"GET / HTTP/1.1\r\n\r\n", b"abc", b"", b"aiocoll\1\0\r\n\r\n", BANNER + bytes(73)],
 )
 @on_both_loops
 async def test_stray_is_dropped(monkeypatch, words):
@@ -107,7 +108,7 @@ async def test_silent_strays_are_evicted_oldest_first(monkeypatch):
                 stack.enter_context(contextlib.closing(await Connection.connect(door.address, 30)))
                 for _ in range(4)
             ]
-            await slow.write_raw(b"aiocoll\1\0\r\n\r\n")
+            await slow.write_raw(BANNER)
             await door.visit()
             await assert_dropped(strays[0])
             for survivor in (slow, *strays[1:]):
@@ -196,17 +197,18 @@ async def test_stale_address_is_not_blamed_on_the_token():
     assert caught.value.errno == errno.ECONNREFUSED
 
 
+@pytest.mark.parametrize("version", [1, 99])
 @on_both_loops
-async def test_other_version(monkeypatch):
+async def test_other_version(monkeypatch, version):
     banner = handshake._banner
 
-    def newer_acceptor(connection, credentials):
+    def other_acceptor(connection, credentials):
         said = banner(connection, credentials)
-        return said if credentials is SECRET else said[:7] + b"\x63" + said[8:]
+        return said if credentials is SECRET else said[:7] + bytes([version]) + said[8:]
 
-    monkeypatch.setattr(handshake, "_banner", newer_acceptor)
+    monkeypatch.setattr(handshake, "_banner", other_acceptor)
     async with open_door(Credentials("s3cret")) as door:
-        with pytest.raises(CredentialsError, match="version 99"):
+        with pytest.raises(CredentialsError, match=f"speaks version {version} .*install the same"):
             await door.visit()
 
 

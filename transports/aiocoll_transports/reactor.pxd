@@ -44,9 +44,12 @@ cdef class Source:
 
 cdef class Reactor:
     cdef readonly object loop
-    cdef public int64_t slice_ns
+    cdef public int64_t slice_ns  # negative: as suits the pace
     cdef public int64_t spin_ns
-    cdef public bint crowded
+    cdef readonly bint shares_loop
+    cdef readonly bint crowded
+    cdef readonly bint rationed
+    cdef dict paces
     cdef Job first_job
     cdef Job last_job
     cdef list sources

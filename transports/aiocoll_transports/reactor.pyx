@@ -35,6 +35,9 @@ cdef enum:
     # Where ranks outnumber cores, most of a slice passes while the others run.
     CROWDED_SLICE_NS = 1_500_000
     CROWDED_YIELDS = 200
+    # Under a quota, spin only for about as much processor time as it takes to sleep and be woken.
+    RATIONED_SPIN_NS = 20_000
+    RATIONED_YIELDS = 20
 
 cdef object reactors = WeakValueDictionary()
 
@@ -135,19 +138,27 @@ cdef class Source:
 cdef class Reactor:
     def __init__(self, loop):
         self.loop = loop
-        self.slice_ns = SLICE_NS
+        self.slice_ns = -1
         self.spin_ns = SPIN_NS
+        self.paces = {}
         self.sources = []
         self.unfinished = []
         self.thread = PyThread_get_thread_ident()
 
-    def pace(self, *, bint shares_loop, bint crowded):
-        """Suit the spin to a new context's neighbours: it must not keep the awaited rank from running."""
-        if shares_loop:
-            self.spin_ns = 0
-        if crowded:
-            self.crowded = True
-            self.slice_ns = max(self.slice_ns, CROWDED_SLICE_NS)
+    def pace(self, member, *, bint shares_loop, bint crowded, bint rationed):
+        """Suit the spin to a member's neighbours: it must not keep the awaited rank from running.
+
+        They may need this loop, or this core (`crowded`), or this quota of processor time (`rationed`).
+        """
+        self.paces[member] = shares_loop, crowded, rationed
+        self._combine_paces()
+
+    def forget_pace(self, member):
+        self.paces.pop(member, None)
+        self._combine_paces()
+
+    def _combine_paces(self):
+        self.shares_loop, self.crowded, self.rationed = map(any, zip((False,) * 3, *self.paces.values()))
 
     def renew_slice(self):
         """Let a thread that has borrowed the loop work at once. The turn that is queued ends this slice too."""
@@ -237,11 +248,15 @@ cdef class Reactor:
         """Whether to poll again rather than sleep. May first offer the core to others."""
         cdef int64_t lost
         cdef long before
-        if self.crowded and self.spin_ns:
+        if self.shares_loop or not self.spin_ns:
+            return False
+        if self.crowded:
             # The time away is the other ranks' turn, so the offers are counted instead.
             self.yields += 1
             sched_yield()
-            return self.yields < CROWDED_YIELDS
+            return self.yields < (RATIONED_YIELDS if self.rationed else CROWDED_YIELDS)
+        if self.rationed:
+            return idle_ns < RATIONED_SPIN_NS
         if idle_ns >= self.spin_ns:
             return False
         if idle_ns > SELFISH_SPIN_NS and now >= self.next_yield:
@@ -253,10 +268,13 @@ cdef class Reactor:
         return now >= self.next_yield or idle_ns <= SELFISH_SPIN_NS
 
     cdef int _begin_slice(self) except -1:
+        cdef int64_t length = self.slice_ns
+        if length < 0:
+            length = CROWDED_SLICE_NS if self.crowded else SLICE_NS
         self.awake = True
         self.woke_task = False
         self.slice_is_new = True
-        self.slice_end = now_ns() + self.slice_ns
+        self.slice_end = now_ns() + length
         for source in self.sources:
             (<Source>source).disarm()
         return 0

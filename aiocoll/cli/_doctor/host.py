@@ -17,6 +17,13 @@ from aiocoll.cli._doctor.devices import gpus, locked_memory, rdma
 from aiocoll.cli._doctor.report import Finding, Host, Problem
 from aiocoll_transports.devices import kernels
 from aiocoll_transports.net import descriptors, interfaces
+from aiocoll_transports.net.processors import (
+    Processors,
+    count_cpus,
+    scarce_quotas,
+    take_turns,
+    these_processors,
+)
 from aiocoll_transports.net.site import Site
 from aiocoll_transports.net.sockets import is_loopback
 from aiocoll_transports.protocol.wording import printable
@@ -32,11 +39,13 @@ _SECRET = ("AIOCOLL_TOKEN", "AIOCOLL_STORE", "AIOCOLL_TLS")
 _OTHER_VARIABLES = ("AIOCOLL_LOCAL_RANK", "AIOCOLL_CFLAGS")
 
 
-async def examine(settings: Settings, ranks: Sequence[int] = (), site: Site | None = None) -> Host:
-    """In a job, this host has `ranks`, which listen at `site`."""
+async def examine(
+    settings: Settings, ranks: Sequence[int] = (), site: Site | None = None, near: Sequence[Processors] = ()
+) -> Host:
+    """In a job, this host has `ranks`, which listen at `site`. All ranks on its kernel may use `near`."""
     findings = [
         versions(),
-        processor(len(ranks)),
+        processor(near),
         await network(settings, site),
         shared_memory(),
         rdma(settings),
@@ -57,19 +66,35 @@ def versions() -> Finding:
     return Finding("versions", ", ".join(map(" ".join, found.items())), found)
 
 
-def processor(ranks: int) -> Finding:
-    cores, allowed, vectors = os.cpu_count() or 1, len(os.sched_getaffinity(0)), kernels.instruction_set()
+def processor(ranks: Sequence[Processors]) -> Finding:
+    own, cores, vectors = these_processors(), os.cpu_count() or 1, kernels.instruction_set()
+    allowed, least = own.mask.bit_count(), own.quotas[0].cpus if own.quotas else None
+    limit = f" with a quota of {least:g}" if least else ""
     finding = Finding(
         "processor",
-        f"{platform.machine()}, may use {allowed} of {cores} cores, {vectors} kernels",
-        {"architecture": platform.machine(), "cores": cores, "allowed": allowed, "kernels": vectors},
+        f"{platform.machine()}, may use {allowed} of {cores} cores{limit}, {vectors} kernels",
+        {
+            "architecture": platform.machine(),
+            "cores": cores,
+            "allowed": allowed,
+            "quota": least,
+            "kernels": vectors,
+        },
     )
     if vectors == "portable" and platform.machine() == "x86_64":
         text = "AVX2 or F16C is missing, so 16-bit floats are reduced slowly"
         finding.problems.append(Problem("warning", text, "in a virtual machine, pass the host's CPU through"))
-    if ranks > cores:
-        text = f"{ranks} ranks take turns on {cores} cores"
+    if len(ranks) > cores:
+        text = f"{len(ranks)} ranks take turns on {cores} cores"
         finding.problems.append(Problem("warning", text, f"start at most {cores} ranks on this host"))
+    elif take_turns(ranks):
+        text = f"{len(ranks)} ranks are so bound that some take turns on {count_cpus(ranks)} of {cores} cores"
+        finding.problems.append(Problem("warning", text, "let each rank have a core of its own"))
+    if scarce := scarce_quotas(ranks):
+        quota, drawing = min(scarce.items(), key=lambda item: item[0].cpus / item[1])
+        who = f"{drawing} ranks share" if drawing > 1 else "a rank has"
+        text = f"{who} a CPU quota of {quota.cpus:g}, and may be throttled"
+        finding.problems.append(Problem("warning", text, f"raise the container's CPU limit to {drawing}"))
     return finding
 
 

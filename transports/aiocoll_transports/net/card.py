@@ -1,7 +1,5 @@
 """A member's card: who it is, where it runs, and how to reach it."""
 
-import functools
-import operator
 import os
 import secrets
 import socket
@@ -11,6 +9,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from aiocoll_transports.net.listing import Listings, Path, paths
+from aiocoll_transports.net.processors import Processors
 from aiocoll_transports.net.record import Id, Record
 from aiocoll_transports.net.sockets import TcpAddress, UnixAddress
 
@@ -28,8 +27,7 @@ class Card(Record, frozen=True):
     process: str
     listings: Listings
     transport: Annotated[str, Meta(pattern=r"^(auto|tcp|shm|rdma)$")]
-    cpus: Annotated[int, Meta(ge=0)] = 0
-    """A bit for each processor that the member may run on."""
+    processors: Processors
     reason: str = "the route to the store"
     """Where the member got its addresses from, to tell whoever cannot reach them."""
     rdma: bool = False
@@ -63,17 +61,6 @@ def this_machine() -> str:
             return f"{boot.read().strip()}/{os.stat('/proc/thread-self/ns/net').st_ino}"
     except OSError:
         return socket.gethostname()  # Without /proc. If it misleads, `auto` still falls back to TCP.
-
-
-def these_cpus() -> int:
-    """Folded into 64 bits: enough to tell whether a few ranks outnumber their processors."""
-    return sum({1 << cpu % 64 for cpu in os.sched_getaffinity(0)})
-
-
-def outnumber_cpus(cards: Collection[Card]) -> bool:
-    """Whether members that run on one kernel must take turns. Each may be bound to a processor of its own."""
-    cpus = functools.reduce(operator.or_, (card.cpus for card in cards), 0)
-    return len(cards) > cpus.bit_count() and cpus != 2**64 - 1
 
 
 def meet_over_rdma(cards: Collection[Card]) -> bool:

@@ -18,13 +18,14 @@ from typing import TYPE_CHECKING
 
 from aiocoll_transports.errors import TransportError
 from aiocoll_transports.net import descriptors, handshake, links
-from aiocoll_transports.net.card import Card, meet_over_rdma, these_cpus, this_machine, this_process
+from aiocoll_transports.net.card import Card, meet_over_rdma, this_machine, this_process
 from aiocoll_transports.net.connection import Connection
 from aiocoll_transports.net.credentials import Credentials
 from aiocoll_transports.net.fabric import Fabric, NoRdmaError, RdmaOptions, make_link
 from aiocoll_transports.net.handshake import Hello, Purpose
 from aiocoll_transports.net.listener import Listener
 from aiocoll_transports.net.listing import Path, advice
+from aiocoll_transports.net.processors import these_processors
 from aiocoll_transports.net.site import Site
 from aiocoll_transports.net.sockets import EXHAUSTED, listen_on, reason_of, stop_keepalive
 from aiocoll_transports.protocol.connector import LinkOwner, ShortageError
@@ -80,7 +81,7 @@ class SocketConnector:
                 this_process(),
                 listings,
                 transport,
-                these_cpus(),
+                these_processors(),
                 reason=site.reason,
                 rdma=bool(self._fabric.ports),
             )
