@@ -26,7 +26,7 @@ def cpu_quotas() -> dict[int, float]:
 
 def _groups() -> Iterator[Path]:
     """The folders of this process's group and of its ancestors, in the hierarchy that controls processors."""
-    paths = {}
+    paths: dict[str, PurePosixPath] = {}
     for line in _lines("cgroup"):
         _, controllers, path = line.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), PurePosixPath(path))
