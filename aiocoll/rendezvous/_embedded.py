@@ -5,6 +5,7 @@ import errno
 from dataclasses import dataclass
 
 from aiocoll._settings import Settings
+from aiocoll._settings.launchers import is_chosen_to_serve
 from aiocoll.rendezvous._server import StoreServer, store_holds
 from aiocoll.rendezvous._tcp import TcpStore
 from aiocoll.rendezvous._wire import STORE_ID
@@ -32,11 +33,13 @@ _shares: dict[tuple[asyncio.AbstractEventLoop, TcpAddress], _Share] = {}
 
 
 class EmbeddedStore(TcpStore):
-    """A client which, on rank 0, starts the server whenever it finds the port free."""
+    """A client which, on rank 0 or the launcher's choice, starts the server whenever the port is free."""
 
     def __init__(self, address: TcpAddress, credentials: Credentials, settings: Settings) -> None:
         super().__init__(address, credentials, settings.liveness_timeout)
-        self._may_serve = settings.rank == 0 and not settings.join
+        self.may_serve = not settings.join and (
+            settings.rank == 0 or is_chosen_to_serve(address.host, address.port)
+        )
         self._selection = settings.interface
         self.advice = (
             "rank 0 serves the store only if that address is its own host's"
@@ -58,7 +61,7 @@ class EmbeddedStore(TcpStore):
                 await self._share.server.close()
 
     async def _dial(self) -> Connection:
-        if self._may_serve and not self._share.server:
+        if self.may_serve and not self._share.server:
             await self._serve()
         return await super()._dial()
 
@@ -77,7 +80,7 @@ class EmbeddedStore(TcpStore):
                     return
                 if error.errno != errno.EADDRINUSE:
                     raise RendezvousError(
-                        f"store={str(self)!r}: rank 0 cannot listen on that port: {reason_of(error)}"
+                        f"store={str(self)!r}: this rank cannot listen on that port: {reason_of(error)}"
                     ) from None
             if backoff.elapsed >= _HANDOVER:
                 raise self._port_taken()

@@ -186,7 +186,7 @@ def _is_on_one_host(owned: StoreClient | None, settings: Settings) -> bool:
 def _check_descriptors(owned: StoreClient | None, settings: Settings, lanes: int) -> None:
     """Refuse at once what would otherwise stall: rank 0 holds a connection to each rank while they meet."""
     peers = 0 if settings.join else settings.size - 1
-    meeting = peers * (1 + isinstance(owned, EmbeddedStore)) if settings.rank == 0 else 0
+    meeting = peers * ((settings.rank == 0) + (isinstance(owned, EmbeddedStore) and owned.may_serve))
     barrier = min(peers, 2 * peers.bit_length()) * 2 * lanes
     if problem := shortage(_OWN_DESCRIPTORS * lanes + max(meeting, barrier)):
         raise RendezvousError(f"rank {settings.rank} of {settings.size} cannot connect: {problem}")
