@@ -31,6 +31,8 @@ if ARGV[3] == 'always' or (ARGV[3] == 'if-empty' and not held) or (ARGV[3] == 'i
 end
 return held
 """
+# Passing states for which the redis package has no class of error.
+_NOT_READY = ("BUSY ", "NOREPLICAS ", "UNBLOCKED ")
 _CHECK_INTERVAL = 1  # seconds
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 4}
 
@@ -51,7 +53,7 @@ def _abrupt(kind: Any) -> Any:
 class RedisStore(StoreClient):
     """Each call has a connection of its own, so a formed group holds none open."""
 
-    advice = "check that Redis listens there, and write rediss:// if it wants TLS"
+    advice = "check that Redis listens there and is ready, and write rediss:// if it wants TLS"
 
     def __init__(self, server: RedisServer, liveness_timeout: float) -> None:
         super().__init__()
@@ -63,7 +65,12 @@ class RedisStore(StoreClient):
             raise RendezvousError(
                 f"store={str(self)!r} needs the redis package: pip install 'aiocoll[redis]'"
             ) from None
-        self._errors = redis.exceptions
+        self._errors = errors = redis.exceptions
+        self._not_ready = (
+            errors.BusyLoadingError,
+            errors.TryAgainError,
+            errors.ClusterDownError,
+        )  # MASTERDOWN too
         self._new_connection = partial(
             _abrupt(redis.asyncio.Connection if server.tls is None else redis.asyncio.SSLConnection),
             host=server.address.host,
@@ -138,10 +145,7 @@ class RedisStore(StoreClient):
     async def _command(self, *words: object) -> bytes | None:
         connection = self._spare.pop() if self._spare else self._new_connection()
         try:
-            await self._reach(partial(self._connect, connection))
-            await connection.send_command(*words)
-            reply: bytes | None = await connection.read_response()
-            return reply
+            return await self._reach(partial(self._attempt, connection, words))
         except self._errors.AuthenticationError as error:
             raise self._refusal(error, "check the URL's user and password: redis://:PASSWORD@host") from None
         except (self._errors.ConnectionError, self._errors.TimeoutError) as error:
@@ -153,6 +157,21 @@ class RedisStore(StoreClient):
         finally:
             await connection.disconnect(nowait=True)
             self._spare.append(connection)
+
+    async def _attempt(self, connection: Any, words: tuple[object, ...]) -> bytes | None:
+        """Raises OSError if the server has not carried the command out, but may soon."""
+        try:
+            await self._connect(connection)
+            if words[0] == "BRPOPLPUSH":  # That its answer takes long is no trouble.
+                self.trouble = None
+            await connection.send_command(*words)
+            reply: bytes | None = await connection.read_response()
+            return reply
+        except self._errors.RedisError as error:
+            if not (isinstance(error, self._not_ready) or str(error).startswith(_NOT_READY)):
+                raise
+            await connection.disconnect(nowait=True)
+            raise OSError(self._quote(error)) from None
 
     async def _connect(self, connection: Any) -> None:
         """Raises OSError for what may mend by itself."""

@@ -96,6 +96,58 @@ async def test_a_server_that_starts_late_or_restarts():
         await add_up(leader, start(url, "late", 1, 2))
 
 
+def loading(admin):
+    """Reloads slowly, and answers in between as a server does that has just started."""
+    admin.execute_command("DEBUG", "POPULATE", 20_000, "key", 2000)
+    admin.config_set("key-load-delay", 10_000)
+    loader = admin.connection_pool.get_connection()
+    loader.send_command("DEBUG", "RELOAD")
+    return lambda: admin.config_set("key-load-delay", 0)
+
+
+def busy(admin):
+    admin.config_set("lua-time-limit", 1)
+    admin.connection_pool.get_connection().send_command("EVAL", "while true do end", 0)
+    return admin.script_kill
+
+
+def without_its_primary(admin):
+    admin.config_set("replica-serve-stale-data", "no")
+    admin.replicaof("127.0.0.1", free_port())
+    return lambda: admin.replicaof("no", "one")
+
+
+def without_replicas(admin):
+    admin.config_set("min-replicas-to-write", 1)
+    return lambda: admin.config_set("min-replicas-to-write", 0)
+
+
+@pytest.mark.parametrize(
+    ("hinder", "complaint"),
+    [(loading, "loading"), (busy, "BUSY"), (without_its_primary, "MASTER"), (without_replicas, "NOREPLICAS")],
+)
+async def test_a_server_that_is_not_ready_is_asked_again(tmp_path, hinder, complaint):
+    options = "--enable-debug-command", "yes", "--loading-process-events-interval-bytes", 1024
+    with redis_server(*options, "--dir", tmp_path) as port:
+        import redis
+
+        with redis.Redis("127.0.0.1", port, single_connection_client=True) as admin:
+            recover = hinder(admin)
+            async with opened(f"redis://127.0.0.1:{port}/1") as store:
+
+                async def write():
+                    while True:  # The hindrance may begin late.
+                        await store.set("key", b"value")
+
+                writing = asyncio.create_task(write())
+                await until(lambda: writing.done() or complaint in (store.trouble or ""))
+                assert not writing.done(), writing.exception()
+                recover()
+                await until(lambda: store.trouble is None or complaint not in store.trouble)
+                await cancel(writing)
+            await add_up(*(start(f"redis://127.0.0.1:{port}", "ready", rank, 2) for rank in range(2)))
+
+
 async def test_a_flush_while_the_group_meets(port, admin):
     url = f"redis://ann:hunter2@127.0.0.1:{port}/2"
     leader = start(url, "flushed", 0, 2)
