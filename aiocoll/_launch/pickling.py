@@ -2,9 +2,12 @@
 
 import contextlib
 import io
+import linecache
+import marshal
+import os
 import pickle
 import sys
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -54,6 +57,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._seen = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
 
     def reducer_override(self, value: object) -> object:
+        if isinstance(value, CodeType):  # cloudpickle would drop its file's name, which tracebacks need
+            return _load_code, (marshal.dumps(value), _source_without_file(value.co_filename))
         if isinstance(value, type | FunctionType) and (name := value.__module__) not in self._seen:
             self._seen.add(name)
             module = sys.modules.get(name)
@@ -61,6 +66,18 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 cloudpickle.register_pickle_by_value(module)
                 self._registrations.callback(cloudpickle.unregister_pickle_by_value, module)
         return super().reducer_override(value)
+
+
+def _source_without_file(filename: str) -> list[str]:
+    """The lines of such code as a notebook's cell, which only this process knows."""
+    return [] if os.path.exists(filename) else linecache.getlines(filename)
+
+
+def _load_code(marshalled: bytes, lines: list[str]) -> CodeType:
+    code: CodeType = marshal.loads(marshalled)  # both ends run the same interpreter
+    if lines:
+        linecache.cache[code.co_filename] = sum(map(len, lines)), None, lines, code.co_filename
+    return code
 
 
 def _importable(module: ModuleType) -> bool:

@@ -1,5 +1,7 @@
 import asyncio
+import linecache
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -67,7 +69,18 @@ def test_root_cause_is_raised_with_its_type_rank_and_traceback(monkeypatch):
     assert str(caught.value) == "loss nan at step 7"
     assert caught.value.step == 7
     assert caught.value.__notes__ == ["Raised on rank 1."]
-    assert "in diverge" in str(caught.value.__cause__)
+    assert re.search(
+        rf'File "{re.escape(__file__)}", line \d+, in diverge\n +raise Diverged', str(caught.value.__cause__)
+    )
+
+
+def test_traceback_shows_the_source_of_a_notebooks_cell(monkeypatch):
+    cell, name = "async def fail(ctx):\n    return [1 / n for n in range(1)]\n", "<cell 3>"
+    monkeypatch.setitem(linecache.cache, name, (len(cell), None, cell.splitlines(keepends=True), name))
+    exec(compile(cell, name, "exec"), namespace := {"__name__": "__main__"})
+    with pytest.raises(ZeroDivisionError) as caught:
+        aiocoll.spawn(namespace["fail"], 1)
+    assert '"<cell 3>", line 2, in fail\n    return [1 / n' in str(caught.value.__cause__)
 
 
 def test_killed_rank_is_named_and_a_stuck_one_is_stopped():
