@@ -1,6 +1,7 @@
 """What `aiocoll trace` makes of slow and stuck jobs, and of files that are not as they were written."""
 
 import asyncio
+import gzip
 import json
 import shutil
 
@@ -57,6 +58,31 @@ def test_a_host_whose_clock_is_an_hour_ahead_is_not_taken_for_slow(traces):
     assert "rank 1 is usually last" in trace_command(traces).stdout
     events = json.loads((traces / "merged.json").read_text())["traceEvents"]
     assert max(event.get("ts", 0) for event in events) < 60e6
+
+
+def test_files_in_subfolders_and_gzipped_files_count_once(traces, tmp_path_factory):
+    expected = trace_command(traces).stdout
+    first, second, third = sorted(traces.glob("*.jsonl"))
+    (nested := traces / "node0" / "traces").mkdir(parents=True)
+    first.rename(nested / first.name)
+    (nested / "loop").symlink_to(traces)
+    (traces / "node1").symlink_to(tmp_path_factory.mktemp("elsewhere"))
+    (traces / "node1" / f"{second.name}.gz").write_bytes(gzip.compress(second.read_bytes()))
+    second.unlink()
+    result = trace_command(traces)
+    assert (result.stdout, result.stderr) == (expected, "")
+
+    packed = gzip.compress(third.read_bytes())
+    third.with_suffix(".jsonl.gz").write_bytes(packed[:-30])
+    (traces / "plain.jsonl.gz").write_text("not gzip")
+    result = trace_command(traces)
+    assert result.stdout == expected
+    assert "jsonl.gz' is a copy" in result.stderr
+    assert "plain.jsonl.gz' is no trace" in result.stderr
+    third.unlink()
+    result = trace_command(traces)
+    assert result.exit_code == 0
+    assert "jsonl.gz' is cut short" in result.stderr
 
 
 def test_a_file_is_read_as_far_as_it_goes(traces):

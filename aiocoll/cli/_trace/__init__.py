@@ -19,9 +19,9 @@ from aiocoll_transports.protocol.wording import printable
 def trace(folder: Path, output: Path | None) -> None:
     """Merge the ranks' traces, and say where the time went.
 
-    FOLDER is where a job wrote them under AIOCOLL_TRACE=FOLDER. It prints the time in each kind of call,
-    which rank is usually last, and the first call that failed or never ended. It also writes a Chrome trace,
-    which Perfetto opens.
+    FOLDER is where a job wrote them under AIOCOLL_TRACE=FOLDER; they may be in subfolders, and gzipped.
+    It prints the time in each kind of call, which rank is usually last, and the first call that failed or
+    never ended. It also writes a Chrome trace, which Perfetto opens.
     """
     runs = _read_runs(folder)
     if not any(trace.calls for run in runs for trace in run):
@@ -53,16 +53,20 @@ def _read_runs(folder: Path) -> list[list[Trace]]:
     return sorted(runs.values(), key=lambda run: run[0].header.wall_ns)
 
 
+def _report_unreadable(path: str | Path, error: OSError) -> None:
+    click.echo(f"{str(path)!r} cannot be read ({error.strerror}), and is left out", err=True)
+
+
 def _read_all(folder: Path) -> Iterator[Trace]:
     seen: set[tuple[str, str]] = set()
-    for path in sorted(folder.glob("*.jsonl"), key=lambda path: (len(path.name), path)):
+    for path in files.find(folder, lambda error: _report_unreadable(error.filename, error)):
         name = repr(str(path))
         try:
             found = files.read(path)
         except files.LaterFormatError as error:
             raise click.ClickException(f"{name} {error}; upgrade it") from None
         except OSError as error:
-            click.echo(f"{name} cannot be read ({error.strerror}), and is left out", err=True)
+            _report_unreadable(path, error)
             continue
         if found is None:
             click.echo(f"{name} is no trace, and is left out", err=True)

@@ -1,5 +1,9 @@
-"""Reads the trace file of one rank."""
+"""Finds trace files, and reads that of one rank."""
 
+import gzip
+import os
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +11,8 @@ from typing import Annotated
 import msgspec
 
 from aiocoll_transports.protocol.tracing import FORMAT, VERSION
+
+_BROKEN_ARCHIVE = (EOFError, zlib.error, gzip.BadGzipFile)
 
 
 class LaterFormatError(Exception):
@@ -79,14 +85,29 @@ class Call:
         return self.start + self.trace.offset
 
 
+def find(folder: Path, on_error: Callable[[OSError], None]) -> list[Path]:
+    """Those in `folder` and below it, each original before its copies. Links to folders are followed once."""
+    found, visited = [], {folder.resolve()}
+    for parent, folders, names in os.walk(folder, onerror=on_error, followlinks=True):
+        found += [Path(parent, name) for name in folders + names if name.endswith((".jsonl", ".jsonl.gz"))]
+        fresh = {Path(parent, name).resolve(): name for name in sorted(folders)}
+        folders[:] = [name for real, name in fresh.items() if real not in visited]
+        visited.update(fresh)
+    return sorted(found, key=lambda path: (len(path.parts), len(path.name), path))
+
+
 def read(path: Path) -> Trace | None:
     """As much as can be read; None for a file that is no trace."""
-    with path.open("rb") as file:
-        if (header := _read_header(file.readline(1 << 16))) is None:
+    with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+        try:
+            header = _read_header(file.readline(1 << 16))
+        except _BROKEN_ARCHIVE:
+            return None
+        if header is None:
             return None
         trace = Trace(header, offset=header.wall_ns - header.monotonic_ns)
         calls: dict[tuple[int, int], Call] = {}
-        for text in filter(bytes.strip, file):
+        for text in filter(bytes.strip, _lines(file, trace)):
             try:
                 line = _decode_line(text)
                 if isinstance(line, _ContextLine):
@@ -100,6 +121,13 @@ def read(path: Path) -> Trace | None:
                 trace.damaged_lines += 1
     trace.calls = [calls[key] for key in sorted(calls)]
     return trace
+
+
+def _lines(file: Iterable[bytes], trace: Trace) -> Iterator[bytes]:
+    try:
+        yield from file
+    except _BROKEN_ARCHIVE:
+        trace.damaged_lines += 1
 
 
 def _read_header(text: bytes) -> _Header | None:
