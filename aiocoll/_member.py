@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Hashable, Iterable
 from typing import TYPE_CHECKING
 
 from aiocoll import _inspection
+from aiocoll._finalizers import defer_if_unsafe
 from aiocoll._gpu.station import Station
 from aiocoll._settings import CHUNK_SIZE, RDMA_CHUNK_SIZE, Settings
 from aiocoll_transports.devices.span import Pool
@@ -50,6 +51,7 @@ class Member:
         self.station = Station(self.endpoint.reactor, settings)
         self.meeting = meeting
         self._loop_watch: AsyncGenerator[None, None] | None = None
+        self._deferred_closes: set[asyncio.Task[None]] = set()
         call_in_children(self.endpoint.disown)
         self._tracer: Tracer | None = None
         connector.start(self.endpoint)
@@ -97,16 +99,25 @@ class Member:
 
     async def close(self, scope: Scope, story: str, patience: float) -> None:
         """Close one context, after giving its sends `patience` seconds. Cancelling it cuts that short."""
+        if not self.endpoint.forked and not defer_if_unsafe(
+            self.endpoint.reactor, self._start_closing, scope, story, patience
+        ):
+            await self._close(scope, story, patience)
+
+    def _start_closing(self, scope: Scope, story: str, patience: float) -> None:
+        task = asyncio.create_task(self._close(scope, story, patience), name="aiocoll close")
+        self._deferred_closes.add(task)
+        task.add_done_callback(self._deferred_closes.discard)
+
+    async def _close(self, scope: Scope, story: str, patience: float) -> None:
         endpoint, loop = self.endpoint, self.endpoint.reactor.loop
-        if endpoint.forked:
-            return
         deadline = loop.time() + patience
         try:
             if not scope.closed:
                 scope.stop_receiving()
             await endpoint.wait_until(lambda: not any(scope.live_calls()), patience)
         except asyncio.CancelledError:
-            self.abort(scope, story)
+            self._abort(scope, story)
             raise
         endpoint.close_scope(scope, story)
         self._pace()
@@ -114,11 +125,14 @@ class Member:
             await endpoint.wind_down(max(deadline - loop.time(), HURRIED_CLOSE))
 
     def abort(self, scope: Scope, story: str) -> None:
-        if not self.endpoint.forked:
-            self.endpoint.close_scope(scope, story)
-            self._pace()
-            if self.endpoint.closing:
-                self.endpoint.cut()
+        if not self.endpoint.forked and not defer_if_unsafe(self.endpoint.reactor, self._abort, scope, story):
+            self._abort(scope, story)
+
+    def _abort(self, scope: Scope, story: str) -> None:
+        self.endpoint.close_scope(scope, story)
+        self._pace()
+        if self.endpoint.closing:
+            self.endpoint.cut()
 
     def _pace(self) -> None:
         """All members that have not left compete for the host, whichever contexts they are in."""

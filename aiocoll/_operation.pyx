@@ -11,6 +11,7 @@ from cpython.ref cimport Py_INCREF, PyObject
 from aiocoll.algorithms._group cimport Devices
 from aiocoll_transports.devices.span cimport Pool
 
+from aiocoll._finalizers import defer_if_unsafe
 from aiocoll_transports.errors import ClosedError
 
 
@@ -53,8 +54,13 @@ cdef class Operation(Job):
         self.heeded = True
         if self.call.over:
             return False
-        self.interrupt(CancelledError())
+        if not defer_if_unsafe(self.reactor, self._cancel):
+            self._cancel()
         return True
+
+    def _cancel(self):
+        if not self.call.over:
+            self.interrupt(CancelledError())
 
     def __await__(self):
         return self
@@ -86,6 +92,10 @@ cdef class Operation(Job):
 
     def close(self):
         self.heeded = True
+        if not defer_if_unsafe(self.reactor, self._close):
+            self._close()
+
+    def _close(self):
         # A caller who saw a `recv` done has had its message, which must not be put back.
         if not self.seen_done and not self.reactor.loop.is_closed():
             self.interrupt(CancelledError())
