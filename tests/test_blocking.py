@@ -18,23 +18,9 @@ import pytest
 
 import aiocoll
 import aiocoll.blocking
+from support.blocking import group, loop_threads, on_each
 from support.commands import ROOT, aiocoll_command
 from support.net import free_port
-
-
-def on_each(function, items):
-    with concurrent.futures.ThreadPoolExecutor(len(items)) as threads:
-        return list(threads.map(function, items))
-
-
-@contextlib.contextmanager
-def group(size, **options):
-    url = f"tcp://127.0.0.1:{free_port()}"
-    ranks = on_each(lambda rank: aiocoll.blocking.connect(url, rank=rank, size=size, **options), range(size))
-    try:
-        yield ranks
-    finally:
-        on_each(aiocoll.blocking.Context.close, ranks)
 
 
 @pytest.fixture(params=["shm", "tcp"])
@@ -50,10 +36,6 @@ def handling(number, handler):
         yield
     finally:
         signal.signal(number, usual)
-
-
-def loop_threads():
-    return [thread for thread in threading.enumerate() if thread.name == "aiocoll"]
 
 
 def test_it_has_all_that_the_asynchronous_context_has():
@@ -145,6 +127,34 @@ def test_a_call_from_inside_a_call_is_refused():
     with aiocoll.blocking.connect() as alone:
         reenter(alone)
         alone.barrier()
+
+
+def test_a_refusal_that_fails_an_op_takes_no_second_place(pair):
+    def take_part(ctx):
+        op = (lambda a, b, out: ctx.barrier()) if ctx.rank == 0 else (lambda a, b, out: None)
+        with pytest.raises(aiocoll.AbortedError if ctx.rank else RuntimeError):
+            ctx.allreduce(aiocoll.Replicas([np.ones(1), np.ones(1)]), op)
+        return ctx.allreduce(np.array(1))
+
+    assert on_each(take_part, pair) == [2, 2]
+
+
+def test_what_only_the_blocking_layer_refuses_takes_its_place(pair):
+    def source():
+        with pytest.raises(RuntimeError, match="before or after"):
+            pair[0].allreduce(np.array(2))
+        yield "a", np.ones(1)
+
+    def stream(ctx):
+        with ctx.broadcast_stream(None if ctx.rank else source(), tag=1) as items:
+            return len(list(items))
+
+    futures = [pair[1].allreduce(np.array(n), wait=False) for n in (10, 20, 30)]
+    with pytest.raises(ValueError, match="ambiguous"):
+        pair[0].allreduce(np.array(1), wait=np.ones(2))
+    assert on_each(stream, pair) == [1, 1]
+    assert pair[0].allreduce(np.array(3)) == futures.pop().result() == 33
+    assert all(isinstance(future.exception(), aiocoll.AbortedError) for future in futures)
 
 
 def test_ctrl_c_cancels_a_call_and_leaves_the_context_usable(pair):

@@ -48,6 +48,7 @@ def refused_by(take_place: Callable[[Any, Refused], None]) -> Callable[[_Method]
                     ctx._starter.before_next_call(functools.partial(take_place, ctx, refused))
                 raise
 
+        vars(call)["_take_place"] = take_place  # for the blocking API, which has refusals of its own
         return cast("_Method", call)
 
     return decorate

@@ -9,6 +9,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from aiocoll._context import Context
+from aiocoll._context.refusals import Refused
 from aiocoll.blocking._pending import Pending, start
 from aiocoll.blocking._proxy import Proxy
 
@@ -19,15 +20,21 @@ class Calls(Proxy):
 
 def _blocking(method: Callable[..., Any]) -> Callable[..., Any]:
     def begin(pending: Pending, self: Calls, args: Any, kwargs: Any, wait: bool) -> None:
+        hurry, pending.attempted = bool(wait), True
         started = method(self._inner, *args, **kwargs)
         if isinstance(started, Coroutine):
-            pending.begin([started], self._adopt_first, wait)
+            pending.begin([started], self._adopt_first, hurry)
         else:
             pending.set_result(self._adopt(started))
 
+    def refuse(error: BaseException, self: Calls, args: Any, kwargs: Any, wait: bool) -> None:
+        if take_place := vars(method).get("_take_place"):  # messages and questions have no place
+            refused = Refused(method.__name__, args, kwargs, error)
+            self._inner._starter.before_next_call(functools.partial(take_place, self._inner, refused))
+
     @functools.wraps(method, assigned=("__name__", "__doc__"), updated=())
     def call(self: Calls, /, *args: Any, wait: bool = True, **kwargs: Any) -> Any:
-        pending = start(self._portal, begin, self, args, kwargs, wait)
+        pending = start(self._portal, begin, self, args, kwargs, wait, refuse=refuse)
         return pending.wait() if wait else pending
 
     signature = inspect.signature(method)

@@ -1,13 +1,12 @@
 """The blocking context, and how its loop's thread begins and ends with it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from types import TracebackType
+from collections.abc import Callable
 from typing import Any, ParamSpec
 
 from aiocoll._opening import Opening
 from aiocoll.blocking._calls import Calls
-from aiocoll.blocking._pending import Pending, start
+from aiocoll.blocking._pending import Part, Pending, start
 from aiocoll.blocking._portal import Portal
 from aiocoll_transports.errors import ClosedError
 
@@ -29,24 +28,24 @@ class Context(Calls):
 
     def abort(self) -> None:
         """Leave the group at once. Unfinished calls fail with `ClosedError`, and sent data may be lost."""
-        with self._leaving():
-            if not self._portal.closed:
-                self._portal.borrow(self._inner.abort)
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        with self._leaving(), contextlib.suppress(ClosedError):  # by another thread, just now
-            super().__exit__(kind, error, traceback)
+        async def abort() -> None:
+            self._inner.abort()
 
-    @contextlib.contextmanager
-    def _leaving(self) -> Iterator[None]:
+        self._leave(abort)
+
+    def _leave(self, leave: Callable[[], Part]) -> None:
+        async def leave_and_retire() -> None:
+            try:
+                await leave()
+            finally:
+                self._retire_if_last()
+
         try:
-            yield
+            with contextlib.suppress(ClosedError):  # by another thread, just now
+                super()._leave(leave_and_retire)
         finally:
-            if not self._portal.forked:
-                self._portal.borrow(self._retire_if_last)
-                self._portal.join()
+            self._portal.join()
 
     def _retire_if_last(self) -> None:
         if self._inner._member.endpoint.closing:

@@ -4,20 +4,25 @@ import asyncio
 import contextlib
 import logging
 import math
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeAlias
 
 from aiocoll._operation import Operation
-from aiocoll.blocking._portal import LONGEST_WAIT, Portal
+from aiocoll.blocking._portal import LONGEST_WAIT, PATIENCE, Portal, inside_a_portal, may_hold_up_a_loop
 from aiocoll_transports.errors import ClosedError
 from aiocoll_transports.fork import call_in_children
 
 Part: TypeAlias = Coroutine[Any, Any, Any]
 Finish: TypeAlias = Callable[[list[Any]], Any]
+
+_OUR_MODULES = "aiocoll.", "aiocoll_transports."
+_FRONT_ENDS = "aiocoll.blocking.", "aiocoll._torch."
 
 # Where any other future reports a failed callback. Our own logger is silent by default.
 _log = logging.getLogger("concurrent.futures")
@@ -56,6 +61,8 @@ class Pending(Future[Any]):
 
     succeeded = False
     """Cheaper to ask than `done()` and `exception()`."""
+    attempted = False
+    """Whether the call has reached its context, and so has its place in the order."""
 
     def __init__(self, portal: Portal) -> None:
         super().__init__()
@@ -94,7 +101,7 @@ class Pending(Future[Any]):
 
     def hurry(self) -> None:
         """Work on the call for a slice, which may save waking the loop's thread and being woken by it."""
-        if self._unfinished:
+        if self._unfinished and not may_hold_up_a_loop():
             self._portal.borrow(self._portal.work_here, self._advance, True)
 
     def wait(self) -> Any:
@@ -112,10 +119,17 @@ class Pending(Future[Any]):
         return super().exception(self._sit_out(timeout))
 
     def cancel(self) -> bool:
-        """Cancel the call, and wait until its buffers are free. False if it has ended otherwise."""
-        if self._unfinished and not self._portal.forked:
-            self._portal.borrow(self.interrupt)
-            self._sit_out(None)
+        """Cancel the call, and wait until its buffers are free. False if it has ended otherwise.
+
+        A finalizer that cannot wait gets false, and the call is cancelled soon after.
+        """
+        if self._unfinished and not self._portal.closed:
+            if may_hold_up_a_loop():
+                self._portal.defer(self.interrupt)
+                self._wait_for_end(0 if inside_a_portal() else PATIENCE)
+            else:
+                self._portal.borrow(self.interrupt)
+                self._wait_for_end(math.inf)
         return self.cancelled()
 
     def interrupt(self) -> None:
@@ -137,15 +151,23 @@ class Pending(Future[Any]):
         """Wait for the end of the call, and give what is left of `timeout`."""
         if not self._unfinished:
             return timeout
-        if self._portal.forked or self._portal.held_here:
-            if not self.done():
-                self._portal.borrow(bool)  # which says why this thread may not wait
-            return 0
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        left = math.inf if timeout is None else timeout
+        if self._portal.forked or may_hold_up_a_loop():
+            deadline = time.monotonic() + left
+            while not self.done() and (left := deadline - time.monotonic()) > 0:
+                if sys.is_finalizing():
+                    raise ClosedError("the interpreter is exiting, and the call cannot go on")
+                self._portal.borrow(bool)  # which raises if the loop cannot go on, and says why
+                self._wait_for_end(min(left, LONGEST_WAIT))
+        else:
+            self._wait_for_end(left)
+        return 0
+
+    def _wait_for_end(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
         while self._unfinished and (left := deadline - time.monotonic()) > 0:
             if self._gate.acquire(True, min(left, LONGEST_WAIT)):
                 self._gate.release()
-        return 0
 
     def _advance(self, hurry: bool) -> None:
         for index, part in list(self._unfinished.items()):
@@ -202,12 +224,32 @@ class Pending(Future[Any]):
         self._portal.forget(self)
 
 
-def start(portal: Portal, begin: Callable[..., None], *args: object) -> Pending:
-    """Borrow the loop for `begin(pending, *args)`, which starts a call and passes it to `pending.begin`."""
+def start(
+    portal: Portal, begin: Callable[..., None], *args: object, refuse: Callable[..., None] | None = None
+) -> Pending:
+    """Borrow the loop for `begin(pending, *args)`, which starts a call and passes it to `pending.begin`.
+
+    If that fails before `pending.attempted` is set, `refuse(error, *args)` takes the call's place instead.
+    """
     pending = Pending(portal)
     try:
         portal.borrow(begin, pending, *args)
-    except BaseException:
+    except BaseException as error:
+        if refuse is not None and not pending.attempted:
+            portal.defer(_take_place, refuse, error, args)
         pending.cancel()
         raise
     return pending
+
+
+def _take_place(refuse: Callable[..., None], error: BaseException, args: tuple[object, ...]) -> None:
+    # An error that came out of an op has failed the op's own call, on all ranks. Only some of them may
+    # have run the op, so a second place would put those out of step.
+    if not _came_back_to_us(error):
+        refuse(error, *args)
+
+
+def _came_back_to_us(error: BaseException) -> bool:
+    """Whether `error` has passed through a function of the program's, and into the call that ran it."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(name.startswith(_OUR_MODULES) and not name.startswith(_FRONT_ENDS) for name in modules)

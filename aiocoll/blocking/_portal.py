@@ -4,6 +4,9 @@ Waking a thread costs many times what a small collective does, so calls are not 
 Instead, whoever holds the baton may touch the loop. Its thread lays the baton down whenever it waits for
 events, and a caller picks it up to start a call, and to work on it for a slice. Only what is unfinished
 then is left to the loop's thread.
+
+A finalizer may interrupt a thread that has the baton, or a lock that the baton's holder needs. So such a
+thread waits only so long, and what must happen all the same is deferred to the next holder.
 """
 
 import asyncio
@@ -12,11 +15,14 @@ import math
 import os
 import select
 import selectors
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar, cast
 
+from aiocoll._finalizers import in_collector
 from aiocoll.blocking._exit import call_at_exit, call_off
 from aiocoll.blocking._signals import undisturbed
 from aiocoll_transports.errors import ClosedError
@@ -37,12 +43,33 @@ _PAUSE_EVERY = 0.001
 _PAUSE = 0.00001
 # A signal that comes just before a wait, or to another thread, is not handled until that wait has ended.
 LONGEST_WAIT = 0.1
+# How long a thread that may itself be holding up the loop waits for it.
+PATIENCE = 2.0
 
 _BUSY = object()
 
 
+class _Whereabouts(threading.local):
+    portals: tuple["Portal", ...] = ()
+    """Those that this thread serves, has borrowed, or is about to borrow."""
+
+
+_here = _Whereabouts()
+
+
+def inside_a_portal() -> bool:
+    return bool(_here.portals)
+
+
+def may_hold_up_a_loop() -> bool:
+    """Whether a loop may be unable to go on before this thread does. At the very end, none goes on."""
+    return bool(_here.portals) or in_collector() or sys.is_finalizing()
+
+
 class Portal:
     def __init__(self) -> None:
+        if sys.is_finalizing():
+            raise RuntimeError("the interpreter is exiting, and starts no more threads; connect earlier")
         self.busy_with: set[Any] = set()
         """The calls that are left to the loop's thread. Each has `interrupt()`."""
         self.forked = False
@@ -52,6 +79,8 @@ class Portal:
         self._holder: int | None = None
         self._borrowed = self._watching = self._dozing = self._retiring = False
         self._next_pause = 0.0
+        self._deferred: deque[tuple[Callable[..., object], tuple[object, ...]]] = deque()
+        self._chores: set[asyncio.Task[None]] = set()
 
         selector = _Selector(self._rest)
         self.loop = asyncio.SelectorEventLoop(selector)
@@ -71,7 +100,7 @@ class Portal:
 
     @property
     def closed(self) -> bool:
-        return self.forked or self._retired.done()
+        return self.forked or self._retired.done() or sys.is_finalizing()
 
     @property
     def held_here(self) -> bool:
@@ -81,26 +110,42 @@ class Portal:
         """Call `action` on this thread, as if the loop had. Signals are put off until it has returned."""
         if self.forked:
             raise ClosedError("the context belongs to the parent of this forked process; connect anew")
-        if self.held_here:
+        if self in _here.portals:
             raise RuntimeError(
-                "a context cannot be used from a function that one of its own calls is running, "
-                "such as an op, a codec or the source of a stream; make this call before or after"
+                "a context cannot be used from a function that runs in the middle of its own work, such as "
+                "an op, a codec, the source of a stream or a finalizer; make this call before or after"
             )
+        waited = 0.0
         while (result := undisturbed(self._try_to_borrow, action, args)) is _BUSY:
-            pass
+            if (waited := waited + LONGEST_WAIT) > PATIENCE and may_hold_up_a_loop():
+                raise RuntimeError(
+                    "the context is held up, perhaps by the very work that this finalizer, op, codec or "
+                    "source of a stream has interrupted; make this call before or after"
+                )
         return cast("_T", result)
 
     def _try_to_borrow(self, action: Callable[..., object], args: tuple[object, ...]) -> object:
         """Gives `_BUSY` rather than keep signals waiting while somebody's slow function has the baton."""
-        if not self._turnstile.acquire(True, LONGEST_WAIT):
-            return _BUSY
-        if not self._baton.acquire(True, LONGEST_WAIT):
-            self._turnstile.release()
-            return _BUSY
+        outer_portals = _here.portals
+        try:
+            _here.portals = (*outer_portals, self)
+            if not self._turnstile.acquire(True, LONGEST_WAIT):
+                return _BUSY
+            if not self._baton.acquire(True, LONGEST_WAIT):
+                self._turnstile.release()
+                return _BUSY
+            return self._act_as_loop(action, args)
+        finally:
+            _here.portals = outer_portals
+
+    def _act_as_loop(self, action: Callable[..., object], args: tuple[object, ...]) -> object:
+        """With the turnstile and the baton, which it releases."""
         outer_loop = asyncio._get_running_loop()
         try:
             self._holder = threading.get_ident()
             asyncio._set_running_loop(self.loop)
+            if self._deferred:
+                self._catch_up()
             return action(*args)
         finally:
             asyncio._set_running_loop(outer_loop)
@@ -110,6 +155,37 @@ class Portal:
                 os.eventfd_write(self._bell, 1)
             self._baton.release()
             self._turnstile.release()
+
+    def defer(self, action: Callable[..., object], *args: object) -> None:
+        """Have `action` called with the baton, before any later borrower's. This takes no lock."""
+        if not self.closed:
+            self._deferred.append((action, args))
+            with contextlib.suppress(RuntimeError):  # the loop has closed just now
+                self.loop.call_soon_threadsafe(self._catch_up)
+
+    def _catch_up(self) -> None:
+        while self._deferred:
+            action, args = self._deferred.popleft()
+            if not self.closed:
+                action(*args)
+
+    def hand_over(self, chore: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Have the loop see `chore` through, even at exit. Waits for it a while, if that is of any use."""
+
+        def begin() -> None:
+            self._chores.add(task := self.loop.create_task(chore()))
+            task.add_done_callback(end)
+
+        def end(task: asyncio.Task[None]) -> None:
+            self._chores.remove(task)
+            self.forget(None)
+            unfinished.release()
+
+        unfinished = threading.Lock()
+        unfinished.acquire()
+        self.defer(begin)
+        if not (inside_a_portal() or self.closed):
+            unfinished.acquire(True, PATIENCE)
 
     def work_here(self, drive: Callable[..., None], *args: object) -> None:
         """Give `drive` a slice of the reactor's, on the thread that has borrowed the loop."""
@@ -129,13 +205,17 @@ class Portal:
 
     def forget(self, call: object) -> None:
         self.busy_with.discard(call)
-        if self._retiring and not self.busy_with and not self._retired.done():
+        if self._retiring and not (self.busy_with or self._chores or self._retired.done()):
             self._retired.set_result(None)
 
     def join(self) -> None:
         """Wait for the thread, if it is ending."""
         if self._retired.done() and not self.forked:
-            self._thread.join()
+            self._join()
+
+    def _join(self) -> None:
+        if not (inside_a_portal() or sys.is_finalizing()):
+            self._thread.join(PATIENCE if in_collector() else None)
 
     def shut_down(self) -> None:
         """Cancel all calls, close the contexts that are still open, and end the thread."""
@@ -146,13 +226,14 @@ class Portal:
             self.retire()
 
         if not self.forked:
-            self.borrow(stop)
-            self._thread.join()
+            self.defer(stop)
+            self._join()
 
     def _disown(self) -> None:
         self.forked = True
 
     def _serve(self) -> None:
+        _here.portals = (self,)
         self._take_baton()
         try:
             while not self._retired.done():

@@ -1,12 +1,13 @@
 """Objects that stand in for those on a portal's loop."""
 
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
 from aiocoll._context import Context
 from aiocoll.blocking._pending import Part, Pending, start
-from aiocoll.blocking._portal import Portal
+from aiocoll.blocking._portal import Portal, may_hold_up_a_loop
 
 
 class Proxy:
@@ -36,8 +37,13 @@ class Proxy:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if not self._portal.closed:
-            self._run(self._inner.__aexit__, kind, error, traceback)
+        self._leave(partial(self._inner.__aexit__, kind, error, traceback))
+
+    def _leave(self, leave: Callable[[], Part]) -> None:
+        if may_hold_up_a_loop():
+            self._portal.hand_over(leave)
+        elif not self._portal.closed:
+            self._run(leave)
 
     def _run(self, method: Callable[..., Part], *args: object) -> Any:
         def begin(pending: Pending) -> None:
