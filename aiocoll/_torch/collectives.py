@@ -27,6 +27,10 @@ def barrier(request: Request) -> Tensors:
     return []
 
 
+def monitored_barrier(request: Request) -> Tensors:
+    raise NotImplementedError("use dist.barrier(timeout=…): on aiocoll its error names the missing ranks")
+
+
 def broadcast(request: Request, tensors: Tensors) -> Tensors:
     tensors = _listed(tensors)
     written = request.root != request.ctx.rank or len(tensors) > 1

@@ -1,12 +1,11 @@
 """The process group that `torch.distributed` calls."""
 
-import concurrent.futures
 import contextlib
 import itertools
 import math
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -14,9 +13,11 @@ import torch
 import torch.distributed as dist
 
 from aiocoll import blocking
+from aiocoll._finalizers import in_collector
 from aiocoll._torch import collectives
+from aiocoll._torch.holders import adapt_reducer
+from aiocoll._torch.meeting import meet
 from aiocoll._torch.request import Request
-from aiocoll._torch.store import TorchStore
 from aiocoll._torch.uncompiled import uncompiled
 from aiocoll._torch.work import MessageWork, Work, for_torch
 from aiocoll.blocking._pending import Pending, start
@@ -24,7 +25,6 @@ from aiocoll_transports.errors import AiocollError
 
 NAME = "aiocoll"
 _DEVICES = ["cpu", "cuda"]
-_SET_BY_TORCH = {"store", "rank", "size", "name", "timeout", "join"}
 
 
 def register() -> None:
@@ -33,29 +33,13 @@ def register() -> None:
 
 
 def _create(given: Any, options: object) -> "Group":
-    options = {} if options is None else options
-    if not isinstance(options, Mapping):
-        raise TypeError(
-            f"pg_options is a {type(options).__name__}; "
-            "give a dict of aiocoll.connect's settings, such as {'transport': 'tcp'}"
-        )
-    for name in sorted(_SET_BY_TORCH & options.keys()):
-        raise TypeError(f"pg_options has {name!r}, which torch decides; leave it out")
-    timeout, store = given.timeout.total_seconds() or math.inf, TorchStore(given.store)
+    timeout = given.timeout.total_seconds() or math.inf
+    world = dist.group.WORLD if given.global_ranks_in_group else None
     try:
-        ctx = blocking.connect(
-            store,
-            rank=given.group_rank,
-            size=given.group_size,
-            name="torch",
-            timeout=timeout,
-            join=False,
-            **{"connect_timeout": timeout, **options},
-        )
+        ctx = meet(given, options, timeout, world._ctx if isinstance(world, Group) else None)
     except AiocollError as error:
         raise for_torch(error) from error
-    finally:
-        store.release()
+    adapt_reducer(Work)
     return Group(ctx, given.store, timeout)
 
 
@@ -135,20 +119,28 @@ class Group(dist.ProcessGroup):
                 for option in options:
                     request.read(option)
                 outputs = translate(request, *args)
-            except Exception as error:
+            except BaseException as error:
                 refusal = error
             try:
-                return start(self._blocking._portal, request.begin, self._numbers, refusal), outputs
+                portal = self._blocking._portal
+                return start(portal, request.begin, self._numbers, refusal, refuse=request.refuse), outputs
             except AiocollError as error:
                 raise for_torch(error) from error
 
     def shutdown(self) -> None:
         """Collectives that were never waited for get time to finish, unless an exception is on its way."""
-        error = sys.exception()
-        if error is None and not self._blocking._portal.closed:
-            concurrent.futures.wait(set(self._unfinished), self._ctx._member.settings.close_timeout)
+        error = None if in_collector() else sys.exception()  # which would be the interrupted code's
+        unfinished, member = list(self._unfinished), self._ctx._member
+
+        async def leave() -> None:
+            if error is None:
+                await member.endpoint.wait_until(
+                    lambda: all(pending.done() for pending in unfinished), member.settings.close_timeout
+                )
+            await self._ctx.__aexit__(None if error is None else type(error), error, None)
+
         self._store = None
-        self._blocking.__exit__(None if error is None else type(error), error, None)
+        self._blocking._leave(leave)
 
     def abort(self) -> None:
         self._store = None
@@ -191,7 +183,7 @@ class Group(dist.ProcessGroup):
         raise NotImplementedError("aiocoll does not split groups this way; use dist.new_group(ranks)")
 
     def monitored_barrier(self, *args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError("use dist.barrier(timeout=…): on aiocoll its error names the missing ranks")
+        self._start(Request(self._ctx, "monitored_barrier"), collectives.monitored_barrier, (), ())
 
 
 class _Abilities:

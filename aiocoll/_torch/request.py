@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from aiocoll._calls.planner import Planner
 from aiocoll._context import Context
+from aiocoll._context.core import collective
 from aiocoll._operation import Plan
 from aiocoll.blocking._pending import Part, Pending
 from aiocoll_transports.protocol.ledger import DEFAULT_TAG
@@ -113,12 +114,13 @@ class Request:
         row = self.source(tensor)
         return row if self.factor is None else (row.detach() * self.factor).to(row.dtype)
 
-    def begin(self, pending: Pending, numbers: Iterator[int], refusal: Exception | None) -> None:
+    def begin(self, pending: Pending, numbers: Iterator[int], refusal: BaseException | None) -> None:
         """With the baton: start the calls. Even if refused they take their place, so that no peer waits.
 
         `numbers` counts the group's collectives. The context's own count starts anew now and then.
         """
-        scope, parts, calls = self.ctx._scope, [], self.calls
+        pending.attempted = True
+        parts, calls = [], self.calls
         if not self.is_message:
             number = next(numbers)
             if len(calls) != 1 or self.outline:
@@ -128,14 +130,24 @@ class Request:
                 raise refusal
             for call in calls:
                 parts.append(call())
-        except Exception as error:
+        except BaseException as error:
             placed = refusal is None and len(parts) == len(calls) - 1  # the last call refuses by itself
-            if not (placed or self.is_message or scope.closed):
-                scope.refuse(DEFAULT_TAG, self.name, error)
+            if not placed:
+                self._take_place(error)
             for part in parts:
                 part.close()
             raise
         pending.begin(parts, self._finish, self.hurry)
+
+    def refuse(self, error: BaseException, numbers: Iterator[int], refusal: BaseException | None) -> None:
+        """With the baton, in place of a `begin` that could not have it."""
+        if not self.is_message:
+            next(numbers)
+        self._take_place(refusal or error)
+
+    def _take_place(self, error: BaseException) -> None:
+        if not (self.is_message or self.ctx._scope.closed):
+            self.ctx._scope.refuse(DEFAULT_TAG, self.name, error)
 
     def _as_one(self, number: int) -> list[Callable[..., Part]]:
         """The calls under a tag of their own, and last a barrier that holds their one place in the order.
@@ -145,7 +157,7 @@ class Request:
         outline = self.outline or f"in {len(self.calls)} parts"
         return [
             *(partial(call, tag=f"{self.name} {number}") for call in self.calls),
-            partial(self.ctx._collective, _named_barrier, 0, self.timeout, self.name, outline),
+            partial(named_barrier, self.ctx, self.name, outline, self.timeout),
         ]
 
     def _finish(self, results: list[Any]) -> list[Any]:
@@ -164,5 +176,11 @@ def _plain(tensor: Any) -> Any:
     return tensor.trigger_wait() if hasattr(type(tensor), "trigger_wait") else tensor
 
 
-def _named_barrier(planner: Planner, name: str, outline: str) -> Plan:
+@collective
+def named_barrier(ctx: Context, name: str, outline: str, timeout: float | None) -> Part:
+    """A barrier that fails unless all ranks pass the same `name` and `outline`."""
+    return ctx._collective(_plan_barrier, 0, timeout, name, outline)
+
+
+def _plan_barrier(planner: Planner, name: str, outline: str) -> Plan:
     return Plan(planner.signature(name, outline), planner.choose("barrier", "auto", 0).run)

@@ -20,8 +20,9 @@ _PREFIX, _PROBE = b"=", b"?"
 class TorchStore(Routed):
     """Wraps any `torch.distributed.Store`. It never waits in there, which would hold up its other users."""
 
-    def __init__(self, store: Any) -> None:
-        self._store = store
+    def __init__(self, store: Any, check: Callable[[], None] | None = None) -> None:
+        """`check` is called while a key is waited for, and raises if the wait has become pointless."""
+        self._store, self._check = store, check
         self._errands = Errands()
 
     async def set(self, key: str, value: bytes) -> None:
@@ -30,6 +31,8 @@ class TorchStore(Routed):
     async def get(self, key: str) -> bytes:
         backoff = Backoff()
         while (value := await self._peek(key)) is None:
+            if self._check is not None:
+                self._check()
             await backoff.pause()
         return value
 
@@ -57,7 +60,7 @@ class TorchStore(Routed):
 
     def release(self) -> None:
         """Let go of torch's store, whose server holds its port while referred to."""
-        self._store = None
+        self._store = self._check = None
 
     def __str__(self) -> str:
         return f"torch://{self._address() or ''}"

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from aiocoll._torch.holders import owner_of
 from aiocoll._torch.uncompiled import uncompiled
 from aiocoll.blocking._pending import Pending
 from aiocoll_transports.errors import AiocollError
@@ -74,6 +75,9 @@ class Work(dist.Work):
         self.wait()
 
     block_current_stream = synchronize
+
+    def boxed(self) -> Any:
+        return owner_of(self).boxed()
 
     def _ends_within(self, seconds: float | None) -> bool:
         try:

@@ -1,8 +1,10 @@
 """Groups and works: overlap, timeouts, bad input, and making and destroying groups."""
 
 import functools
+import gc
 import threading
 import time
+import weakref
 from datetime import timedelta
 
 import psutil
@@ -159,6 +161,77 @@ def a_refused_call_fails_its_peers_and_keeps_the_order():
         assert_usable()
 
 
+def calls_that_never_reach_the_context_keep_the_order_too():
+    class Interrupted(torch.Tensor):
+        def dim(self):
+            raise KeyboardInterrupt
+
+    def in_the_middle_of_other_work():
+        def finalizer():
+            with pytest.raises(RuntimeError, match="before or after"):
+                world.allreduce([torch.ones(1)])
+
+        world._blocking._portal.borrow(finalizer)
+        raise RuntimeError
+
+    world = dist.group.WORLD
+    for error, call in [
+        (KeyboardInterrupt, lambda: world.allreduce([torch.ones(1).as_subclass(Interrupted)])),
+        (TypeError, world.allreduce),
+        (NotImplementedError, world.monitored_barrier),
+        (RuntimeError, in_the_middle_of_other_work),
+    ]:
+        if dist.get_rank() == 0:
+            with pytest.raises(error):
+                call()
+        else:
+            with pytest.raises(dist.DistBackendError, match="rank 0"):
+                dist.all_reduce(torch.ones(1))
+        assert_usable()
+        dist.reduce_scatter(total := torch.zeros(1), [torch.ones(1)] * SIZE)  # whose parts are numbered
+        assert total == SIZE
+
+
+def a_finalizer_on_our_thread_may_destroy_a_group():
+    group, tensor = dist.new_group(), torch.ones(2_000_000)
+    if dist.get_rank():
+        dist.barrier(aside())
+    work = dist.all_reduce(tensor, group=group, async_op=True)
+    if dist.get_rank() == 0:
+        destroyed = threading.Event()
+        group._blocking._portal.defer(lambda: (dist.destroy_process_group(group), destroyed.set()))
+        assert destroyed.wait(20)
+        dist.barrier(aside())
+    work.wait()
+    assert (tensor == SIZE).all()
+    if dist.get_rank():
+        dist.destroy_process_group(group)
+    group._blocking._portal._thread.join()
+    with pytest.raises(dist.DistBackendError, match="closed"):
+        group.allreduce(tensor)
+
+
+def cpp_keeps_a_work_as_long_as_it_needs_it_and_no_longer():
+    def boxed(tensor):
+        box = dist.all_reduce(tensor, async_op=True).boxed()
+        return lambda: dist.Work.unbox(box).wait()
+
+    def registered(tensor):
+        torch._C._distributed_c10d._register_work(tensor, dist.all_reduce(tensor, async_op=True))
+        return lambda: torch.ops._c10d_functional.wait_tensor(tensor)
+
+    for hand_over in boxed, registered:
+        wait = hand_over(tensor := torch.ones(500_000))
+        gc.collect()
+        wait()
+        assert (tensor == SIZE).all()
+        watch = weakref.ref(tensor)
+        del wait, tensor
+        while watch() is not None:
+            dist.group.WORLD._blocking.stats()  # lets the loop's thread finish its turn
+            gc.collect()
+
+
 def splits_that_disagree_are_found():
     with pytest.raises(ValueError, match="output_split_sizes"):
         dist.all_to_all_single(torch.ones(SIZE), torch.ones(SIZE), [2, 1, 0], None)
@@ -214,6 +287,9 @@ CHECKS = [
     ranks_that_disagree_on_a_call_of_several_parts_stay_in_step,
     calls_of_several_parts_outlast_the_sweeping_of_their_tags,
     a_refused_call_fails_its_peers_and_keeps_the_order,
+    calls_that_never_reach_the_context_keep_the_order_too,
+    a_finalizer_on_our_thread_may_destroy_a_group,
+    cpp_keeps_a_work_as_long_as_it_needs_it_and_no_longer,
     splits_that_disagree_are_found,
     what_cannot_work_says_what_does,
     subgroups_have_their_own_ranks_and_settings,

@@ -1,5 +1,6 @@
 """DDP and FSDP2 end at Gloo's weights, and DDP fails well."""
 
+import gc
 import os
 import re
 import signal
@@ -63,6 +64,23 @@ def ddp_with_hook(group):
     return ddp(group, clip_and_average)
 
 
+def ddp_with_uneven_inputs(group):
+    data, gradients = torch.Generator().manual_seed(dist.get_rank()), []
+    for divide in False, True:
+        torch.manual_seed(0)
+        model = nn.parallel.DistributedDataParallel(nn.Linear(7, 3), process_group=group)
+        with model.join(divide_by_initial_world_size=divide):
+            for _ in range(2 + 2 * dist.get_rank()):
+                model.zero_grad()
+                model(torch.randn(8, 7, generator=data)).square().sum().backward()
+                gradients.append(model.module.weight.grad.clone())
+    del model
+    gc.collect()
+    kept = [work for work in gc.get_objects() if type(work).__module__ == "aiocoll._torch.work"]
+    assert len(kept) <= 1  # the last may be in a callback that is just returning
+    return gradients
+
+
 def compiled_ddp(group):
     def step(inputs):
         outputs = model(inputs)  # whose first act is a broadcast of the buffers
@@ -98,7 +116,7 @@ def fsdp2(group):
     }
 
 
-TRAININGS = [ddp, ddp_with_hook, compiled_ddp, ddp_with_sparse_gradients, fsdp2]
+TRAININGS = [ddp, ddp_with_hook, ddp_with_uneven_inputs, compiled_ddp, ddp_with_sparse_gradients, fsdp2]
 
 
 def compare_trainings():
