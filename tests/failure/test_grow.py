@@ -160,6 +160,7 @@ async def test_a_rank_that_is_excluded_while_it_holds_the_door_stops_waiting():
 
 
 async def test_a_grow_that_nobody_joins_says_so():
+    count_time_in_turns()
     async with aiocoll.local_group(1, transport="tcp") as (ctx,):
         with pytest.raises(aiocoll.CollectiveTimeoutError, match=r"too few processes.*connect\(join=True\)"):
             await ctx.grow(timeout=0.05)
