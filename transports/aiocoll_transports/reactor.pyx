@@ -35,8 +35,9 @@ cdef enum:
     # Where ranks outnumber cores, most of a slice passes while the others run.
     CROWDED_SLICE_NS = 1_500_000
     CROWDED_YIELDS = 200
-    # Under a quota, spin only for about as much processor time as it takes to sleep and be woken.
-    RATIONED_SPIN_NS = 20_000
+    # Under a quota, spin only for about the processor time that it takes to sleep and be woken. With
+    # less, two ranks go on putting each other to sleep, which uses more.
+    RATIONED_SPIN_DIVISOR = 2
     RATIONED_YIELDS = 20
 
 cdef object reactors = WeakValueDictionary()
@@ -255,9 +256,7 @@ cdef class Reactor:
             self.yields += 1
             sched_yield()
             return self.yields < (RATIONED_YIELDS if self.rationed else CROWDED_YIELDS)
-        if self.rationed:
-            return idle_ns < RATIONED_SPIN_NS
-        if idle_ns >= self.spin_ns:
+        if idle_ns >= (self.spin_ns // RATIONED_SPIN_DIVISOR if self.rationed else self.spin_ns):
             return False
         if idle_ns > SELFISH_SPIN_NS and now >= self.next_yield:
             before = preemptions()
