@@ -8,7 +8,7 @@ from types import GenericAlias
 cimport cython
 from cpython.ref cimport Py_INCREF, PyObject
 
-from aiocoll.algorithms._group cimport Devices
+from aiocoll.algorithms._group cimport Devices, unwind
 from aiocoll_transports.devices.span cimport Pool
 
 from aiocoll._finalizers import defer_if_unsafe
@@ -178,6 +178,7 @@ cdef class Operation(Job):
         (<Ledger>call.roster)._retire(call)
         self.reactor.untrack(call)
         if call.failed:
+            unwind(call)
             self.give_up_result(self.error)
             call.roster.endpoint.flush()  # tell the peers now: the caller may block the loop next
         if self.waiters is not None:

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
-from aiocoll._buffers import view, wrap_like
+from aiocoll._buffers import check_like, kind_of, made, view
 
 SLICES = {
     "whole": lambda x: x,
@@ -23,6 +23,10 @@ SLICES = {
     "0-d": lambda x: x[1, 2, ...],
     "empty": lambda x: x[:0],
 }
+
+
+def wrap_like(array, like):
+    return made(check_like(like).wrap(array))
 
 
 @pytest.fixture
@@ -187,8 +191,7 @@ def test_tensors_without_plain_host_memory(torch):
     for tensor, message in [
         (torch.ones(2, device="meta"), r"on meta.*buf.cpu\(\)"),
         (torch.ones(2).to_sparse(), r"sparse_coo.*buf.to_dense\(\)"),
-        (torch.empty(2, dtype=torch.bits8), "torch.bits8"),
-        (torch.empty(2, dtype=torch.uint4), "torch.uint4"),
+        (torch.empty(2, dtype=torch.uint8).view(torch.quint8), "torch.quint8"),
         (freed, "no memory"),
     ]:
         with pytest.raises(TypeError, match=f"^buf.*{message}"):
@@ -217,19 +220,23 @@ def test_like_may_be_a_type_or_a_module(torch):
             wrap_like(np.zeros(2, dtype), torch)
 
 
-@pytest.mark.parametrize(
-    "like", [None, np, "numpy", np.str_("x"), np.ndarray, np.ones(1), np.float32(1), b"", 1, Producer(None)]
-)
-def test_other_results_stay_numpy(like):
+@pytest.mark.parametrize("like", [None, np, "numpy", np.str_("x"), np.ndarray, np.ones(1), np.float32(1)])
+def test_ways_to_ask_for_numpy(like):
     result = np.ones(2)
     assert wrap_like(result, like) is result
+
+
+@pytest.mark.parametrize("buf", [b"", bytearray(), 1, 2.5, np.str_("x"), memoryview(b""), Producer(None)])
+def test_inputs_of_other_kinds_have_numpy_results(buf):
+    result = np.ones(2)
+    assert kind_of(buf).wrap(result) is result
 
 
 def test_nothing_heavy_is_imported():
     script = """
 import sys
 from aiocoll._buffers import *
-array = wrap_like(view(bytearray(4), "buf", writable=True), bytearray)
+array = kind_of(bytearray()).wrap(view(bytearray(4), "buf", writable=True))
 parse(describe(array.dtype, array.shape))
 print(*{"torch", "ml_dtypes", "numpy.ma"} & set(sys.modules))
 """

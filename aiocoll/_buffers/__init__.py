@@ -1,7 +1,7 @@
 """Between users' buffers and the NumPy arrays that calls work on."""
 
 from aiocoll._buffers.descriptions import describe, parse
-from aiocoll._buffers.results import check_like, new_like, wrap_like
-from aiocoll._buffers.views import view
+from aiocoll._buffers.results import Kind, Unmade, check_like, kind_of, made
+from aiocoll._buffers.views import check_lasting, view
 
-__all__ = ["check_like", "describe", "new_like", "parse", "view", "wrap_like"]
+__all__ = ["Kind", "Unmade", "check_lasting", "check_like", "describe", "kind_of", "made", "parse", "view"]

@@ -1,6 +1,6 @@
 """An array's type and shape as text, for signatures and for a receiver that must allocate.
 
-    float32[3,4]    bfloat16[]    >int16[8]    U5[2]    datetime64[ns][7]
+    float32[3,4]    bfloat16[]    >int16[8]    U5[2]    datetime64[ns][7]    torch.uint4[6]
     {"names":["x","n"],"formats":[["float32",[3]],"int8"],"offsets":[0,12],"itemsize":13}[100]
 
 `>` marks big-endian data, whatever the host. A layout has one spelling, so ranks can compare the text.
@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from aiocoll_transports.devices.dtypes import STAND_INS, at_hand
+
 MAX_TEXT = 256 * 1024
 MAX_BYTES = 2**48
 
@@ -23,7 +25,7 @@ _NUMBER = re.compile(r"bool|(u?int|b?float|b?complex)[0-9]{1,3}(_[a-z0-9]{1,16})
 _SIZED = re.compile(r"[SUV][0-9]{1,10}|(datetime|timedelta)64(\[([1-9][0-9]{0,8})?[A-Za-z]{1,2}\])?")
 
 # `dtype.name` takes microseconds. This holds only types without parameters, so it stays small.
-_spellings: dict[np.dtype[Any], str] = {}
+_spellings: dict[np.dtype[Any], str] = {dtype: name for name, dtype in STAND_INS.items()}
 
 
 def describe(dtype: np.dtype[Any], shape: Iterable[int]) -> str:
@@ -45,7 +47,11 @@ def parse(text: str) -> tuple[np.dtype[Any], tuple[int, ...]]:
         if not _SHAPE.fullmatch(lengths):
             raise ValueError("it must end in a shape of at most 64 lengths, none negative, such as [3,4]")
         shape = tuple(int(length) for length in lengths[:-1].split(",") if length)
-        dtype = _decode(json.loads(spelling) if spelling.startswith("{") else spelling)
+        dtype = (
+            at_hand(spelling)
+            if spelling in STAND_INS
+            else _decode(json.loads(spelling) if spelling.startswith("{") else spelling)
+        )
         if math.prod(filter(None, (dtype.itemsize, *shape))) > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES} bytes")
         if describe(dtype, shape) != text:
@@ -55,9 +61,13 @@ def parse(text: str) -> tuple[np.dtype[Any], tuple[int, ...]]:
     return dtype, shape
 
 
-@functools.lru_cache(maxsize=128)
 def number_type(name: str) -> np.dtype[Any]:
-    """The type that NumPy or ml_dtypes calls `name`, such as `int8` or `bfloat16`; else a TypeError."""
+    """The type called `name`, such as `int8` or `bfloat16`, or its stand-in; else a TypeError."""
+    return at_hand(name) if name in STAND_INS else _number_type(name)
+
+
+@functools.lru_cache(maxsize=128)
+def _number_type(name: str) -> np.dtype[Any]:
     if _NUMBER.fullmatch(name):
         if hasattr(np, name):
             return np.dtype(name)
@@ -102,7 +112,7 @@ def _encode(dtype: np.dtype[Any]) -> Any:
 def _decode(encoded: Any) -> np.dtype[Any]:
     if isinstance(encoded, str):
         name = encoded.removeprefix(">")
-        dtype = np.dtype(name) if _SIZED.fullmatch(name) else number_type(name)
+        dtype = np.dtype(name) if _SIZED.fullmatch(name) else _number_type(name)
         big_endian = name != encoded
         return dtype.newbyteorder() if big_endian == np.little_endian else dtype
     if isinstance(encoded, list):

@@ -1,40 +1,24 @@
 """Between torch's tensors and NumPy's arrays, with no copy."""
 
 import functools
-import re
 import sys
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from aiocoll._buffers import storages
 from aiocoll._buffers.descriptions import number_type
 from aiocoll._gpu import buffers as gpu
+from aiocoll_transports.devices.dtypes import STAND_INS, torch_type
+from aiocoll_transports.devices.memory import LARGEST_RESOLVED, LazyArray
+from aiocoll_transports.devices.span import array_at
 
-# torch and ml_dtypes both have these names, but promise no common layout.
-_SUB_BYTE_INTEGER = re.compile(r"u?int[1-7]")
-
-
-class _TensorMemory:
-    """Lends NumPy a tensor's memory. `Tensor.numpy()` would forbid resizing that tensor ever after."""
-
-    __slots__ = ("__array_interface__", "storage")
-
-    def __init__(self, tensor: Any, dtype: np.dtype[Any]) -> None:
-        self.storage = tensor.untyped_storage()
-        if not self.storage.data_ptr():
-            raise RuntimeError("it has no memory of its own")
-        itemsize = dtype.itemsize
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (tensor.data_ptr(), False),
-            "typestr": f"|V{itemsize}",
-            "shape": tuple(tensor.shape),
-            "strides": None if tensor.is_contiguous() else tuple(s * itemsize for s in tensor.stride()),
-        }
+_LAZY_TYPES = ("complex64", "complex128", "float32", "float64")
 
 
-def view(tensor: Any, argument: str, writable: bool) -> NDArray[Any]:
+def view(tensor: Any, argument: str, writable: bool, *, holds: bool = True) -> NDArray[Any]:
+    """With `holds`, a host tensor cannot be resized while the view lives."""
     if not (tensor.is_cpu or tensor.is_cuda):
         raise TypeError(
             f"{argument} is a tensor on {tensor.device}, not in host or CUDA memory; pass {argument}.cpu()"
@@ -44,24 +28,33 @@ def view(tensor: Any, argument: str, writable: bool) -> NDArray[Any]:
     if tensor.layout is not sys.modules["torch"].strided:
         raise TypeError(f"{argument} is a tensor of layout {tensor.layout}; pass {argument}.to_dense()")
     if tensor.is_conj() or tensor.is_neg():
-        if writable:
-            raise ValueError(
-                f"{argument} is a lazily conjugated or negated view, which cannot be written; "
-                f"pass {argument}.resolve_conj().resolve_neg()"
-            )
-        if tensor.is_cuda and gpu.stream_is_given():  # torch would resolve it on the current stream
+        return _view_lazy(tensor, argument, writable, holds)
+    return _view_memory(tensor, argument, holds)
+
+
+def _view_lazy(tensor: Any, argument: str, writable: bool, holds: bool) -> NDArray[Any]:
+    if writable:
+        raise ValueError(
+            f"{argument} is a lazily conjugated or negated view, which cannot be written; "
+            f"pass {argument}.resolve_conj().resolve_neg()"
+        )
+    if tensor.is_cuda:
+        if gpu.stream_is_given():  # torch would resolve it on the current stream
             raise ValueError(
                 f"{argument} is a lazily conjugated or negated view, which cannot follow stream=; "
                 f"pass {argument}.resolve_conj().resolve_neg(), made on that stream"
             )
-        tensor = tensor.resolve_conj().resolve_neg()
+    elif tensor.nbytes > LARGEST_RESOLVED and _type_name(tensor.dtype) in _LAZY_TYPES:
+        lazy: LazyArray = _view_memory(tensor, argument, holds).view(LazyArray)
+        lazy.pending = (np.conjugate,) * tensor.is_conj() + (np.negative,) * tensor.is_neg()
+        return lazy
+    return _view_memory(tensor.resolve_conj().resolve_neg(), argument, holds)
+
+
+def _view_memory(tensor: Any, argument: str, holds: bool) -> NDArray[Any]:
     try:
-        dtype = _numpy_type(tensor.dtype)
-        if tensor.is_cuda:
-            return gpu.from_tensor(tensor, dtype)
-        if not tensor.numel():
-            return np.empty(tensor.shape, dtype)
-        return np.asarray(_TensorMemory(tensor, dtype)).view(dtype)
+        dtype = number_type(_type_name(tensor.dtype))
+        return gpu.from_tensor(tensor, dtype) if tensor.is_cuda else _view_on_host(tensor, dtype, holds)
     except (TypeError, RuntimeError) as error:
         raise TypeError(
             f"{argument} is a {type(tensor).__name__} of {tensor.dtype} that cannot be used as a buffer "
@@ -69,17 +62,33 @@ def view(tensor: Any, argument: str, writable: bool) -> NDArray[Any]:
         ) from error
 
 
+def _view_on_host(tensor: Any, dtype: np.dtype[Any], holds: bool) -> NDArray[Any]:
+    """`Tensor.numpy()` would forbid resizing the tensor ever after."""
+    shape, count, itemsize = tuple(tensor.shape), tensor.numel(), dtype.itemsize
+    if not count:
+        return np.empty(shape, dtype)
+    storage = tensor.untyped_storage()
+    if not (start := storage.data_ptr()):
+        raise RuntimeError("it has no memory of its own")
+    address, strides, extent = tensor.data_ptr(), None, count * itemsize
+    if not tensor.is_contiguous():
+        strides = tuple([stride * itemsize for stride in tensor.stride()])
+        extent = itemsize + sum([(length - 1) * step for length, step in zip(shape, strides, strict=True)])
+    if address + extent > start + storage.nbytes():
+        raise RuntimeError(f"its storage has only {storage.nbytes()} bytes, too few for its shape")
+    owner = storages.hold(storage) if holds else storage
+    array: NDArray[Any] = array_at(np.ndarray, address, dtype, shape, strides, owner)
+    return array
+
+
 @functools.cache
-def _numpy_type(torch_type: Any) -> np.dtype[Any]:
-    name = str(torch_type).removeprefix("torch.")
-    if _SUB_BYTE_INTEGER.fullmatch(name):
-        raise TypeError("its elements are smaller than a byte")
-    return number_type(name)
+def _type_name(dtype: Any) -> str:
+    return str(dtype) if str(dtype) in STAND_INS else str(dtype).removeprefix("torch.")
 
 
-def wrap(array: NDArray[Any], torch: Any) -> Any:
-    name = array.dtype.type.__name__
-    extension = array.dtype.type.__module__ == "ml_dtypes" and not _SUB_BYTE_INTEGER.fullmatch(name)
-    if extension and array.dtype.isnative and hasattr(torch, name):
-        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, name))
+def wrap(array: NDArray[Any]) -> Any:
+    torch, dtype = sys.modules["torch"], array.dtype
+    is_extension = dtype.kind == "V" or dtype.type.__module__ == "ml_dtypes"
+    if is_extension and (theirs := torch_type(dtype)) is not None:
+        return torch.from_numpy(array.view(f"i{dtype.itemsize}")).view(theirs)
     return torch.from_numpy(array)

@@ -1,8 +1,10 @@
 """Users' buffers as NumPy views."""
 
 import ctypes
+import mmap
 import reprlib
-from collections.abc import Mapping
+from array import array as TypedArray
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,13 +14,19 @@ from aiocoll._buffers import dlpack, tensors
 from aiocoll._buffers.descriptions import describe
 from aiocoll._buffers.libraries import imported
 from aiocoll._gpu import buffers as gpu
+from aiocoll_transports.devices.memory import LazyArray
+from aiocoll_transports.devices.span import address_of
+from aiocoll_transports.errors import DeviceError
+
+_EXPORT_THEIR_OWN = (bytearray, memoryview, mmap.mmap, TypedArray)
 
 
 def view(obj: object, argument: str, *, writable: bool) -> NDArray[Any]:
     """A plain NumPy array over the memory of `obj`, with its strides. Errors blame `argument`.
 
     Over a GPU's memory it is a `DeviceArray`.
-    Only an input with no such memory is copied: a scalar, or a lazily conjugated or negated tensor.
+    Only an input with no such memory is copied: a scalar, or a lazily conjugated or negated tensor
+    that is too small to be a `LazyArray`.
     """
     array = obj if type(obj) is np.ndarray else _as_array(obj, argument, writable)
     if array.dtype.hasobject:
@@ -40,6 +48,24 @@ def view(obj: object, argument: str, *, writable: bool) -> NDArray[Any]:
                 f"pass a writable copy, such as {copier}({argument})"
             )
     return array
+
+
+def check_lasting(arrays: list[NDArray[Any]], again: Iterable[object], name: Callable[[int], str]) -> None:
+    """Refuse a container whose buffers, looked up `again`, are not the `arrays` that would be written."""
+    for index, (array, buffer) in enumerate(zip(arrays, again, strict=False)):
+        if not _is_same_memory(array, view(buffer, name(index), writable=False)) and not _maps_a_file(buffer):
+            raise TypeError(
+                f"{name(index)} is a new array at each look-up, so what this call writes would be lost; "
+                "load the arrays into a dict or list first, and pass that"
+            )
+
+
+def _is_same_memory(a: NDArray[Any], b: NDArray[Any]) -> bool:
+    return not a.size or address_of(a) == address_of(b)
+
+
+def _maps_a_file(buffer: object) -> bool:
+    return isinstance(buffer, np.memmap) and buffer.mode in ("r+", "w+")
 
 
 def _shown(obj: object, array: NDArray[Any]) -> str:
@@ -67,7 +93,7 @@ def _as_array(obj: Any, argument: str, writable: bool) -> NDArray[Any]:
             f"pass {argument}.filled(value) or {argument}.data"
         )
     if isinstance(obj, np.ndarray):
-        return np.asarray(obj)
+        return obj if type(obj) is LazyArray else np.asarray(obj)
     if isinstance(obj, np.generic | int | float | complex):
         if writable:
             raise TypeError(
@@ -80,29 +106,47 @@ def _as_array(obj: Any, argument: str, writable: bool) -> NDArray[Any]:
             f"{argument} is a {type(obj).__name__} of {len(obj)} items, not a buffer; use np.array for "
             "numbers, aiocoll.Replicas for copies of one buffer, or allreduce_many for separate arrays"
         )
-    exports_dlpack = hasattr(obj, "__dlpack__") and hasattr(obj, "__dlpack_device__")
-    if exports_dlpack and (device := obj.__dlpack_device__()[0]) not in dlpack.HOST_DEVICES:
-        if device in gpu.DLPACK_DEVICES:
-            return gpu.from_dlpack(obj)
-        raise TypeError(
-            f"{argument} is a {type(obj).__name__} on a GPU or other device (DLPack type {int(device)}) "
-            "that is not CUDA's; copy it to the host"
+    array, is_copy = _exported(obj, argument)
+    if not (writable and array.flags.writeable) or type(obj) in _EXPORT_THEIR_OWN:
+        return array
+    if is_copy or not _is_same_memory(array, _exported(obj, argument)[0]):  # not every copy says so
+        raise ValueError(
+            f"{argument} ({_shown(obj, array)}) exports a copy of its data, so what this call writes "
+            "would be lost; pass an array that shares its memory, such as a NumPy array"
         )
+    return array
+
+
+def _exported(obj: Any, argument: str) -> tuple[NDArray[Any], bool]:
+    """A view of what `obj` exports, and whether it says that this is a copy."""
     try:
-        return _from_exporter(obj, exports_dlpack)
+        exports_dlpack = hasattr(obj, "__dlpack__") and hasattr(obj, "__dlpack_device__")
+        device = obj.__dlpack_device__()[0] if exports_dlpack else None
+        if device in gpu.DLPACK_DEVICES:
+            return dlpack.to_numpy(obj)
+        if device is None or device in dlpack.HOST_DEVICES:
+            return _exported_on_host(obj, exports_dlpack)
+    except DeviceError:
+        raise
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise TypeError(
             f"{argument}={reprlib.repr(obj)} cannot be used as a buffer ({error}); "
             "pass a NumPy array, a CPU tensor, or an object with the buffer protocol or DLPack"
         ) from error
+    raise TypeError(
+        f"{argument} is a {type(obj).__name__} on a GPU or other device (DLPack type {int(device)}) "
+        "that is not CUDA's; copy it to the host"
+    )
 
 
-def _from_exporter(obj: Any, exports_dlpack: bool) -> NDArray[Any]:
+def _exported_on_host(obj: Any, exports_dlpack: bool) -> tuple[NDArray[Any], bool]:
     if isinstance(obj, ctypes.Array | ctypes.Structure | ctypes.Union):
         # The format strings of ctypes leave out padding, so read the layout from the type.
-        return np.ndarray((), np.dtype(type(obj)), memoryview(obj))
+        return np.ndarray((), np.dtype(type(obj)), memoryview(obj)), False
+    if isinstance(obj, imported("jax", "Array")):  # read-only, and in the types that DLPack lacks too
+        return np.asarray(obj), False
     try:
-        return np.asarray(memoryview(obj))
+        return np.asarray(memoryview(obj)), False
     except (TypeError, ValueError, BufferError):
         if not exports_dlpack:
             raise

@@ -11,8 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiocoll._buffers import describe, view
-from aiocoll._calls.packing import bounds, neighbours_in_memory
+from aiocoll._calls.overlaps import suspects
+from aiocoll._calls.packing import bounds
 from aiocoll._settings.units import parse_duration
+from aiocoll_transports.devices.dtypes import same_type
 
 Array: TypeAlias = NDArray[Any]
 
@@ -38,13 +40,13 @@ def check_timeout(timeout: object) -> float | None:
 
 def output_view(out: object, dtype: np.dtype[Any], shape: tuple[int, ...], argument: str = "out") -> Array:
     array = view(out, argument, writable=True)
-    if array.dtype != dtype or array.shape != shape:
+    if not same_type(array.dtype, dtype) or array.shape != shape:
         raise misfit(array, dtype, shape, argument)
     return array
 
 
 def misfit(array: Array, dtype: np.dtype[Any], shape: tuple[Any, ...], argument: str = "out") -> Exception:
-    return (TypeError if array.dtype != dtype else ValueError)(
+    return (ValueError if same_type(array.dtype, dtype) else TypeError)(
         f"{argument} is {describe(array.dtype, array.shape):.200} but the result is "
         f"{describe(dtype, shape):.200}; pass an out of that type and shape, or none"
     )
@@ -85,8 +87,11 @@ def check_within_or_apart(source: Array, target: Array, argument: str = "out") -
     return True
 
 
-def check_apart(arrays: list[Array], name: Callable[[int], str]) -> None:
-    for first, second in neighbours_in_memory(arrays):
+def check_apart(
+    arrays: list[Array], name: Callable[[int], str], pairs: Iterable[tuple[int, int]] | None = None
+) -> None:
+    """Refuse arrays that share memory. With `pairs`, look only at those."""
+    for first, second in suspects(arrays) if pairs is None else pairs:
         if overlap(arrays[first], arrays[second]):
             raise ValueError(
                 f"{name(first)} and {name(second)} share memory, so they cannot each hold a result; "
@@ -116,7 +121,7 @@ def check_counts(counts: Any, size: int, rows: int) -> tuple[int, ...]:
     try:
         if isinstance(counts, Mapping | Set):
             raise TypeError
-        listed = counts.tolist() if hasattr(counts, "tolist") else counts
+        listed = counts.tolist() if hasattr(counts, "tolist") and len(counts) == size else counts
         checked = tuple(map(operator.index, islice(listed, size + 1)))
     except TypeError:
         raise TypeError(

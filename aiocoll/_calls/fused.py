@@ -2,14 +2,16 @@
 
 import hashlib
 import operator
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from itertools import accumulate
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sized
+from itertools import accumulate, islice
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from aiocoll._buffers import describe, view
+from aiocoll._buffers import check_lasting, describe, view
 from aiocoll._calls.arguments import Array, check_apart, check_rank
+from aiocoll._calls.overlaps import suspects
 from aiocoll._calls.packing import Layout, pack, unpack, views
 from aiocoll._calls.planner import Planner
 from aiocoll._calls.reducing import reduce_in_place
@@ -26,6 +28,9 @@ _LARGEST_BUCKET = 2 * 1024 * 1024
 # A large array goes in parts, which bounds the copy that strides or `accumulate` call for.
 _LARGEST_PART = 16 * 1024 * 1024
 _ARRAYS_SHOWN = 4
+# Telling whether two interleaved arrays share memory takes some microseconds.
+_PAIRS_AT_ONCE = 64
+_PLAIN_CONTAINERS = (list, tuple, dict, OrderedDict)
 
 _Transfer: TypeAlias = Callable[[Group, Array], Awaitable[None]]
 
@@ -34,7 +39,7 @@ def allreduce_many(
     planner: Planner, arrays: object, op: object, accumulate: object, algorithm: object, base: object
 ) -> Plan:
     bundle = _Bundle(planner, arrays, sends=True, receives=True)
-    check_apart(bundle.arrays, bundle.name)
+    bundle.check_apart()
     reductions = {dtype: check_mixed_reduction(op, dtype, accumulate) for dtype in bundle.layout.types}
     # Without arrays, `op` is checked on a type that has it.
     any_type = np.dtype(np.float32 if str(op).strip().lower() == "avg" else np.int32)
@@ -77,6 +82,7 @@ class _Bundle:
         self.planner, self.sends, self.receives = planner, sends, receives
         self.result = given
         self.keys: list[str] | None = None
+        self.suspects: Iterator[tuple[int, int]] | None = None
         if isinstance(given, Mapping):
             spell = ascii if set(map(type, given)) <= {str, int} else _spell  # the same text, sooner
             by_key = dict(zip(map(spell, given), given.values(), strict=True))
@@ -89,7 +95,21 @@ class _Bundle:
         else:
             raise TypeError(f"arrays is one {type(given).__name__}; pass a list or dict of arrays")
         self.arrays = views(buffers, receives, lambda at: view(buffers[at], self.name(at), writable=receives))
+        if receives and type(given) not in _PLAIN_CONTAINERS:
+            check_lasting(self.arrays, self._look_up_again(given), self.name)
         self.layout = Layout(self.arrays, min(planner.chunk_size * max(planner.size, 2), _LARGEST_BUCKET))
+
+    def _look_up_again(self, given: Iterable[object]) -> Iterable[object]:
+        if isinstance(given, Mapping):
+            return (given[key] for key in sorted(given, key=_spell))
+        return given if isinstance(given, Sized) and not isinstance(given, Iterator) else ()
+
+    def check_apart(self) -> None:
+        """Look at the next pairs of arrays that may share memory. If there are more, `run` goes on."""
+        pairs = self.suspects or suspects(self.arrays)
+        some = list(islice(pairs, _PAIRS_AT_ONCE))
+        check_apart(self.arrays, self.name, some)
+        self.suspects = pairs if len(some) == _PAIRS_AT_ONCE else None
 
     def name(self, index: int) -> str:
         return f"arrays[{index if self.keys is None else self.keys[index][:200]}]"
@@ -119,10 +139,13 @@ class _Bundle:
             packed = group.scratch(Span.of(np.empty(0, dtype)), count)
             if self.sends:
                 pack(packed, arrays)
-            await transfer(group, packed.array)
+            await transfer(group, packed._elements)
             if self.receives:
                 unpack(packed, arrays)
 
+        while self.suspects:
+            await group._breathe()
+            self.check_apart()
         if self.arrays:
             await group.pipeline(self.layout.buckets, carry)
         else:  # still meet the others, who may have some

@@ -3,7 +3,7 @@
 from collections.abc import Coroutine
 from typing import Any
 
-from aiocoll._buffers import new_like, view
+from aiocoll._buffers import check_lasting, kind_of, view
 from aiocoll._calls.arguments import (
     Array,
     check_apart,
@@ -14,6 +14,7 @@ from aiocoll._calls.arguments import (
     view_by_rank,
 )
 from aiocoll._calls.planner import Planner
+from aiocoll._calls.plans import plan_filling
 from aiocoll._calls.staging import contiguous, copy, spare, workspace
 from aiocoll._operation import Plan
 from aiocoll.algorithms import Group, Span
@@ -27,11 +28,11 @@ def allgather(planner: Planner, buf: object, out: object, algorithm: object) -> 
     if isinstance(target, list):
         return Plan(signature, _allgather_apart, chosen, source, target, result=result)
     run, counts = chosen.run, [source.size] * planner.size
-    return Plan(
+    return plan_filling(
+        result,
         signature,
         allgather_array,
         *(chosen, source, target, counts),
-        result=result,
         routine=lambda group, src, dst: run(group, src, counts, dst),
     )
 
@@ -53,23 +54,23 @@ def gather(planner: Planner, buf: object, root: object, out: object, algorithm: 
     if isinstance(target, list):
         return Plan(signature, _gather_apart, chosen, source, target, result=result)
     args = chosen, source, target, [source.size] * planner.size
-    return Plan(signature, gather_array, *args, result=result, routine=routine)
+    return plan_filling(result, signature, gather_array, *args, routine=routine)
 
 
 def alltoall(planner: Planner, buf: object, out: object, algorithm: object) -> Plan:
     source = view_by_rank(buf, planner.size, "alltoallv")
     if out is None:
-        (target, out), in_use = new_like(buf, source.shape, source.dtype), False
+        (target, out), in_use = kind_of(buf).new(source.shape, source.dtype), False
     else:
         target = _as_stack(out, source[0, ...], planner.size)
         in_use = check_within_or_apart(source, target)
     chosen, signature = planner.prepare("alltoall", algorithm, source.nbytes, source)
     run, counts = chosen.run, [source.size // planner.size] * planner.size
-    return Plan(
+    return plan_filling(
+        out,
         signature,
         alltoall_array,
         *(chosen, source, counts, target, counts, in_use),
-        result=out,
         routine=lambda group, src, dst: run(group, src.cut(counts), dst.cut(counts)),
     )
 
@@ -77,7 +78,7 @@ def alltoall(planner: Planner, buf: object, out: object, algorithm: object) -> P
 def _stack(size: int, buf: object, source: Array, out: object) -> tuple[Array | list[Array], object]:
     """Where `size` pieces like `source` go, and what the call gives."""
     if out is None:
-        return new_like(buf, (size, *source.shape), source.dtype)
+        return kind_of(buf).new((size, *source.shape), source.dtype)
     if not isinstance(out, list | tuple):
         target = _as_stack(out, source, size)
         check_within_or_apart(source, target)
@@ -87,6 +88,8 @@ def _stack(size: int, buf: object, source: Array, out: object) -> tuple[Array | 
     targets = [
         output_view(piece, source.dtype, source.shape, f"out[{rank}]") for rank, piece in enumerate(out)
     ]
+    if type(out) not in (list, tuple):
+        check_lasting(targets, out, "out[{}]".format)
     check_apart(targets, "out[{}]".format)
     for rank, target in enumerate(targets):
         check_within_or_apart(source, target, f"out[{rank}]")

@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiocoll._buffers import check_like, describe, new_like, parse, view
+from aiocoll._buffers import Kind, check_like, describe, made, parse, view
 from aiocoll._calls.arguments import Array, check_rank
 from aiocoll._calls.planner import Planner
-from aiocoll._calls.staging import copy, on_gpu, spare
+from aiocoll._calls.staging import contiguous, copy, on_gpu, spare
 from aiocoll._gpu import fetching
+from aiocoll._gpu.port import Port
 from aiocoll._gpu.work import Work
 from aiocoll._operation import Plan
 from aiocoll.algorithms import Group, Span
+from aiocoll_transports.devices.memory import STEP_BYTES
 from aiocoll_transports.errors import TransportError
 from aiocoll_transports.protocol.channel import SIGNATURE_LIMIT
 from aiocoll_transports.protocol.matching import Receive
@@ -28,11 +30,11 @@ class Message(NamedTuple):
 
 def send(planner: Planner, buf: object, dst: object) -> Plan:
     array = view(buf, "buf", writable=False)
-    return Plan(_signature(array, "buf"), _send, _packed(array), check_rank(dst, "dst", planner.size))
+    return Plan(_signature(array, "buf"), _send, array, check_rank(dst, "dst", planner.size))
 
 
 def recv(planner: Planner, buf: object, src: object, like: object) -> Plan:
-    return Plan("", _Reception(planner, buf, "buf", src, like).run)
+    return Plan("", _Reception(planner, buf, "buf", src, check_like(like)).run)
 
 
 def sendrecv(
@@ -40,9 +42,9 @@ def sendrecv(
 ) -> Plan:
     array = view(sendbuf, "sendbuf", writable=False)
     dst = check_rank(dst, "dst", planner.size)
-    reception = _Reception(planner, recvbuf, "recvbuf", src, sendbuf if like is None else like)
+    reception = _Reception(planner, recvbuf, "recvbuf", src, check_like(like, sendbuf))
     reception.in_use = reception.target is not None and np.may_share_memory(array, reception.target)
-    return Plan(_signature(array, "sendbuf"), reception.run, _packed(array), dst)
+    return Plan(_signature(array, "sendbuf"), reception.run, array, dst)
 
 
 def _signature(array: Array, argument: str) -> str:
@@ -55,16 +57,24 @@ def _signature(array: Array, argument: str) -> str:
     return text
 
 
-def _packed(array: Array) -> Array:
-    # Copied in one go, not in steps: the send must be posted before any later one.
-    return array if array.flags.c_contiguous or on_gpu(array) else array.copy()
-
-
 def _post(group: Group, data: Array, dst: int) -> Awaitable[None]:
-    if type(data) is np.ndarray:
-        return group.send(dst, Span.of(data))
-    sent: Awaitable[None] = group._devices.send_array(group, dst, data)
-    return sent
+    if type(data) is np.ndarray and (data.flags.c_contiguous or data.nbytes <= STEP_BYTES):
+        return group.send(dst, Span.of(np.ascontiguousarray(data)))
+    if on_gpu(data):
+        sent: Awaitable[None] = group._devices.send_array(group, dst, data)
+        return sent
+    port = Port(group)
+    return port.spawn(_send_a_copy(port, data, dst))
+
+
+async def _send_a_copy(port: Port, array: Array, dst: int) -> None:
+    """The loop turns while the copy is made, and later sends of the tag wait behind this one."""
+    with port.group._devices.turn(port.order(dst)) as earlier:
+        data = await contiguous(port.group, array)
+        if earlier is not None:
+            await earlier
+        sent = port.send(dst, data)
+    await sent
 
 
 async def _send(group: Group, data: Array, dst: int) -> None:
@@ -72,8 +82,8 @@ async def _send(group: Group, data: Array, dst: int) -> None:
 
 
 class _Reception:
-    def __init__(self, planner: Planner, buf: object, argument: str, src: object, like: object) -> None:
-        self.buf, self.like = buf, check_like(like)
+    def __init__(self, planner: Planner, buf: object, argument: str, src: object, kind: Kind) -> None:
+        self.buf, self.kind = buf, kind
         self.src = None if src is None else check_rank(src, "src", planner.size)
         self.target: Array | None = None
         self.work: Array | None = None
@@ -98,7 +108,7 @@ class _Reception:
             await sent
         if self.work is not None:
             await copy(group, self.target, self.work)
-        return Message(self.buf, src)
+        return Message(made(self.buf), src)
 
     def _host_landing(self, target: Array) -> Span:
         """Memory that holds the message until the call ends, so that cancelling can put it back."""
@@ -131,4 +141,4 @@ class _Reception:
             ) from None
         if math.prod(shape) * dtype.itemsize != nbytes:
             raise TransportError(f"a message of {nbytes} bytes claims to be {describe(dtype, shape):.200}")
-        return new_like(self.like, shape, dtype)
+        return self.kind.new(shape, dtype)

@@ -119,7 +119,7 @@ cdef int move(Span bucket, list arrays, bint inwards) except -1:
             raise ValueError("an array changed its size or type while the call owned it")
         slot = bucket.data + start * bucket.itemsize
         if not cnp.PyArray_IS_C_CONTIGUOUS(array):
-            packed = bucket[start : start + size].array.reshape((<object>array).shape)
+            packed = bucket[start : start + size]._elements.reshape((<object>array).shape)
             np.copyto(*((packed, array) if inwards else (array, packed)))
         elif inwards:
             memcpy(slot, cnp.PyArray_DATA(array), size * bucket.itemsize)
@@ -142,18 +142,43 @@ cpdef (Py_ssize_t, Py_ssize_t) bounds(cnp.ndarray array) noexcept:
     return low, high + cnp.PyArray_ITEMSIZE(array)
 
 
-def neighbours_in_memory(list arrays):
-    """The pairs of indices of arrays whose bounds intersect."""
-    cdef Py_ssize_t count = len(arrays), index, later
+def clusters(list arrays):
+    """Lists of indices: each of several arrays whose bounds intersect in a chain, by address."""
+    cdef Py_ssize_t count = len(arrays), index, end = 0
     cdef cnp.ndarray table = np.empty((3, count), np.intp)
     cdef Py_ssize_t* lows = <Py_ssize_t*>table.data
     cdef Py_ssize_t* highs = lows + count
     cdef Py_ssize_t* order = highs + count
+    cdef list found = [], chain = []
     for index in range(count):
         lows[index], highs[index] = bounds(arrays[index])
     table[2] = np.argsort(table[0])
+    for index in order[:count]:
+        if lows[index] == highs[index]:
+            continue
+        if lows[index] >= end:
+            if len(chain) > 1:
+                found.append(chain)
+            chain = []
+        chain.append(index)
+        end = max(end, highs[index])
+    return [*found, chain] if len(chain) > 1 else found
+
+
+def footprints(list arrays, Py_ssize_t period):
+    """Each array's lowest address and extent, leaving out the axes that step by whole periods."""
+    cdef Py_ssize_t count = len(arrays), index, stride, reach
+    cdef cnp.ndarray array, table = np.empty((2, count), np.intp)
+    cdef Py_ssize_t* starts = <Py_ssize_t*>table.data
+    cdef Py_ssize_t* lengths = starts + count
+    cdef int axis
     for index in range(count):
-        for later in range(index + 1, count):
-            if lows[order[later]] >= highs[order[index]]:
-                break
-            yield sorted((order[index], order[later]))
+        array = arrays[index]
+        starts[index], lengths[index] = <Py_ssize_t>cnp.PyArray_DATA(array), cnp.PyArray_ITEMSIZE(array)
+        for axis in range(cnp.PyArray_NDIM(array)):
+            stride = cnp.PyArray_STRIDE(array, axis)
+            if not period or stride % period:
+                reach = (cnp.PyArray_DIM(array, axis) - 1) * stride
+                starts[index] += min(reach, 0)
+                lengths[index] += abs(reach)
+    return table

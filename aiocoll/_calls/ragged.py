@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiocoll._buffers import describe, new_like, view, wrap_like
+from aiocoll._buffers import Kind, describe, kind_of, made, view
 from aiocoll._buffers.descriptions import MAX_BYTES
+from aiocoll._buffers.libraries import imported
 from aiocoll._calls.arguments import (
     Array,
     check_counts,
@@ -23,6 +24,7 @@ from aiocoll._calls.staging import on_gpu
 from aiocoll._operation import Plan
 from aiocoll.algorithms import Group, Span
 from aiocoll.algorithms._selection import Algorithm
+from aiocoll_transports.devices.dtypes import same_type
 from aiocoll_transports.errors import TransportError
 
 _ANY_ROWS: Any = "*"
@@ -44,19 +46,21 @@ class Ragged(NamedTuple):
 class Rows:
     """Room for a number of rows that is not known yet: the start of `out`, or new memory."""
 
-    def __init__(self, dtype: np.dtype[Any], row_shape: tuple[int, ...], out: Any, like: object) -> None:
-        self.dtype, self.row_shape, self.out, self.like = dtype, row_shape, out, like
+    def __init__(self, dtype: np.dtype[Any], row_shape: tuple[int, ...], out: Any, kind: Kind) -> None:
+        self.dtype, self.row_shape, self.out, self.kind = dtype, row_shape, out, kind
         self.limit = MAX_BYTES // math.prod(filter(None, (dtype.itemsize, *row_shape)))
         self.room = room = None if out is None else view(out, "out", writable=True)
-        if room is not None and (room.dtype != dtype or not room.ndim or room.shape[1:] != row_shape):
+        if room is None:
+            kind.check(dtype)
+        elif not same_type(room.dtype, dtype) or not room.ndim or room.shape[1:] != row_shape:
             raise misfit(room, dtype, (_ANY_ROWS, *row_shape))
 
     def take(self, count: int) -> tuple[Array, Any]:
-        """`count` rows, as an array and as the caller's kind of array."""
+        """`count` rows, as an array and as the caller's kind of array, which may be `Unmade`."""
         if count > self.limit:
             raise TransportError(f"the peers announced {count} rows, which is more than {MAX_BYTES} bytes")
         if self.room is None:
-            return new_like(self.like, (count, *self.row_shape), self.dtype)
+            return self.kind.new((count, *self.row_shape), self.dtype)
         if count > len(self.room):
             raise ValueError(
                 f"out has {len(self.room)} rows but the result has {count}; pass a larger out, or none"
@@ -64,7 +68,12 @@ class Rows:
         array = self.room[:count]
         if count == len(self.room) and hasattr(self.out, "shape"):
             return array, self.out
-        return array, self.out[:count] if on_gpu(array) else wrap_like(array, self.out)
+        out: Any = self.out
+        if on_gpu(array):
+            return array, out[:count]
+        if isinstance(self.out, imported("torch", "Tensor")):  # a view of `array` would keep it from resizing
+            return array, out.detach()[:count]
+        return array, kind_of(self.out).wrap(array)
 
 
 def check_claims(claims: Array, limit: int, unit: str) -> tuple[int, ...]:
@@ -123,7 +132,7 @@ def _operand(source: Array) -> str:
 
 def _rows_like(buf: object, source: Array, out: object) -> tuple[Rows, bool]:
     """Room for rows like those of `source`, and whether it shares memory with them."""
-    rows = Rows(source.dtype, source.shape[1:], out, buf)
+    rows = Rows(source.dtype, source.shape[1:], out, kind_of(buf))
     return rows, rows.room is not None and check_within_or_apart(source, rows.room)
 
 
@@ -133,12 +142,16 @@ def _land(rows: Rows, claims: Array) -> tuple[Array, list[int], Ragged]:
     return target, in_elements(counts, target), Ragged(data, counts)
 
 
+def _made(result: Ragged) -> Ragged:
+    return Ragged(made(result.data), result.counts)
+
+
 async def _allgatherv(group: Group, planner: Planner, algorithm: object, source: Array, rows: Rows) -> Ragged:
     target, counts, result = _land(rows, (await allgather_numbers(group, planner, len(source)))[:, 0])
     await allgather_array(
         group, planner.choose("allgather", algorithm, target.nbytes), source, target, counts
     )
-    return result
+    return _made(result)
 
 
 async def _contribute_rows(group: Group, algorithm: Algorithm, source: Array, root: int) -> None:
@@ -151,7 +164,7 @@ async def _gatherv(group: Group, algorithm: Algorithm, source: Array, rows: Rows
     await gather_array(group, algorithm, np.array(len(source), np.int64), claims, [1] * group.size)
     target, counts, result = _land(rows, claims)
     await gather_array(group, algorithm, source, target, counts)
-    return result
+    return _made(result)
 
 
 async def _alltoallv(
@@ -163,4 +176,4 @@ async def _alltoallv(
     )
     target, received, result = _land(rows, claims)
     await alltoall_array(group, algorithm, source, in_elements(sent, source), target, received, in_use)
-    return result
+    return _made(result)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from aiocoll._buffers import new_like, view
+from aiocoll._buffers import Unmade, kind_of, made, view
 from aiocoll._calls.arguments import (
     Array,
     check_counts,
@@ -16,6 +16,7 @@ from aiocoll._calls.arguments import (
     view_of_rows,
 )
 from aiocoll._calls.planner import Planner
+from aiocoll._calls.plans import plan_filling
 from aiocoll._calls.reduction import Reduction, check_reduction
 from aiocoll._calls.replicas import Replicas, replica_views
 from aiocoll._calls.staging import contiguous, copy, copy_to_all, on_gpu, steps, workspace
@@ -74,7 +75,7 @@ def _plan_in_place(
             buf = out
         await algorithm.run(group, buf)
         if reduction.averages:
-            await reduction.finish(group, buf.array, ranks)
+            await reduction.finish(group, buf._elements, ranks)
 
     is_bare = targets is sources and not reduction.averages
     repeated = algorithm.run if is_bare else routine
@@ -108,7 +109,7 @@ def reduce(
         total = src if dst is None else dst
         await chosen.run(group, src, total if is_root else None, root)
         if is_root and reduction.averages:
-            await reduction.finish(group, total.array, group.size)
+            await reduction.finish(group, total._elements, group.size)
 
     return Plan(
         signature,
@@ -143,10 +144,13 @@ def reduce_scatter(
             start = sum(rows[: planner.rank])
             in_use = not same_elements(first[start : start + shape[0]], targets[0])
     elif isinstance(buf, Replicas):
-        pieces = [new_like(replica, shape, first.dtype) for replica in buf]
-        targets, out = [target for target, _ in pieces], Replicas(piece for _, piece in pieces)
+        pieces = [kind_of(replica).new(shape, first.dtype) for replica in buf]
+        targets, out = (
+            [target for target, _ in pieces],
+            Unmade(lambda: Replicas(made(each) for _, each in pieces)),
+        )
     else:
-        target, out = new_like(buf, shape, first.dtype)
+        target, out = kind_of(buf).new(shape, first.dtype)
         targets = [target]
     reduction = check_reduction(op, first.dtype, accumulate)
     chosen, signature = _prepare(
@@ -157,14 +161,14 @@ def reduce_scatter(
     async def routine(group: Group, src: Span, dst: Span) -> None:
         await chosen.run(group, src, elements, dst)
         if reduction.averages:
-            await reduction.finish(group, dst.array, group.size)
+            await reduction.finish(group, dst._elements, group.size)
 
-    return Plan(
+    return plan_filling(
+        out,
         signature,
         _reduce_scatter,
         *(chosen, reduction, sources, elements, targets, in_use),
         reducer=reduction.reducer,
-        result=out,
         routine=None if reduction.accumulate else routine,
     )
 
@@ -252,7 +256,7 @@ async def _reduce(
         return
     work = workspace(group, targets[0], reduction.dtype)
     dst = Span.of(work)
-    await algorithm.run(group, dst if overlap(work, source) else src, dst, root)
+    await algorithm.run(group, dst if dst._overlaps(src) else src, dst, root)
     await _deliver(group, reduction, work, group.size, targets)
 
 

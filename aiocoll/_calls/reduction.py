@@ -13,6 +13,7 @@ from aiocoll._calls.staging import on_gpu, steps
 from aiocoll._gpu.work import Work
 from aiocoll.algorithms import Group
 from aiocoll_transports.devices import kernels
+from aiocoll_transports.devices.dtypes import is_packed, type_name
 from aiocoll_transports.devices.span import Reducer
 
 Op: TypeAlias = str | Callable[..., object]
@@ -51,13 +52,18 @@ def check_reduction(op: object, dtype: np.dtype[Any], accumulate: Any = None) ->
 
 def check_mixed_reduction(op: object, dtype: np.dtype[Any], accumulate: Any) -> Reduction:
     """For one type among several, where `accumulate` concerns only the 16-bit floats."""
-    if accumulate is not None and dtype.name not in _HALF_TYPES:
+    if accumulate is not None and type_name(dtype) not in _HALF_TYPES:
         _asks_for_float32(accumulate, _FLOAT32)
         accumulate = None
     return check_reduction(op, dtype, accumulate)
 
 
 def _reduction(op: object, dtype: np.dtype[Any], accumulate: Any) -> Reduction:
+    if is_packed(dtype):
+        raise TypeError(
+            f"{type_name(dtype)} is a packed type, which can be moved but not reduced; "
+            "unpack it to an integer or float type first"
+        )
     if isinstance(op, str):
         name = op.strip().lower()
     elif callable(op):
@@ -97,10 +103,10 @@ def _asks_for_float32(accumulate: Any, dtype: np.dtype[Any]) -> bool:
         return False
     # Torch's types print as "torch.float32", and NumPy's scalar types have names.
     name = str(getattr(accumulate, "__name__", accumulate)).strip().lower().removeprefix("torch.")
-    if name == dtype.name:
+    if name == type_name(dtype):
         return False
     if name != "float32":
         raise ValueError(f"accumulate={accumulate!r:.80} is not supported; give 'float32', or leave it out")
-    if dtype.name not in _HALF_TYPES or not dtype.isnative:
+    if type_name(dtype) not in _HALF_TYPES or not dtype.isnative:
         raise TypeError(f"accumulate='float32' is for float16 and bfloat16, not {dtype}; leave it out")
     return True

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from aiocoll._buffers import check_like, describe, new_like, parse, view
+from aiocoll._buffers import Kind, check_like, describe, made, parse, view
 from aiocoll._buffers.descriptions import MAX_TEXT
 from aiocoll._calls.arguments import (
     Array,
@@ -19,12 +19,14 @@ from aiocoll._calls.arguments import (
 )
 from aiocoll._calls.objects import share_bytes
 from aiocoll._calls.planner import Planner
+from aiocoll._calls.plans import plan_filling
 from aiocoll._calls.ragged import Rows, check_claims
 from aiocoll._calls.replicas import Replicas, replica_views
 from aiocoll._calls.staging import contiguous, copy, copy_to_all, workspace
 from aiocoll._operation import Plan
 from aiocoll.algorithms import Group, Span
 from aiocoll.algorithms._selection import Algorithm
+from aiocoll_transports.devices.dtypes import same_type
 from aiocoll_transports.errors import TransportError
 
 
@@ -61,25 +63,25 @@ async def broadcast_array(
 def scatter(
     planner: Planner, buf: object, root: object, out: object, like: object, algorithm: object
 ) -> Plan:
-    call = _Scatter(planner, root, out, buf if like is None else like, algorithm)
+    call = _Scatter(planner, root, out, check_like(like, buf), algorithm)
     signature = planner.signature("scatter", root=call.root, algorithm=call.algorithm.name)
     if planner.rank != call.root:
         _check_absent("buf", buf, planner.rank, call.root)
         return Plan(signature, call.receive_row)
     source = view_by_rank(buf, planner.size, "scatterv")
     if out is None:
-        target, result = new_like(call.like, source.shape[1:], source.dtype)
+        target, result = call.kind.new(source.shape[1:], source.dtype)
     else:
         target, result = output_view(out, source.dtype, source.shape[1:]), out
-    return Plan(
-        signature, call.send, source, None, target, check_within_or_apart(source, target), result=result
+    return plan_filling(
+        result, signature, call.send, source, None, target, check_within_or_apart(source, target)
     )
 
 
 def scatterv(
     planner: Planner, buf: object, counts: object, root: object, out: object, like: object, algorithm: object
 ) -> Plan:
-    call = _Scatter(planner, root, out, buf if like is None else like, algorithm)
+    call = _Scatter(planner, root, out, check_like(like, buf), algorithm)
     signature = planner.signature("scatterv", root=call.root, algorithm=call.algorithm.name)
     if planner.rank != call.root:
         _check_absent("buf", buf, planner.rank, call.root)
@@ -87,9 +89,9 @@ def scatterv(
         return Plan(signature, call.receive_rows)
     source = view_of_rows(buf)
     rows = check_counts(counts, planner.size, len(source))
-    target, result = Rows(source.dtype, source.shape[1:], out, call.like).take(rows[call.root])
-    return Plan(
-        signature, call.send, source, rows, target, check_within_or_apart(source, target), result=result
+    target, result = Rows(source.dtype, source.shape[1:], out, call.kind).take(rows[call.root])
+    return plan_filling(
+        result, signature, call.send, source, rows, target, check_within_or_apart(source, target)
     )
 
 
@@ -104,8 +106,8 @@ def _check_absent(argument: str, value: object, rank: int, root: int) -> None:
 class _Scatter:
     """The root first tells its buffer's type and shape, and for `scatterv` each rank its rows."""
 
-    def __init__(self, planner: Planner, root: object, out: object, like: object, algorithm: object) -> None:
-        self.planner, self.out, self.like = planner, out, check_like(like)
+    def __init__(self, planner: Planner, root: object, out: object, kind: Kind, algorithm: object) -> None:
+        self.planner, self.out, self.kind = planner, out, kind
         self.root = check_rank(root, "root", planner.size)
         self.algorithm = planner.choose("scatter", algorithm, 0)
         self.target = None if out is None else view(out, "out", writable=True)
@@ -126,22 +128,20 @@ class _Scatter:
 
     async def receive_row(self, group: Group) -> object:
         dtype, shape = await self._hear_description(group)
-        target, result = (
-            new_like(self.like, shape[1:], dtype) if self.target is None else (self.target, self.out)
-        )
-        if target.dtype != dtype or target.shape != shape[1:]:
+        target, result = self.kind.new(shape[1:], dtype) if self.target is None else (self.target, self.out)
+        if not same_type(target.dtype, dtype) or target.shape != shape[1:]:
             raise misfit(target, dtype, shape[1:])
         await self._fill(group, target)
-        return result
+        return made(result)
 
     async def receive_rows(self, group: Group) -> object:
         dtype, shape = await self._hear_description(group)
-        rows = Rows(dtype, shape[1:], self.out, self.like)
+        rows = Rows(dtype, shape[1:], self.out, self.kind)
         count = np.empty(1, np.int64)
         await self.algorithm.run(group, None, Span.of(count), self.root)
         target, result = rows.take(*check_claims(count, shape[0], "rows"))
         await self._fill(group, target)
-        return result
+        return made(result)
 
     async def _hear_description(self, group: Group) -> tuple[np.dtype[Any], tuple[int, ...]]:
         text = await share_bytes(group, self.planner, b"", self.root, MAX_TEXT)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from aiocoll._gpu import nccl
 from aiocoll._gpu.work import Work
 from aiocoll.algorithms import Group, Span
 from aiocoll_transports.devices import kernels
-from aiocoll_transports.devices.memory import DeviceArray, steps
+from aiocoll_transports.devices.memory import DeviceArray, LazyArray, steps
 
 __all__ = ["contiguous", "copy", "copy_to_all", "on_gpu", "spare", "steps", "workspace"]
 
@@ -32,7 +32,8 @@ def workspace(
     group: Group, array: Array, dtype: np.dtype[Any] | None = None, *, in_use: bool = False
 ) -> Array:
     """`array` if algorithms can use it as it is, else uninitialised memory of its shape."""
-    if array.flags.c_contiguous and (dtype is None or dtype == array.dtype) and not in_use:
+    is_plain = array.flags.c_contiguous and type(array) is not LazyArray
+    if is_plain and (dtype is None or dtype == array.dtype) and not in_use:
         return array
     return spare(group, array, array.shape, array.dtype if dtype is None else dtype)
 
@@ -51,6 +52,9 @@ async def copy(group: Group, target: Array, source: Array) -> None:
     """Copy between arrays of one shape, whose types are equal or a 16-bit float and float32."""
     if target is source:
         return
+    if type(source) is LazyArray:
+        await _resolve(group, target, source)
+        return
     if type(target) is DeviceArray or type(source) is DeviceArray:
         await _copy_with_gpu(Work(group), target, source)
         return
@@ -66,6 +70,13 @@ async def copy(group: Group, target: Array, source: Array) -> None:
             if converted is not to:
                 np.copyto(to, converted)
         await group._breathe()
+
+
+async def _resolve(group: Group, target: Array, source: LazyArray) -> None:
+    for to, piece in steps(target, source):
+        resolved = np.empty(piece.shape, piece.dtype)
+        cast(LazyArray, piece).resolve_into(resolved)
+        await copy(group, to, resolved)
 
 
 async def _copy_with_gpu(work: Work, target: Array, source: Array) -> None:

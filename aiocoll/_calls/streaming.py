@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from aiocoll._buffers import check_like, describe, new_like, view
+from aiocoll._buffers import check_lasting, check_like, describe, made, view
 from aiocoll._calls import manifests
 from aiocoll._calls.arguments import Array, output_view
 from aiocoll._calls.manifests import BUCKET_BYTES, LARGEST_FUSED, Announced, Label, Manifest
@@ -78,7 +78,7 @@ class End(ABC):
         if self._change is not None and not self._change.done():
             self._change.set_result(None)
 
-    async def _share_manifest(self, group: Group, encoded: bytes = b"") -> bytes | bytearray:
+    async def _share_manifest(self, group: Group, encoded: bytes = b"") -> bytes:
         limit = manifests.MAX_MANIFEST_BYTES
         return await share_bytes(group, self._planner, encoded, self._root, limit, self._algorithm)
 
@@ -159,6 +159,7 @@ class Sender(End):
 
     def fail(self) -> None:
         super().fail()
+        self._batch.alone = None
         if self._patience is not None:
             self._patience.reschedule(0)
 
@@ -212,7 +213,7 @@ class Receiver(End):
         super().__init__(planner, root, algorithm, cuda_stream)
         if out is not None and not isinstance(out, Mapping):
             raise TypeError(f"out is a {type(out).__name__}; pass a dict of arrays by name, or none")
-        self._out, self._like = out, check_like(like)
+        self._out, self._kind = out, check_like(like)
         self._bucket = np.empty(BUCKET_BYTES, np.uint8)
         self._backlog: deque[tuple[Item, int]] = deque()
         self._backlog_bytes = 0
@@ -258,14 +259,14 @@ class Receiver(End):
         if offset is None:
             await self._share(group, target)
         elif array.nbytes:
-            await copy(group, target, np.ndarray(array.shape, array.dtype, self._bucket, offset))
-        self._backlog.append(((array.name, result), cost))
+            await copy(group, target, np.ndarray(array.shape, target.dtype, self._bucket, offset))
+        self._backlog.append(((array.name, made(result)), cost))
         self._backlog_bytes += cost
         self._notify()
 
     def _destination(self, array: Announced) -> tuple[Array, object]:
         if self._out is None:
-            return new_like(self._like, array.shape, array.dtype, _allocate)
+            return self._kind.new(array.shape, array.dtype, _allocate)
         try:
             buffer = self._out[array.name]
         except KeyError:
@@ -273,8 +274,12 @@ class Receiver(End):
                 f"out has no {array.name!r:.200}, which the root sends as "
                 f"{describe(array.dtype, array.shape):.200}; add it, or pass no out"
             ) from None
+        argument = f"out[{array.name!r:.200}]"
         with self._following():
-            return output_view(buffer, array.dtype, array.shape, f"out[{array.name!r:.200}]"), buffer
+            target = output_view(buffer, array.dtype, array.shape, argument)
+            if type(self._out) is not dict:
+                check_lasting([target], [self._out[array.name]], lambda _: argument)
+        return target, buffer
 
 
 def _allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

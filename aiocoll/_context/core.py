@@ -1,6 +1,7 @@
 """What every call of a context rests on: its state, how a call starts, messages, and closing."""
 
 from collections.abc import Callable, Sequence
+from traceback import clear_frames
 from types import TracebackType
 from typing import Any, Self, TypeAlias, TypeVar
 
@@ -167,10 +168,14 @@ class Core:
         return self._starter.start(encoded, seconds, self._plan(plan_call, args, stream))
 
     def _plan(self, plan_call: Callable[..., Plan], args: tuple[object, ...], stream: object) -> Plan:
-        if stream is None:
-            return plan_call(self._planner, *args)
-        with following(stream):
-            return plan_call(self._planner, *args)
+        try:
+            if stream is None:
+                return plan_call(self._planner, *args)
+            with following(stream):
+                return plan_call(self._planner, *args)
+        except BaseException as error:
+            clear_frames(error.__traceback__)  # their views would keep the buffers from being resized
+            raise
 
 
 collective = refused_by(Core._refuse_collective)

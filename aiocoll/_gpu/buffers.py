@@ -11,6 +11,7 @@ import numpy as np
 
 from aiocoll._gpu.marks import mark_stream, read_stream
 from aiocoll_transports.devices.cuda.driver import load, using
+from aiocoll_transports.devices.dtypes import numpy_type, torch_type
 from aiocoll_transports.devices.memory import Array, DeviceArray, Origin
 from aiocoll_transports.devices.span import array_at
 from aiocoll_transports.errors import DeviceError
@@ -130,15 +131,14 @@ def _placed(view: DeviceArray, device: int, streams: list[object]) -> Array:
 def new_cupy(device: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Array, Any]:
     with using(device):
         try:
-            array = load().empty(shape, dtype)
+            array = load().empty(shape, numpy_type(dtype))
         except (TypeError, ValueError) as error:
             raise TypeError(f"like: CuPy cannot hold the result, which is {dtype}; use like=numpy") from error
-        return _from_cupy(array, [_current("cupy", device)]), array
+        return _from_cupy(array, [_current("cupy", device)]).view(dtype), array
 
 
 def new_tensor(like: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Array, Any]:
-    torch = sys.modules["torch"]
-    if not dtype.isnative or not isinstance(getattr(torch, dtype.name, None), torch.dtype):
+    if (theirs := torch_type(dtype)) is None:
         raise TypeError(f"like: torch cannot hold the result, which is {dtype}; use like=numpy")
-    tensor = like.new_empty(shape, dtype=getattr(torch, dtype.name))
+    tensor = like.new_empty(shape, dtype=theirs)
     return _from_tensor(tensor, dtype, [_current("torch", tensor.device.index)]), tensor

@@ -82,7 +82,7 @@ class Gateway(Devices):
 
     def serve(self, offer: object, request: object) -> None:
         """A GPU asks for a host buffer in parts."""
-        fetching.serve(Work(group_around(offer, self)), 0, span_of(offer).array, offer, request)
+        fetching.serve(Work(group_around(offer, self)), 0, span_of(offer)._elements, offer, request)
 
     # For transfers
 

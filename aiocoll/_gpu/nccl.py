@@ -6,6 +6,7 @@ from typing import Any
 from aiocoll._gpu.work import Work
 from aiocoll_transports.devices.cuda import kernels
 from aiocoll_transports.devices.cuda.driver import Mark, preload, threads
+from aiocoll_transports.devices.dtypes import type_name
 from aiocoll_transports.devices.memory import Array, DeviceArray
 from aiocoll_transports.devices.span import address_of
 from aiocoll_transports.errors import DeviceError
@@ -20,14 +21,14 @@ _LARGEST_BROADCAST = 2**31 - 1
 async def reduce(work: Work, total: Array, sources: Sequence[Array]) -> bool:
     """Returns false, having done nothing, if NCCL is not to be used or cannot take these."""
     kernel = work.port.kernel
-    if kernel is None or total.dtype.name not in _TYPES or not _suits(work, total, sources):
+    if kernel is None or type_name(total.dtype) not in _TYPES or not _suits(work, total, sources):
         return False
     op = _OPS.get(kernels.operations(total.dtype)[kernel])
     if op is None:
         return False
 
     def call(nccl: Any, communicator: Any, source: Array, stream: int) -> None:
-        kind = getattr(nccl, f"NCCL_{total.dtype.name.upper()}")
+        kind = getattr(nccl, f"NCCL_{type_name(total.dtype).upper()}")
         communicator.reduce(
             address_of(source), address_of(total), total.size, kind, getattr(nccl, op), 0, stream
         )

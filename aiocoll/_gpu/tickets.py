@@ -116,7 +116,7 @@ async def receive_on_host(
     """What a collective's receive into host memory does when a ticket comes."""
     await arrived
     await receive_parts(
-        Work(port.group), 0, ticket, dst.array, None if combine is None else combine.array, False
+        Work(port.group), 0, ticket, dst._elements, None if combine is None else combine._elements, False
     )
 
 

@@ -46,6 +46,8 @@ class Request:
     def __init__(self, ctx: Context, name: str) -> None:
         self.ctx, self.name = ctx, name
         self.calls: list[Callable[..., Part]] = []
+        self.held: list[object] = []
+        """Keeps tensors from being resized until the calls have ended."""
         self._afterwards: list[Callable[[list[Any]], object]] = []
         self._stream: Any = None
         self._inference = False
@@ -161,6 +163,7 @@ class Request:
         ]
 
     def _finish(self, results: list[Any]) -> list[Any]:
+        self.held.clear()
         if self._afterwards:
             stream = contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
             with torch.inference_mode(self._inference), torch.no_grad(), stream:

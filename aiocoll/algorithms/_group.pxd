@@ -42,3 +42,6 @@ cdef class Strand(Job):
     cdef Waitable joined
 
     cdef int step(self) except -1
+
+
+cdef int unwind(Call call) except -1

@@ -2,6 +2,7 @@
 
 from collections.abc import Coroutine
 from functools import partial
+from traceback import clear_frames
 from types import CoroutineType
 
 cimport cython
@@ -10,7 +11,9 @@ from libc.string cimport memmove
 
 from aiocoll_transports.protocol.frames cimport MAX_EAGER
 from aiocoll_transports.protocol.matching cimport Receive
+from aiocoll_transports.reactor cimport Reactor
 
+from aiocoll_transports.devices.dtypes import same_type
 from aiocoll_transports.devices.memory import DeviceArray
 
 cdef object DEVICE_ARRAY = DeviceArray
@@ -285,7 +288,7 @@ cdef int check_operands(Group group, Span dst, Span a, Span b) except -1:
 
 
 cdef inline int check_operand(Span dst, Span operand) except -1:
-    if operand.dtype is not dst.dtype and operand.dtype != dst.dtype:
+    if operand.dtype is not dst.dtype and not same_type(operand.dtype, dst.dtype):
         raise TypeError(f"the algorithm would reduce spans of different types: {dst!r}, {operand!r}")
     if operand.data != dst.data and operand.overlaps(dst):
         raise ValueError("the algorithm would reduce into a span that partly overlaps an operand")
@@ -305,7 +308,34 @@ cdef int check_steppable(object awaitable) except -1:
     return 0
 
 
+cdef int unwind(Call call) except -1:
+    """End now, not in their turn, the queued jobs of a failed call, which refer to its buffers.
+
+    While a view of a tensor, bytearray or mmap lives, its owner cannot resize or close it.
+    """
+    cdef Reactor reactor = call.roster.reactor
+    cdef Job earlier = None, job = reactor.first_job
+    while job is not None and call.activities:
+        if not (
+            (type(job) is Strand and (<Strand>job).call is call)
+            or (type(job) is LocalWork and (<LocalWork>job).call is call)
+        ):
+            earlier, job = job, job.next_job
+            continue
+        if earlier is None:
+            reactor.first_job = job.next_job
+        else:
+            earlier.next_job = job.next_job
+        if reactor.last_job is job:
+            reactor.last_job = earlier
+        job.next_job, job.queued = None, False
+        job.run()
+        earlier, job = None, reactor.first_job  # it may have changed the queue
+    return 0
+
+
 cdef int report(Call call, error) except -1:
+    clear_frames(error.__traceback__)  # they hold views of the buffers
     if not call.failed:
         call.roster.failed_here(call, error)
     if isinstance(error, (KeyboardInterrupt, SystemExit)):

@@ -1,8 +1,10 @@
 """Streams of arrays, and the kinds of buffer and result."""
 
+import ctypes
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 import machine
 from machine import LONG, cupy, run, to_gpu, to_host
@@ -48,6 +50,35 @@ def test_broadcast_stream():
         for name, array in arrays.items():
             assert isinstance(got[name], cupy.ndarray)
             assert_same(to_host(got[name]), array)
+
+    run(rank, 2)
+
+
+class Flagged:
+    """Exports a GPU's array with flags of DLPack's set."""
+
+    def __init__(self, inner, flags):
+        self.inner, self.flags, self.__dlpack_device__ = inner, flags, inner.__dlpack_device__
+
+    def __dlpack__(self, **options):
+        capsule = self.inner.__dlpack__(**options)
+        pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        managed = pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+        ctypes.c_uint64.from_address(managed + 24).value |= self.flags
+        return capsule
+
+
+@pytest.mark.parametrize(("flags", "message"), [(1, "is read-only"), (2, "exports a copy")])
+@pytest.mark.parametrize("count", [9, LONG])
+def test_an_export_that_is_read_only_or_a_copy_is_only_read(flags, message, count):
+    async def rank(ctx):
+        foreign = Flagged(to_gpu(values(ctx.rank, count), ctx.rank), flags)
+        with pytest.raises(ValueError, match=f"^buf.*{message}"):
+            ctx.allreduce(foreign)
+        out = await ctx.allreduce(foreign, out=to_gpu(np.zeros(count), ctx.rank))
+        assert_same(to_host(out), total(2, count))
+        assert_same(to_host((await ctx.sendrecv(foreign, 1 - ctx.rank)).data), values(1 - ctx.rank, count))
+        assert_same(to_host(foreign.inner), values(ctx.rank, count))
 
     run(rank, 2)
 

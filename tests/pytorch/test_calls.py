@@ -270,6 +270,24 @@ def parameters_and_inference_tensors():
     torch.testing.assert_close([parameter.data, inferred], [expected, expected])
 
 
+@check
+def storage_is_freed_only_after_the_call_as_fsdp_does():
+    size, rank, other = dist.get_world_size(), dist.get_rank(), gloo()
+    for call in (
+        lambda tensor: dist.all_reduce(tensor, async_op=True),
+        lambda tensor: dist.all_gather_single(tensor, tensor[rank].clone(), async_op=True),
+    ):
+        tensor = torch.ones(size, 100_000)
+        work = None if rank else call(tensor)
+        if work:
+            with pytest.raises(RuntimeError, match="not resizable"):
+                tensor.untyped_storage().resize_(0)
+        dist.barrier(other)
+        work = work or call(tensor)
+        work.wait()
+        tensor.untyped_storage().resize_(0)
+
+
 def run_checks():
     return failures(CHECKS)
 

@@ -9,6 +9,8 @@ cimport numpy as cnp
 
 import numpy as np
 
+from aiocoll_transports.devices.dtypes import type_name
+
 cnp.import_array()
 
 cdef extern from "kernels.h":
@@ -102,10 +104,10 @@ cdef class Variant:
         cdef Kernel kernel = self.found.get((dtype, op))
         if kernel is not None or not dtype.isnative:
             return kernel
-        cdef bytes type_name = dtype.name.encode(), op_name = op.encode()
+        cdef bytes name = type_name(dtype).encode(), op_name = op.encode()
         cdef const kernel_entry* entry = self.table
         while entry.function != NULL:
-            if type_name == <bytes>entry.type and op_name == <bytes>entry.op:
+            if name == <bytes>entry.type and op_name == <bytes>entry.op:
                 kernel = Kernel.__new__(Kernel)
                 kernel.function = entry.function
                 kernel.itemsize = dtype.itemsize
@@ -124,17 +126,18 @@ cdef class Variant:
                 f"op={op!r} cannot reduce {dtype.name} in foreign byte order ({dtype.str}); "
                 "convert it with array.astype(array.dtype.newbyteorder('='))"
             )
+        shown = dtype if type_name(dtype) == dtype.name else type_name(dtype)
         usable = []
         for other in OPS:
             if self.reduction(dtype, other) is not None:
                 usable.append(other)
         if not usable:
             return (
-                f"op={op!r} cannot reduce {dtype}; convert it to bool, an integer type, float16, bfloat16, "
+                f"op={op!r} cannot reduce {shown}; convert it to bool, an integer type, float16, bfloat16, "
                 "float32, float64, complex64 or complex128"
             )
         mend = "convert it to a float type, or " if op == "avg" else ""
-        return f"op={op!r} is not defined for {dtype}; {mend}choose from {', '.join(usable)}"
+        return f"op={op!r} is not defined for {shown}; {mend}choose from {', '.join(usable)}"
 
 
 cdef int check_layout(cnp.ndarray array, str argument, dtype) except -1:

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 Array: TypeAlias = NDArray[Any]
 
 STEP_BYTES = 256 * 1024
+# Only inputs above this are `LazyArray`s. None so large is packed into a bucket.
+LARGEST_RESOLVED = 1024 * 1024
 
 
 class Origin(NamedTuple):
@@ -54,6 +56,21 @@ class DeviceArray(np.ndarray[Any, Any]):
 
 class PinnedArray(np.ndarray[Any, Any]):
     """Host memory that every GPU can reach by itself."""
+
+
+class LazyArray(np.ndarray[Any, Any]):
+    """Host memory whose elements have yet to be conjugated or negated, so only a copy of it can be sent."""
+
+    pending: tuple[np.ufunc, ...]
+
+    def __array_finalize__(self, parent: Any) -> None:
+        if type(parent) is LazyArray:
+            self.pending = parent.pending
+
+    def resolve_into(self, target: Array) -> None:
+        source = self.view(np.ndarray)
+        for operation in self.pending:
+            source = operation(source, out=target)
 
 
 def steps(*arrays: Array, nbytes: int = STEP_BYTES) -> Iterator[tuple[Array, ...]]:

@@ -7,7 +7,8 @@ cimport numpy as cnp
 from cpython.ref cimport Py_INCREF
 from cpython.slice cimport PySlice_AdjustIndices, PySlice_Unpack
 
-from aiocoll_transports.devices.memory import DeviceArray, PinnedArray
+from aiocoll_transports.devices.dtypes import numpy_type
+from aiocoll_transports.devices.memory import DeviceArray, LazyArray, PinnedArray
 
 
 cdef extern from "numpy/arrayobject.h":
@@ -36,6 +37,8 @@ cdef class Span:
             raise ValueError("a Span needs a C-contiguous array; pass np.ascontiguousarray(array)")
         if array.dtype.hasobject:
             raise TypeError("a Span cannot hold Python objects")
+        if type(array) is LazyArray:
+            raise TypeError("a Span cannot hold elements that have yet to be conjugated or negated")
         return span_of(array)
 
     @property
@@ -43,7 +46,8 @@ cdef class Span:
         """A one-dimensional NumPy view. A span on a GPU has none."""
         if type(self.owner) is DeviceArray:
             raise TypeError(f"{self!r} is on a GPU, so it has no NumPy view; use group.local to copy or reduce it")
-        return view_as(self, cnp.ndarray)
+        view = view_as(self, cnp.ndarray)
+        return view.view(numpy_type(self.dtype)) if cnp.PyDataType_HASFIELDS(self.dtype) else view
 
     @property
     def _elements(self):
@@ -135,7 +139,7 @@ def address_of(cnp.ndarray array not None):
 
 
 def array_at(type kind not None, size_t address, cnp.dtype dtype not None, tuple shape, tuple strides, owner):
-    """An array of a subclass over memory that `owner` keeps alive. `strides` may be None."""
+    """An array of type `kind` over memory that `owner` keeps alive. `strides` may be None."""
     cdef cnp.npy_intp[2][64] layout
     cdef int axis, ndim = len(shape)
     if ndim > 64:
@@ -179,9 +183,10 @@ cdef class Reducer:
             self.kernel.function(out.data, a.data, b.data, out.nbytes // self.kernel.itemsize)
         elif out.count:
             # A function of several steps would spoil an operand that is also its output.
-            result = np.empty(out.count, out.dtype)
+            target = out.array
+            result = np.empty(out.count, target.dtype)
             returned = self.function(a.array, b.array, out=result)
-            np.copyto(out.array, result if returned is None else returned, casting="same_kind")
+            np.copyto(target, result if returned is None else returned, casting="same_kind")
         return 0
 
 

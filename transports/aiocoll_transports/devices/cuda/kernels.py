@@ -13,6 +13,7 @@ import numpy as np
 from aiocoll_transports.devices import kernels as host
 from aiocoll_transports.devices.cuda.arena import WIDE_LOAD
 from aiocoll_transports.devices.cuda.driver import INSTALL, preload
+from aiocoll_transports.devices.dtypes import type_name
 from aiocoll_transports.devices.memory import Array
 from aiocoll_transports.devices.span import address_of
 from aiocoll_transports.errors import DeviceError
@@ -44,7 +45,7 @@ def contents(module: np.dtype[Any] | str) -> dict[str, str]:
     """Each kernel's name, and the line that defines it."""
     if isinstance(module, str):
         return {f"copy_{size}": f"STRIDED_COPY({size}, {word})" for size, word in _WORDS.items()}
-    name = "boolean" if module.kind == "b" else module.name
+    name = "boolean" if module.kind == "b" else type_name(module)
     lines = {f"reduce_{op}": f"REDUCTION({name}, {op})" for op in operations(module).values()}
     if _is_defined(module, "avg"):
         lines["divide"] = f"DIVISION({name})"
