@@ -191,12 +191,18 @@ class _Author:
 
     def rounds(self, count, most_lost):
         rounds = [self.round() for _ in range(count)]
+        if "grow" in self.recovery and self.chance(0.4):
+            self.rng.choice(rounds[:-1]).ending = "grow"
         for member in self.rng.sample(range(self.size), min(most_lost, self.rng.choice([0, 0, 1, 1, 2, 3]))):
             round_ = self.rng.choice(rounds)
             if self.chance(0.2):
                 round_.ending, round_.outcast = "exclude", member
-            else:
-                round_.signals.append(Signal(self.rng.expovariate(200), member, signal.SIGKILL))
+                continue
+            if self.chance(0.3) and (regroupings := [each for each in rounds if each.ending]):
+                round_ = self.rng.choice(regroupings)
+                round_.lanes = {}  # so that the death comes in the midst of the regrouping
+            delay = self.rng.expovariate(self.rng.choice([1000, 200, 30]))
+            round_.signals.append(Signal(delay, member, signal.SIGKILL))
         return rounds
 
 
@@ -218,8 +224,6 @@ def for_processes(seed):
     author = _Author(seed, (3, 6), nbytes, ["agree", "shrink", "grow"])
     rng, size = author.rng, author.size
     rounds = author.rounds(rng.randint(6, 10), size - 2)
-    if author.chance(0.4):
-        rng.choice(rounds[:-1]).ending = "grow"
     transport = rng.choice(["shm", "tcp", "auto"])
     return Program(
         size,
