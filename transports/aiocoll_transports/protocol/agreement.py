@@ -75,7 +75,9 @@ class Agreements:
     def on_expulsion(self) -> None:
         scope = self._scope
         self.expelled = True
-        for channel in scope.linked_channels() if scope.size else ():
+        if not scope.size:  # the context is not made here yet; `open_scope` comes back to this
+            return
+        for channel in scope.linked_channels():
             self.say_expelled(channel)
         others = [channel for rank, channel in enumerate(scope.channels) if rank != scope.rank]
         for channel in others:
