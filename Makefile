@@ -42,14 +42,15 @@ test-rdma: build $(VENV)/extra-test
 
 # Python is not built with the sanitizers, so their libraries are preloaded, and what it keeps until
 # exit is not counted as leaked. Its allocator and Cython's free lists would hide freed objects.
+# ASan must find the C++ library at its start, to pass on torch's exceptions.
 SANITIZED := build/sanitized
 SANITIZED_TESTS ?= $(addprefix tests/,links protocol algorithms collectives context test_kernels.py)
-test-sanitizers: build $(VENV)/extra-test
+test-sanitizers: build $(VENV)/extra-test $(VENV)/extra-torch
 	AIOCOLL_CFLAGS="-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -DCYTHON_USE_FREELISTS=0" \
 		$(BIN)/python setup.py --quiet build --build-base $(SANITIZED) --build-lib $(SANITIZED)/lib \
 		$$(find transports -name '*.h' -newer $(SANITIZED)/built -printf --force -quit 2>/dev/null)
 	@touch $(SANITIZED)/built
-	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libubsan.so)" \
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libubsan.so) libstdc++.so.6" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
 		PYTHONMALLOC=malloc PYTHONSAFEPATH=1 PYTHONPATH=$(abspath $(SANITIZED))/lib:$(abspath tests) \
 		$(BIN)/pytest -q -p support.sanitized --capture=sys --timeout=600 -m "not slow" \
