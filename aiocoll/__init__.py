@@ -3,17 +3,17 @@
 import typing as _typing
 
 from aiocoll import cuda
-from aiocoll._calls.messages import Message
-from aiocoll._calls.ragged import Ragged
-from aiocoll._calls.replicas import Replicas
-from aiocoll._calls.stream import Stream
+from aiocoll._collectives.messages import Message
+from aiocoll._collectives.ragged import Ragged
+from aiocoll._collectives.replicas import Replicas
+from aiocoll._collectives.stream import Stream
 from aiocoll._connect import connect, local_group
 from aiocoll._context import Context
-from aiocoll._operation import Operation
+from aiocoll._diagnostics.stats import CallStats, Stats, Traffic
+from aiocoll._engine.operation import Operation
+from aiocoll._launch.spawn import spawn
 from aiocoll._run import run
-from aiocoll._spawn import spawn
-from aiocoll._stats import CallStats, Stats, Traffic
-from aiocoll.rendezvous._store import Store
+from aiocoll._stores.store import Store
 from aiocoll_transports.errors import (
     AbortedError,
     AiocollError,
@@ -28,12 +28,12 @@ from aiocoll_transports.errors import (
 )
 
 if _typing.TYPE_CHECKING:
-    from aiocoll.rendezvous._server import StoreServer, serve_store
+    from aiocoll._stores.server import StoreServer, serve_store
 else:
 
     def __getattr__(name: str) -> object:
         if name in ("StoreServer", "serve_store"):  # loaded on use, to keep this import quick
-            from aiocoll.rendezvous import _server
+            from aiocoll._stores import server as _server
 
             return getattr(_server, name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -8,14 +8,14 @@ import secrets
 from collections.abc import AsyncIterator, Hashable, Sequence
 from typing import Any, Unpack
 
-from aiocoll import _inspection
-from aiocoll._calls.regrouping import grown_context
+from aiocoll._collectives.regroup import grown_context
 from aiocoll._context import Context
+from aiocoll._diagnostics import inspection
 from aiocoll._member import Member
 from aiocoll._opening import Opening
 from aiocoll._settings import Duration, Options, Settings, resolve
 from aiocoll._settings.hosts import Hosts, name_hosts
-from aiocoll.rendezvous._store import Store
+from aiocoll._stores.store import Store
 from aiocoll_transports.errors import RendezvousError, TransportError
 from aiocoll_transports.inproc.connector import Hub
 from aiocoll_transports.waiting import DeadlineError, deadline
@@ -63,7 +63,7 @@ async def local_group(
             contexts = await link_locally(Hub(), names, settings)
         else:
             settings = dataclasses.replace(settings, token=settings.token or secrets.token_hex())
-            from aiocoll.rendezvous._server import serve_with
+            from aiocoll._stores.server import serve_with
 
             server = await stack.enter_async_context(serve_with(settings))
             contexts = await _connect_all(dataclasses.replace(settings, store=server.url), names)
@@ -130,9 +130,9 @@ async def _connect(settings: Settings) -> Context:
         (ctx,) = await link_locally(Hub(), [settings.host], settings)
         await ctx._member.close_with_loop()
         return ctx
-    from aiocoll.rendezvous._meet import meet  # sockets and stores are a third of the time to import
+    from aiocoll._bootstrap.meet import meet  # sockets and stores are a third of the time to import
 
-    _inspection.start(asyncio.get_running_loop())
+    inspection.start(asyncio.get_running_loop())
     meeting = await meet(settings)
     own = meeting.connector.card
     member = Member(own.id, meeting.connector, {c.id: c.host for c in meeting.cards}, settings, meeting)

@@ -6,8 +6,8 @@ import os
 from collections.abc import AsyncGenerator, Hashable, Iterable
 from typing import TYPE_CHECKING
 
-from aiocoll import _inspection
-from aiocoll._finalizers import defer_if_unsafe
+from aiocoll._diagnostics import inspection
+from aiocoll._engine.finalizers import defer_if_unsafe
 from aiocoll._gpu.station import Station
 from aiocoll._settings import CHUNK_SIZE, RDMA_CHUNK_SIZE, Settings
 from aiocoll_transports.devices.span import Pool
@@ -15,11 +15,11 @@ from aiocoll_transports.fork import call_in_children
 from aiocoll_transports.inproc.link import InprocLink
 from aiocoll_transports.protocol.connector import Connector
 from aiocoll_transports.protocol.endpoint import Endpoint
+from aiocoll_transports.protocol.observe.tracing import Tracer
 from aiocoll_transports.protocol.scope import Scope
-from aiocoll_transports.protocol.tracing import Tracer
 
 if TYPE_CHECKING:
-    from aiocoll.rendezvous._meet import Meeting
+    from aiocoll._bootstrap.meet import Meeting
 
 log = logging.getLogger("aiocoll")
 
@@ -63,7 +63,7 @@ class Member:
         if self.settings.trace is not None:
             self._tracer = self._tracer or Tracer(self.settings.trace, run, self.settings.name, scope)
             self._tracer.follow(scope)
-        _inspection.show(run, scope)
+        inspection.show(run, scope)
         log.debug("rank %d of %d has opened context %x", scope.rank, scope.size, scope.context)
 
     def are_crowded(self, members: Iterable[int]) -> bool:

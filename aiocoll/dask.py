@@ -20,7 +20,7 @@ except ImportError as error:
     raise ImportError("aiocoll.dask needs Dask: pip install 'aiocoll[dask]'") from error
 
 from aiocoll._context import Context
-from aiocoll._engines import Remote, Seat, Step, form_group, on_all
+from aiocoll._integrations.workers import Remote, Seat, Step, form_group, on_all
 from aiocoll_transports.errors import AbortedError, ClosedError, PeerLostError
 
 __all__ = ["connect", "context", "disconnect", "run"]

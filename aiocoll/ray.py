@@ -15,7 +15,7 @@ except ImportError as error:
     raise ImportError("aiocoll.ray needs Ray: pip install 'aiocoll[ray]'") from error
 
 from aiocoll._context import Context
-from aiocoll._engines import Remote, Seat, Step, form_group, on_all
+from aiocoll._integrations.workers import Remote, Seat, Step, form_group, on_all
 
 __all__ = ["Member", "connect", "context", "disconnect"]
 

@@ -57,8 +57,8 @@ def test_cython_sources_keep_the_contracts():
         "from aiocoll_transports.tcp.link cimport TcpLink",
         "    cimport aiocoll_transports.shm.link",
         "from aiocoll_transports import (\n    errors,  # fine\n    tcp,\n)",
-        "from ..inproc cimport link",
+        "from ...inproc cimport link",
     ],
 )
 def test_an_import_against_the_direction_is_found(line):
-    assert len(violations("aiocoll_transports.protocol.channel", line)) == 1
+    assert len(violations("aiocoll_transports.protocol.wire.channel", line)) == 1

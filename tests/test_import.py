@@ -17,8 +17,8 @@ ON_USE = [
     "rich",
     "torch",
     "uvloop",
-    "aiocoll.rendezvous._meet",
-    "aiocoll.rendezvous._server",
+    "aiocoll._bootstrap.meet",
+    "aiocoll._stores.server",
     "aiocoll_transports.net.connector",
 ]
 

@@ -21,7 +21,7 @@ from aiocoll._settings import Settings
 from aiocoll.cli import main
 
 PINNED = Path(__file__).with_name("public_api.txt")
-INTERNAL = {"cli", "rendezvous"}
+INTERNAL = {"cli"}
 # The module of each of these needs the library of the same name.
 INTEGRATIONS = {"dask", "ray", "torch"}
 MADE_BY_USERS = {"Network", "Replicas"}

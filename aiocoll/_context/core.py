@@ -5,22 +5,22 @@ from traceback import clear_frames
 from types import TracebackType
 from typing import Any, Self, TypeAlias, TypeVar
 
-from aiocoll._calls import messages
-from aiocoll._calls.arguments import check_rank, check_timeout
-from aiocoll._calls.messages import Message
-from aiocoll._calls.planner import Planner
+from aiocoll._collectives import messages
+from aiocoll._collectives.arguments import check_rank, check_timeout
+from aiocoll._collectives.messages import Message
+from aiocoll._collectives.planner import Planner
+from aiocoll._collectives.sweep import Sweeper
 from aiocoll._context.refusals import Refused, refused_by, valid_tag
+from aiocoll._diagnostics.stats import Stats, take_stats
+from aiocoll._engine.operation import Operation, Plan, Starter
 from aiocoll._gpu.buffers import following
 from aiocoll._gpu.gateway import Gateway
 from aiocoll._member import Member
-from aiocoll._operation import Operation, Plan, Starter
 from aiocoll._settings import Duration
-from aiocoll._stats import Stats, take_stats
-from aiocoll._sweep import Sweeper
-from aiocoll_transports.protocol import recorder
-from aiocoll_transports.protocol.ledger import COLLECTIVE, MESSAGE, encode_tag
+from aiocoll_transports.protocol.matching.ledger import COLLECTIVE, MESSAGE, encode_tag
+from aiocoll_transports.protocol.observe import recorder
+from aiocoll_transports.protocol.observe.wording import name_error
 from aiocoll_transports.protocol.scope import Scope
-from aiocoll_transports.protocol.wording import name_error
 
 Tag: TypeAlias = int | str
 Timeout: TypeAlias = Duration | None

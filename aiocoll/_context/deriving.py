@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Self
 
-from aiocoll._calls import deriving
-from aiocoll._calls.arguments import check_timeout
+from aiocoll._collectives import split as deriving
+from aiocoll._collectives.arguments import check_timeout
 from aiocoll._context.core import Core, Tag, Timeout, collective
 from aiocoll._context.refusals import Refused, refused_by, valid_tag
-from aiocoll._operation import Operation
-from aiocoll_transports.protocol.ledger import COLLECTIVE, DEFAULT_TAG, encode_tag
-from aiocoll_transports.protocol.unplaced import SUBGROUP
+from aiocoll._engine.operation import Operation
+from aiocoll_transports.protocol.matching.ledger import COLLECTIVE, DEFAULT_TAG, encode_tag
+from aiocoll_transports.protocol.matching.unplaced import SUBGROUP
 
 
 class Deriving(Core):

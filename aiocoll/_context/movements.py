@@ -4,13 +4,15 @@ import json
 from collections.abc import AsyncIterable, Iterable, Mapping
 from typing import Any
 
-from aiocoll._calls import fused, gathering, objects, ragged, spreading
-from aiocoll._calls.objects import Codec
-from aiocoll._calls.ragged import Ragged
-from aiocoll._calls.stream import Stream, broadcast_stream
+from aiocoll._collectives import fused, objects, ragged
+from aiocoll._collectives import gather as gathering
+from aiocoll._collectives import spread as spreading
+from aiocoll._collectives.objects import Codec
+from aiocoll._collectives.ragged import Ragged
+from aiocoll._collectives.stream import Stream, broadcast_stream
 from aiocoll._context.core import Buffer, Core, Tag, Timeout, collective
-from aiocoll._operation import Operation
-from aiocoll._repeating import repeatable
+from aiocoll._engine.operation import Operation
+from aiocoll._engine.plans import repeatable
 
 
 class Movements(Core):

@@ -10,24 +10,24 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from aiocoll._calls import regrouping
-from aiocoll._calls.arguments import check_timeout
-from aiocoll._calls.regrouping import Regrouping, Setback, Wish
+from aiocoll._collectives import regroup as regrouping
+from aiocoll._collectives.arguments import check_timeout
+from aiocoll._collectives.regroup import Regrouping, Setback, Wish
 from aiocoll._context.core import Tag, Timeout
 from aiocoll._context.deriving import Deriving
 from aiocoll._context.refusals import Refused, refused_by, valid_tag
-from aiocoll._operation import Operation, Plan
+from aiocoll._engine.operation import Operation, Plan
 from aiocoll._settings import resolve
+from aiocoll._stores.store import Store
 from aiocoll.algorithms import Group
-from aiocoll.rendezvous._store import Store
 from aiocoll_transports.errors import MismatchError, PeerLostError, RendezvousError
-from aiocoll_transports.protocol.agreement import Agreement, Decide
-from aiocoll_transports.protocol.ledger import AGREEMENT, COLLECTIVE, encode_tag
-from aiocoll_transports.protocol.wording import name_error
+from aiocoll_transports.protocol.faults.agreement import Agreement, Decide
+from aiocoll_transports.protocol.matching.ledger import AGREEMENT, COLLECTIVE, encode_tag
+from aiocoll_transports.protocol.observe.wording import name_error
 from aiocoll_transports.waiting import race
 
 if TYPE_CHECKING:
-    from aiocoll.rendezvous._join import Door
+    from aiocoll._bootstrap.join import Door
     from aiocoll_transports.net.card import Card
 
 _Result = TypeVar("_Result")

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, overload
 
-from aiocoll._calls import fused, reducing
-from aiocoll._calls.reduction import Op
+from aiocoll._collectives import fused
+from aiocoll._collectives import reduce as reducing
+from aiocoll._collectives.operators import Op
 from aiocoll._context.core import Buffer, Core, Out, Tag, Timeout, collective
-from aiocoll._operation import Operation
-from aiocoll._repeating import repeatable
+from aiocoll._engine.operation import Operation
+from aiocoll._engine.plans import repeatable
 
 
 class Reductions(Core):

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
-from aiocoll_transports.protocol.ledger import encode_tag
+from aiocoll_transports.protocol.matching.ledger import encode_tag
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 

@@ -1,9 +1,9 @@
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, final
 
-from aiocoll.algorithms._group import Group
+from aiocoll._engine.group import Group
 from aiocoll_transports.devices.span import Span
-from aiocoll_transports.protocol.matching import Receive
+from aiocoll_transports.protocol.matching.call import Receive
 
 def offer(
     group: Group, peer: int, nbytes: int, serve: Callable[[object, object], None]

@@ -17,11 +17,11 @@ import numpy as np
 cimport cython
 from libc.stdint cimport uint32_t
 
-from aiocoll.algorithms._group cimport Group, Strand
+from aiocoll._engine.group cimport Group, Strand
 from aiocoll_transports.devices.span cimport Span
-from aiocoll_transports.protocol.channel cimport OFFERED, WRITTEN, Channel, Send, Transfer
-from aiocoll_transports.protocol.frames cimport MAX_EAGER
-from aiocoll_transports.protocol.matching cimport (
+from aiocoll_transports.protocol.wire.channel cimport OFFERED, WRITTEN, Channel, Send, Transfer
+from aiocoll_transports.protocol.wire.frames cimport MAX_EAGER
+from aiocoll_transports.protocol.matching.call cimport (
     FETCH_ONLY, TO_FETCHER, TO_SERVER, Arrival, Call, Receive, new_call,
 )
 from aiocoll_transports.reactor cimport Waitable

@@ -11,7 +11,7 @@ from aiocoll_transports.devices.cuda.gpu import Gpu
 from aiocoll_transports.devices.memory import Array
 from aiocoll_transports.devices.span import address_of
 from aiocoll_transports.errors import TransportError
-from aiocoll_transports.protocol.channel import Channel
+from aiocoll_transports.protocol.wire.channel import Channel
 
 _LONGEST_HANDLE = 4096
 

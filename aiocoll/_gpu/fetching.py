@@ -15,7 +15,7 @@ from aiocoll._gpu.work import Work
 from aiocoll.algorithms import Span
 from aiocoll_transports.devices.memory import Array, DeviceArray
 from aiocoll_transports.errors import DeviceError
-from aiocoll_transports.protocol.matching import Receive
+from aiocoll_transports.protocol.matching.call import Receive
 
 
 def offer(work: Work, peer: int, src: Array) -> Awaitable[None]:

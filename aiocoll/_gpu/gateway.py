@@ -9,15 +9,15 @@ from functools import partial
 
 import numpy as np
 
+from aiocoll._engine.group import Devices, Group
 from aiocoll._gpu import fetching, tickets, transfer
 from aiocoll._gpu.port import Latch, detour, group_around, span_of
 from aiocoll._gpu.station import Station
 from aiocoll._gpu.work import Work
-from aiocoll.algorithms._group import Devices, Group
 from aiocoll_transports.devices.memory import Array, DeviceArray
 from aiocoll_transports.devices.span import Span
-from aiocoll_transports.protocol.channel import Channel
 from aiocoll_transports.protocol.endpoint import Endpoint
+from aiocoll_transports.protocol.wire.channel import Channel
 
 
 class Gateway(Devices):

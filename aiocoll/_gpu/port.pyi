@@ -1,10 +1,10 @@
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Hashable
 from typing import Any, final
 
-from aiocoll.algorithms._group import Devices, Group
+from aiocoll._engine.group import Devices, Group
 from aiocoll_transports.devices.kernels import Kernel
 from aiocoll_transports.devices.span import Span
-from aiocoll_transports.protocol.channel import Channel
+from aiocoll_transports.protocol.wire.channel import Channel
 from aiocoll_transports.reactor import Reactor
 
 @final

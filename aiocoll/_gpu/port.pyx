@@ -3,10 +3,10 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from aiocoll.algorithms._group cimport Devices, Group, Strand
+from aiocoll._engine.group cimport Devices, Group, Strand
 from aiocoll_transports.devices.span cimport Reducer, Span
-from aiocoll_transports.protocol.channel cimport Channel, Transfer
-from aiocoll_transports.protocol.matching cimport Call, Receive
+from aiocoll_transports.protocol.wire.channel cimport Channel, Transfer
+from aiocoll_transports.protocol.matching.call cimport Call, Receive
 from aiocoll_transports.reactor cimport Reactor, Source, Waitable
 
 

@@ -16,7 +16,7 @@ from aiocoll._gpu.tickets import TICKET
 from aiocoll._gpu.work import Work
 from aiocoll.algorithms import Span
 from aiocoll_transports.devices.memory import Array, DeviceArray
-from aiocoll_transports.protocol.matching import LARGEST_EAGER
+from aiocoll_transports.protocol.matching.call import LARGEST_EAGER
 
 # Below this, agreeing on a route takes longer than staging.
 _SMALLEST_TICKETED = 16 * 1024

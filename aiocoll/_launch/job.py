@@ -183,7 +183,7 @@ def _guarded_process_group() -> Iterator[int]:
 @contextlib.contextmanager
 def _store_in_background(token: str, tls: Any) -> Iterator[str]:
     """Serve a store from a thread, so that the caller may block and may have a loop of its own."""
-    from aiocoll.rendezvous._server import serve_store
+    from aiocoll._stores.server import serve_store
 
     url: concurrent.futures.Future[str] = concurrent.futures.Future()
     finished: concurrent.futures.Future[None] = concurrent.futures.Future()

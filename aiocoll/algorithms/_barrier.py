@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from aiocoll._engine.group import Group
 from aiocoll.algorithms import _direct
-from aiocoll.algorithms._group import Group
 from aiocoll_transports.devices.span import Span
 
 NOTHING = Span.of(np.empty(0, np.uint8))

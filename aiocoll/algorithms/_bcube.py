@@ -1,8 +1,8 @@
 """Allreduces over a grid of ranks: reduce and scatter along each axis, then gather back along each."""
 
+from aiocoll._engine.group import Group
 from aiocoll.algorithms import _direct
 from aiocoll.algorithms._blocks import block_size
-from aiocoll.algorithms._group import Group
 from aiocoll_transports.devices.span import Span
 
 

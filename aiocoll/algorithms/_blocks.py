@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 
-from aiocoll.algorithms._group import Group
+from aiocoll._engine.group import Group
 from aiocoll_transports.devices.span import Span
 
 MOST_CHUNKS = 16

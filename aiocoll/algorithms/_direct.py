@@ -6,8 +6,8 @@ A rank serves its peers starting from itself, so that they do not all turn to th
 from collections.abc import Awaitable, Sequence
 from functools import partial
 
+from aiocoll._engine.group import Group
 from aiocoll.algorithms._blocks import gather_abreast, reduce_abreast
-from aiocoll.algorithms._group import Group
 from aiocoll_transports.devices.span import Span
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 
-from aiocoll.algorithms._group import Group
+from aiocoll._engine.group import Group
 from aiocoll_transports.devices.span import Span
 
 

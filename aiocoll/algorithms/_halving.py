@@ -15,8 +15,8 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
+from aiocoll._engine.group import Group
 from aiocoll.algorithms._blocks import block_size, reduce_abreast, share_size
-from aiocoll.algorithms._group import Group
 from aiocoll_transports.devices.span import Span
 
 

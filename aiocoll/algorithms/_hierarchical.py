@@ -2,8 +2,8 @@
 
 from itertools import pairwise
 
+from aiocoll._engine.group import Group
 from aiocoll.algorithms import _direct, _ring
-from aiocoll.algorithms._group import Group
 from aiocoll.algorithms._topology import ranks_by_host
 from aiocoll_transports.devices.span import Span
 

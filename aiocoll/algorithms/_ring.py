@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from functools import partial
 
+from aiocoll._engine.group import Group
 from aiocoll.algorithms._blocks import gather_abreast, reduce_abreast, share_size
-from aiocoll.algorithms._group import Group
 from aiocoll.algorithms._topology import tour
 from aiocoll_transports.devices.span import Span
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+from aiocoll._engine.group import Group
 from aiocoll.algorithms._blocks import abreast
-from aiocoll.algorithms._group import Group
 from aiocoll.algorithms._topology import tour
 from aiocoll_transports.devices.span import Span
 

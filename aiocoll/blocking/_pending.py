@@ -13,7 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeAlias
 
-from aiocoll._operation import Operation
+from aiocoll._engine.operation import Operation
 from aiocoll.blocking._portal import LONGEST_WAIT, PATIENCE, Portal, inside_a_portal, may_hold_up_a_loop
 from aiocoll_transports.errors import ClosedError
 from aiocoll_transports.fork import call_in_children
@@ -22,7 +22,7 @@ Part: TypeAlias = Coroutine[Any, Any, Any]
 Finish: TypeAlias = Callable[[list[Any]], Any]
 
 _OUR_MODULES = "aiocoll.", "aiocoll_transports."
-_FRONT_ENDS = "aiocoll.blocking.", "aiocoll._torch."
+_FRONT_ENDS = "aiocoll.blocking.", "aiocoll._integrations."
 
 # Where any other future reports a failed callback. Our own logger is silent by default.
 _log = logging.getLogger("concurrent.futures")

@@ -22,7 +22,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar, cast
 
-from aiocoll._finalizers import in_collector
+from aiocoll._engine.finalizers import in_collector
 from aiocoll.blocking._exit import call_at_exit, call_off
 from aiocoll.blocking._signals import undisturbed
 from aiocoll_transports.errors import ClosedError

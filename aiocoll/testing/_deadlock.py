@@ -8,9 +8,9 @@ from typing import Any
 from aiocoll._context import Context
 from aiocoll.testing._faults import gate_of
 from aiocoll.testing._ranks import Ranks
-from aiocoll_transports.protocol.matching import Call
+from aiocoll_transports.protocol.matching.call import Call
+from aiocoll_transports.protocol.observe.wording import name_call, name_ranks
 from aiocoll_transports.protocol.scope import Scope
-from aiocoll_transports.protocol.wording import name_call, name_ranks
 
 # The probes by which waiting calls find mismatches and deaths all come sooner than this.
 PROBES_WITHIN = 1.0

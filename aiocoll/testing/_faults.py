@@ -7,7 +7,7 @@ from aiocoll._context import Context
 from aiocoll._member import Member
 from aiocoll._settings import Size
 from aiocoll._settings.units import parse_size
-from aiocoll_transports.protocol.channel import Channel
+from aiocoll_transports.protocol.wire.channel import Channel
 
 _HOLD = -1
 _PAYLOAD_UNIT = 16  # a message can be cut only at multiples of this

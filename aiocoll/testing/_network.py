@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
-from aiocoll._calls.arguments import check_rank
+from aiocoll._collectives.arguments import check_rank
 from aiocoll._connect import closing_all, link_locally, local_settings
 from aiocoll._settings import Duration, Settings
 from aiocoll._settings.hosts import Hosts, name_hosts

@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from aiocoll.testing._clock import VirtualLoop
-from aiocoll_transports.protocol.link import FrameLink
+from aiocoll_transports.protocol.wire.link import FrameLink
 
 TRANSPORT = "simulated"
 FRAME_SIZE = 256 * 1024

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from aiocoll._inspection import ContextReport, Pending, Report
+from aiocoll._diagnostics.inspection import ContextReport, Pending, Report
 from aiocoll.cli._run.verdict import verdict
 from support.commands import AIOCOLL
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import aiocoll
-from aiocoll import _engines
+from aiocoll._integrations import workers as _engines
 from support.clock import count_time_in_turns
 from support.commands import ROOT
 from support.hosts import Cluster, ip

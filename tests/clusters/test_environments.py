@@ -7,7 +7,7 @@ import pytest
 import aiocoll
 from aiocoll._settings import launchers, resolve
 from aiocoll._settings.launchers import detect_launcher
-from aiocoll.rendezvous._server import store_holds
+from aiocoll._stores.server import store_holds
 from support.net import free_port, until
 from support.stores import TOKEN, cancel, opened
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from aiocoll import AbortedError, MismatchError, Replicas, TransportError
-from aiocoll._calls import objects, ragged
+from aiocoll._collectives import objects, ragged
 from aiocoll.testing import run_ranks
 from support.groups import PATIENCE, assert_usable
 

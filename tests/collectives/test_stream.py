@@ -22,7 +22,7 @@ from aiocoll import (
     testing,
 )
 from aiocoll._buffers.descriptions import MAX_TEXT
-from aiocoll._calls import manifests, streaming
+from aiocoll._collectives import manifests, stream_ends
 from aiocoll.algorithms import names
 from support.clock import count_time_in_turns
 from support.groups import LARGE, PATIENCE, Setup, assert_same, assert_usable, on_every_link, values
@@ -108,7 +108,7 @@ def test_every_rank_gets_every_array_in_order(run, source):
 
 @pytest.mark.parametrize(("size", "algorithm"), [(1, "auto"), *((5, name) for name in names("broadcast"))])
 def test_each_algorithm_and_arrays_of_several_parts(size, algorithm, monkeypatch):
-    monkeypatch.setattr(streaming, "_LARGEST_PART", 300_000)
+    monkeypatch.setattr(stream_ends, "_LARGEST_PART", 300_000)
     items = model()[:12]
 
     async def rank(ctx):
@@ -132,7 +132,7 @@ def test_the_longest_manifest_is_within_the_limit():
 def test_small_arrays_are_fused(monkeypatch):
     batches, decode = [], manifests.decode
     monkeypatch.setattr(manifests, "decode", lambda data: batches.append(data) or decode(data))
-    monkeypatch.setattr("aiocoll._calls.stream._TURN_EVERY", 1e9)
+    monkeypatch.setattr("aiocoll._collectives.stream._TURN_EVERY", 1e9)
     run(lambda ctx: collect(stream_of(ctx, [("w", np.ones(4))] * 10 * manifests.MOST_FUSED)), 2)
     assert len(batches) == 11
 
@@ -203,8 +203,8 @@ def test_tensors():
 
 @pytest.mark.parametrize("nbytes", [0, 100_000, 3 * MiB, 20 * MiB])
 def test_a_slow_receiver_holds_the_source_back(nbytes, monkeypatch):
-    monkeypatch.setattr(streaming, "READ_AHEAD", 4 * MiB)
-    monkeypatch.setattr(streaming, "_OVERHEAD", 20_000)
+    monkeypatch.setattr(stream_ends, "READ_AHEAD", 4 * MiB)
+    monkeypatch.setattr(stream_ends, "_OVERHEAD", 20_000)
     made = 0
 
     def source():

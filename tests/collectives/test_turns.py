@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aiocoll._calls import arguments
-from aiocoll._calls.overlaps import suspects
+from aiocoll._collectives import arguments
+from aiocoll._collectives.overlaps import suspects
 from aiocoll.testing import run_ranks
 from aiocoll_transports.devices.memory import STEP_BYTES, LazyArray
 from support.groups import assert_same, on_every_link, total, values

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import aiocoll
-from aiocoll.rendezvous import _embedded
+from aiocoll._stores import embedded
 from support.clock import count_time_in_turns
 from support.groups import LARGE, assert_usable, on_every_link, run_strictly, values
 
@@ -83,7 +83,7 @@ async def test_an_unknown_option(start):
 
 async def test_a_busy_store_port(monkeypatch):
     count_time_in_turns()
-    monkeypatch.setattr(_embedded, "PROBE_TIMEOUT", 0.05)
+    monkeypatch.setattr(embedded, "PROBE_TIMEOUT", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         with pytest.raises(aiocoll.RendezvousError, match=rf"{port}.*(another|free)"):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from aiocoll._calls.planner import Planner
+from aiocoll._collectives.planner import Planner
 from aiocoll.testing import Network, run_ranks
 from support.groups import assert_same, assert_usable, total, values
 

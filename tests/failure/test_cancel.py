@@ -11,7 +11,7 @@ import pytest
 
 import aiocoll
 from aiocoll.testing import Network
-from aiocoll_transports.protocol import watch
+from aiocoll_transports.protocol.faults import watch
 from support.clock import count_time_in_turns
 from support.groups import (
     LARGE,

@@ -13,7 +13,7 @@ import pytest
 
 import aiocoll
 from aiocoll.testing import Network, resume, stall
-from aiocoll_transports.protocol import watch
+from aiocoll_transports.protocol.faults import watch
 from support.groups import LARGE, PATIENCE, assert_same, assert_usable, between_processes, total, values
 from support.net import until
 from support.processes import block_until

@@ -4,7 +4,7 @@ import contextlib
 import pytest
 
 import aiocoll
-from aiocoll.rendezvous import _join
+from aiocoll._bootstrap import join as _join
 from aiocoll.testing import kill
 from support.clock import count_time_in_turns
 from support.groups import PATIENCE, assert_usable, between_processes

@@ -9,7 +9,7 @@ import pytest
 
 import aiocoll
 from aiocoll.testing import Network, kill, resume, stall
-from aiocoll_transports.protocol.departures import Departure
+from aiocoll_transports.protocol.faults.departures import Departure
 from support.groups import assert_usable, between_processes, on_every_link, values
 
 

@@ -11,7 +11,8 @@ import pytest
 
 import aiocoll
 from aiocoll_transports import reserve
-from aiocoll_transports.protocol import endpoint, watch
+from aiocoll_transports.protocol import endpoint
+from aiocoll_transports.protocol.faults import watch
 from support.groups import PATIENCE, assert_same, assert_usable, between_processes, values
 from support.net import descriptors, no_descriptors, until
 

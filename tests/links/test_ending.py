@@ -11,7 +11,7 @@ import pytest
 
 from aiocoll import AbortedError, Context, MismatchError, PeerLostError, TransportError, connect, serve_store
 from aiocoll._connect import closing_all
-from aiocoll._operation import Plan
+from aiocoll._engine.operation import Plan
 from aiocoll.algorithms import Span
 from aiocoll_transports.protocol import endpoint
 from aiocoll_transports.shm.segment import Segment

@@ -6,7 +6,7 @@ import socket
 import numpy as np
 import pytest
 
-from aiocoll_transports.protocol.stripes import StripedLink
+from aiocoll_transports.protocol.wire.stripes import StripedLink
 from support.links import LateLink, MiB, channel_of, check_delivery, linked_by, pattern, tcp_pair, turns
 
 

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import aiocoll
+from aiocoll._bootstrap.meet import _choose_site
 from aiocoll._settings import Settings, resolve
-from aiocoll.rendezvous._meet import _choose_site
-from aiocoll.rendezvous._store import Routed
-from aiocoll_transports.net import site
-from aiocoll_transports.net.listing import Listing, paths
-from aiocoll_transports.net.site import Site
+from aiocoll._stores.store import Routed
+from aiocoll_transports.net import bind_address
+from aiocoll_transports.net.addresses import Listing, paths
+from aiocoll_transports.net.bind_address import Site
 from support.links import LINKS, check_delivery
 from support.net import free_port, interface, make_tls, with_interfaces
 from support.wiretap import wiretap
@@ -37,7 +37,7 @@ def settings(**options):
 
 async def chosen(monkeypatch, known, route, store_host=None, **options):
     """The addresses of each lane."""
-    monkeypatch.setattr(site, "is_local", lambda endpoint: True)
+    monkeypatch.setattr(bind_address, "is_local", lambda endpoint: True)
     with with_interfaces(*known):
         found = await Site.choose(route, None, settings(**options).interface, (), store_host)
     return [" ".join(b.address for b in found.berths if b.lane == lane) for lane in range(found.lanes)]
@@ -212,7 +212,7 @@ class NamedStore(Routed):
     ],
 )
 async def test_what_the_store_tells_of_the_way(monkeypatch, url, route, environ, transport, expected):
-    monkeypatch.setattr(site, "is_local", lambda endpoint: True)
+    monkeypatch.setattr(bind_address, "is_local", lambda endpoint: True)
     for variable, value in environ.items():
         monkeypatch.setenv(variable, value)
     store = NamedStore(url, route)

@@ -12,13 +12,13 @@ from msgspec.structs import replace
 
 from aiocoll_transports.errors import TransportError
 from aiocoll_transports.net import connector
+from aiocoll_transports.net.addresses import Listing
+from aiocoll_transports.net.bind_address import Site
 from aiocoll_transports.net.card import Card
 from aiocoll_transports.net.connection import Connection
 from aiocoll_transports.net.connector import SocketConnector
 from aiocoll_transports.net.credentials import Credentials
-from aiocoll_transports.net.listing import Listing
 from aiocoll_transports.net.processors import Processors
-from aiocoll_transports.net.site import Site
 from support.clock import count_time_in_turns
 from support.net import FakeSegment, make_tls, no_descriptors, on_both_loops, until, use_fake_links
 

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 import aiocoll
+from aiocoll_transports.net.bind_address import Site
 from aiocoll_transports.net.interfaces import list_interfaces
-from aiocoll_transports.net.site import Site
 from support.hosts import Cluster
 
 pytestmark = pytest.mark.slow

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import aiocoll
-from aiocoll._calls import regrouping
+from aiocoll._collectives import regroup
 from aiocoll_transports.net import cgroups, connector
+from aiocoll_transports.net.addresses import Listing
 from aiocoll_transports.net.card import Card, this_machine, this_process
-from aiocoll_transports.net.listing import Listing
 from aiocoll_transports.net.processors import Processors, are_crowded, scarce_quotas, take_turns
 from aiocoll_transports.reactor import reactor_for
 from support.net import until
@@ -75,8 +75,8 @@ def test_the_cards_of_the_most_joiners_fit_one_note():
             2**63 - 1, this_machine(), this_machine(), this_process(), listings, "auto", on(cpus, quotas)
         )
         assert Card.parse(card.encode()) == card
-        cards = (card.encode(),) * regrouping.MOST_JOINERS
-        assert len(regrouping.encode(regrouping.Regrouping(card.id, tuple(range(1024)), cards))) < 63 * 1024
+        cards = (card.encode(),) * regroup.MOST_JOINERS
+        assert len(regroup.encode(regroup.Regrouping(card.id, tuple(range(1024)), cards))) < 63 * 1024
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from aiocoll import PeerLostError, TransportError, local_group
-from aiocoll_transports.protocol import notes, questions
+from aiocoll_transports.protocol.wire import notes, questions
 from support.frames import MuteLink, message, note, victim
 from support.links import MAX_EAGER, channel_of, check_books, check_delivery, pattern, turns
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import aiocoll
-from aiocoll._torch.store import TorchStore
+from aiocoll._integrations.torch.store import TorchStore
 
 
 @pytest.fixture

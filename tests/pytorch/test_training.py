@@ -76,7 +76,7 @@ def ddp_with_uneven_inputs(group):
                 gradients.append(model.module.weight.grad.clone())
     del model
     gc.collect()
-    kept = [work for work in gc.get_objects() if type(work).__module__ == "aiocoll._torch.work"]
+    kept = [work for work in gc.get_objects() if type(work).__module__ == "aiocoll._integrations.torch.work"]
     assert len(kept) <= 1  # the last may be in a callback that is just returning
     return gradients
 
@@ -201,7 +201,7 @@ def test_the_example_trains_under_torchrun():
 
 @pytest.mark.slow
 def test_the_compiler_is_kept_out_on_a_torch_without_the_private_hook(monkeypatch):
-    from aiocoll._torch.uncompiled import uncompiled
+    from aiocoll._integrations.torch.uncompiled import uncompiled
 
     class Backend:
         def is_traced(self):

@@ -7,8 +7,8 @@ import contextlib
 import pytest
 
 import aiocoll
-from aiocoll.rendezvous import _visit
-from aiocoll.rendezvous._client import StoreClient
+from aiocoll._bootstrap import follower
+from aiocoll._stores.client import StoreClient
 from support import stores
 from support.net import descriptors, make_tls
 
@@ -70,7 +70,7 @@ def test_a_meeting_leaves_no_task_or_descriptor(serving, run):
 
 @pytest.mark.parametrize("serving", ["tcp", "file", "redis"], indirect=True)
 async def test_round_trips_per_rank_do_not_grow_with_the_job(serving, monkeypatch):
-    monkeypatch.setattr(_visit, "_REREAD_INTERVAL", 60)  # That repeats with time, not with size.
+    monkeypatch.setattr(follower, "_REREAD_INTERVAL", 60)  # That repeats with time, not with size.
     trips = collections.Counter()
 
     async def counted(self, request, call=StoreClient._call):

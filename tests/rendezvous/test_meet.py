@@ -6,15 +6,18 @@ import socket
 import pytest
 
 from aiocoll import serve_store
+from aiocoll._bootstrap import follower as _visit
+from aiocoll._bootstrap import leader as _lead
+from aiocoll._bootstrap import lobby
+from aiocoll._bootstrap.meet import key_of, meet
+from aiocoll._bootstrap.messages import Invitation
+from aiocoll._bootstrap.validation import absentees
 from aiocoll._settings import Settings
-from aiocoll.rendezvous import _embedded, _lead, _lobby, _visit
-from aiocoll.rendezvous._meet import key_of, meet
-from aiocoll.rendezvous._messages import Invitation
-from aiocoll.rendezvous._seating import absentees
+from aiocoll._stores import embedded as _embedded
 from aiocoll_transports.errors import RendezvousError
 from aiocoll_transports.net import connector
+from aiocoll_transports.net.addresses import Listing
 from aiocoll_transports.net.card import this_machine
-from aiocoll_transports.net.listing import Listing
 from aiocoll_transports.net.sockets import TcpAddress
 from support.clock import count_time_in_turns
 from support.net import free_port, make_tls, on_both_loops, until
@@ -327,7 +330,7 @@ async def test_loopback_on_several_hosts(monkeypatch):
     store = DictStore()
     leader = start(store, 0, 2)
     await until(lambda: store.values)
-    assert Invitation.parse(store.values[KEY]).machine == _lobby.this_machine()
+    assert Invitation.parse(store.values[KEY]).machine == lobby.this_machine()
     monkeypatch.setattr(connector, "this_machine", lambda: "far")
     await all_fail("several hosts.*advertise=", start(store, 1, 2), leader)
 

@@ -6,13 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aiocoll import Store, serve_store
+from aiocoll._bootstrap.meet import key_of
 from aiocoll._settings import Settings
-from aiocoll.rendezvous import _wire
-from aiocoll.rendezvous._meet import key_of
-from aiocoll.rendezvous._store import StoreLostError
-from aiocoll.rendezvous._tcp import TcpStore
-from aiocoll.rendezvous._url import open_store, split_url, tcp_address
-from aiocoll.rendezvous._wire import Request, Verb
+from aiocoll._stores import wire
+from aiocoll._stores.store import StoreLostError
+from aiocoll._stores.tcp import TcpStore
+from aiocoll._stores.url import open_store, split_url, tcp_address
+from aiocoll._stores.wire import Request, Verb
 from aiocoll_transports.errors import ClosedError, RendezvousError
 from aiocoll_transports.net.connection import ProtocolError
 from aiocoll_transports.net.credentials import Credentials
@@ -44,7 +44,7 @@ async def test_operations():
         assert await store.compare_set("ключ", None, b"no") == b""
         assert await store.compare_set("ключ", b"", b"one") == b"one"
         assert await store.get("ключ") == b"one"
-        await store.set("ключ", big := bytes(range(256)) * (_wire.MAX_VALUE // 256))
+        await store.set("ключ", big := bytes(range(256)) * (wire.MAX_VALUE // 256))
         assert await store.compare_set("ключ", big, big[::-1]) == big[::-1]
         await store.delete("ключ")
         await store.delete("ключ")
@@ -67,13 +67,13 @@ async def test_get_waits_and_a_cancelled_one_leaves_nothing():
 
 @on_both_loops
 async def test_limits(monkeypatch):
-    monkeypatch.setattr(_wire, "MAX_TOTAL", 1000)
-    monkeypatch.setattr(_wire, "MAX_WAITERS", 0)
+    monkeypatch.setattr(wire, "MAX_TOTAL", 1000)
+    monkeypatch.setattr(wire, "MAX_WAITERS", 0)
     async with served() as (_, store):
         with pytest.raises(ValueError, match="key has 4098 bytes"):
             await store.get("é" * 2049)
         with pytest.raises(ValueError, match="value has 1048577 bytes"):
-            await store.set("a", bytes(_wire.MAX_VALUE + 1))
+            await store.set("a", bytes(wire.MAX_VALUE + 1))
         with pytest.raises(TypeError, match="value must be bytes, not str"):
             await store.set("a", "text")
         with pytest.raises(RendezvousError, match="calls waiting"):
@@ -148,12 +148,12 @@ REQUESTS = st.builds(Request, st.sampled_from(Verb), st.text(), st.binary(), st.
 @settings(deadline=None)
 @given(REQUESTS)
 def test_request_round_trip(request):
-    assert _wire.parse_request(_wire.encode(request)) == request
+    assert wire.parse_request(wire.encode(request)) == request
 
 
 @st.composite
 def damaged_requests(draw):
-    message = _wire.encode(draw(REQUESTS))
+    message = wire.encode(draw(REQUESTS))
     start = draw(st.integers(0, len(message)))
     return message[:start] + draw(st.binary(max_size=3)) + message[draw(st.integers(start, len(message))) :]
 
@@ -162,8 +162,8 @@ def damaged_requests(draw):
 @given(st.binary() | damaged_requests())
 def test_parser_refuses_or_gives_a_request(message):
     with contextlib.suppress(ProtocolError):
-        request = _wire.parse_request(message)
-        assert _wire.parse_request(_wire.encode(request)) == request
+        request = wire.parse_request(message)
+        assert wire.parse_request(wire.encode(request)) == request
 
 
 @pytest.mark.parametrize(

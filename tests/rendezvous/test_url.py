@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aiocoll.rendezvous._redis_url import redis_server
-from aiocoll.rendezvous._url import file_directory, parse_url, split_url
+from aiocoll._stores.redis_url import redis_server
+from aiocoll._stores.url import file_directory, parse_url, split_url
 
 SPELLINGS = ["{}", "  {}\r\n", "{}/", '"{}"', "'{}/' ", "\ufeff{}", "\u00a0{}\t"]
 

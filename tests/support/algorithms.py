@@ -6,7 +6,7 @@ import contextlib
 import numpy as np
 
 from aiocoll._connect import closing_all, link_locally, local_settings
-from aiocoll._operation import Plan
+from aiocoll._engine.operation import Plan
 from aiocoll.algorithms import Span, names
 from aiocoll.algorithms._registry import ALGORITHMS
 from aiocoll.algorithms._selection import Situation, choose
@@ -14,7 +14,7 @@ from aiocoll_transports.devices import kernels
 from aiocoll_transports.devices.span import Reducer
 from aiocoll_transports.inproc.connector import Hub
 from aiocoll_transports.inproc.link import InprocLink
-from aiocoll_transports.protocol.ledger import COLLECTIVE, encode_tag
+from aiocoll_transports.protocol.matching.ledger import COLLECTIVE, encode_tag
 
 
 def every_algorithm(*collectives):

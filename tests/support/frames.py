@@ -11,8 +11,8 @@ from aiocoll._buffers.descriptions import describe
 from aiocoll._connect import local_settings
 from aiocoll._member import Member
 from aiocoll_transports.inproc.connector import Hub, InprocConnector
-from aiocoll_transports.protocol import notes
-from aiocoll_transports.protocol.link import FrameLink
+from aiocoll_transports.protocol.wire import notes
+from aiocoll_transports.protocol.wire.link import FrameLink
 
 EAGER, OFFER, GRANT, DATA, CANCEL, CREDIT, NOTE = range(1, 8)
 HEADER = struct.Struct("<BBHH2xIIIIQQQ")

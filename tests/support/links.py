@@ -18,8 +18,8 @@ import pytest
 from aiocoll import local_group
 from aiocoll._connect import closing_all, link_locally, local_settings
 from aiocoll_transports.inproc.connector import Hub
-from aiocoll_transports.protocol.link import FrameLink
-from aiocoll_transports.protocol.stripes import StripedLink
+from aiocoll_transports.protocol.wire.link import FrameLink
+from aiocoll_transports.protocol.wire.stripes import StripedLink
 from aiocoll_transports.rdma.memory import registrations
 from aiocoll_transports.tcp.link import TcpLink
 from support.net import interface, make_tls, on_both_loops, with_interfaces

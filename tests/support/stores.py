@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 import aiocoll
+from aiocoll._bootstrap import leader as _lead
+from aiocoll._bootstrap.meet import key_of
 from aiocoll._settings import Settings
-from aiocoll.rendezvous import _lead
-from aiocoll.rendezvous._meet import key_of
-from aiocoll.rendezvous._url import open_store
+from aiocoll._stores.url import open_store
 from aiocoll_transports.net.credentials import Credentials
 from support.clock import count_time_in_turns
 from support.net import free_port

@@ -17,6 +17,7 @@ from aiocoll.cli._doctor.devices import gpus, locked_memory, rdma
 from aiocoll.cli._doctor.report import Finding, Host, Problem
 from aiocoll_transports.devices import kernels
 from aiocoll_transports.net import descriptors, interfaces
+from aiocoll_transports.net.bind_address import Site
 from aiocoll_transports.net.processors import (
     Processors,
     count_cpus,
@@ -24,9 +25,8 @@ from aiocoll_transports.net.processors import (
     take_turns,
     these_processors,
 )
-from aiocoll_transports.net.site import Site
 from aiocoll_transports.net.sockets import is_loopback
-from aiocoll_transports.protocol.wording import printable
+from aiocoll_transports.protocol.observe.wording import printable
 from aiocoll_transports.shm.link import SEGMENT_SIZE
 from aiocoll_transports.shm.segment import Segment
 

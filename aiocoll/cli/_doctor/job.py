@@ -18,8 +18,8 @@ from aiocoll._settings import Settings
 from aiocoll.cli._doctor import trial
 from aiocoll.cli._doctor.host import examine
 from aiocoll.cli._doctor.report import Finding, Host, Problem, Report
+from aiocoll_transports.net.addresses import Path
 from aiocoll_transports.net.card import Card
-from aiocoll_transports.net.listing import Path
 from aiocoll_transports.net.sockets import reason_of
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from msgspec import Struct
 
-from aiocoll_transports.protocol.wording import name_ranks, printable
+from aiocoll_transports.protocol.observe.wording import name_ranks, printable
 
 Severity = Literal["warning", "error"]
 

@@ -7,7 +7,7 @@ import numpy as np
 
 import aiocoll
 from aiocoll.cli._doctor.report import Finding, Problem
-from aiocoll_transports.net.site import LOOPBACK
+from aiocoll_transports.net.bind_address import LOOPBACK
 
 _SMALL, _LARGE = 1, 1 << 20  # Elements of int32.
 _SECONDS_PER_SIZE = 0.1

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 import click
 
 from aiocoll._launch.job import Exit, Job, Node
+from aiocoll._stores.url import parse_url, split_url
 from aiocoll.cli._run import blame
 from aiocoll.cli._run.inspector import Inspector
 from aiocoll.cli._run.relay import Relay
 from aiocoll.cli._run.signals import SignalForwarder
 from aiocoll.cli._types import DURATION, RANKS, WholeNumber
-from aiocoll.rendezvous._url import parse_url, split_url
-from aiocoll_transports.protocol.wording import name_ranks
+from aiocoll_transports.protocol.observe.wording import name_ranks
 
 
 # The spellings of mpirun and torchrun work too, and torchrun's with underscores.

@@ -14,10 +14,10 @@ import click
 import msgspec
 import psutil
 
-from aiocoll._inspection import VARIABLE, Report
+from aiocoll._diagnostics.inspection import VARIABLE, Report
 from aiocoll._launch.job import name_ending
 from aiocoll.cli._run.verdict import verdict
-from aiocoll_transports.protocol.wording import name_ranks, printable
+from aiocoll_transports.protocol.observe.wording import name_ranks, printable
 
 _ANSWER_TIME = 2.0
 

@@ -8,8 +8,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from aiocoll._inspection import ContextReport, Pending, Report
-from aiocoll_transports.protocol.wording import name_ranks, printable
+from aiocoll._diagnostics.inspection import ContextReport, Pending, Report
+from aiocoll_transports.protocol.observe.wording import name_ranks, printable
 
 # What is said of one rank, as in ("has not called it", "is running train.py:58").
 Phrases: TypeAlias = tuple[str, ...]

@@ -10,7 +10,7 @@ import msgspec
 from aiocoll.cli._trace import chrome, files, pairing, summary
 from aiocoll.cli._trace.files import Trace
 from aiocoll.cli._types import OutputFile, UserPath
-from aiocoll_transports.protocol.wording import printable
+from aiocoll_transports.protocol.observe.wording import printable
 
 
 @click.command()

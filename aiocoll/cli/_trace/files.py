@@ -10,7 +10,7 @@ from typing import Annotated
 
 import msgspec
 
-from aiocoll_transports.protocol.tracing import FORMAT, VERSION
+from aiocoll_transports.protocol.observe.tracing import FORMAT, VERSION
 
 _BROKEN_ARCHIVE = (EOFError, zlib.error, gzip.BadGzipFile)
 

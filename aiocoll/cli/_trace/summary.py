@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 
 from aiocoll.cli._trace.files import Call, Trace
-from aiocoll_transports.protocol.wording import name_ranks
+from aiocoll_transports.protocol.observe.wording import name_ranks
 
 
 def title(traces: Sequence[Trace]) -> str:

@@ -17,7 +17,7 @@ import aiocoll
 from aiocoll import PeerLostError, TransportError, local_group
 from aiocoll._connect import closing_all
 from aiocoll_transports.net import fabric
-from aiocoll_transports.protocol import notes
+from aiocoll_transports.protocol.wire import notes
 from aiocoll_transports.rdma import verbs
 from aiocoll_transports.rdma.memory import PLACE, Memory, registrations
 from aiocoll_transports.rdma.ports import list_ports

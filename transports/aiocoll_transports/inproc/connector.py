@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from aiocoll_transports.inproc.link import InprocLink
 from aiocoll_transports.protocol.connector import LinkOwner
-from aiocoll_transports.protocol.link import Link
+from aiocoll_transports.protocol.wire.link import Link
 
 LinkPair: TypeAlias = Callable[[int, int], tuple[Link, Link]]
 

@@ -1,4 +1,4 @@
-from aiocoll_transports.protocol.link import Link
+from aiocoll_transports.protocol.wire.link import Link
 
 class InprocLink(Link):
     @staticmethod

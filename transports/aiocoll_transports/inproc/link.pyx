@@ -2,8 +2,8 @@
 
 cimport cython
 
-from aiocoll_transports.protocol.frames cimport Header
-from aiocoll_transports.protocol.link cimport Link
+from aiocoll_transports.protocol.wire.frames cimport Header
+from aiocoll_transports.protocol.wire.link cimport Link
 
 
 @cython.final

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from aiocoll_transports.net.listing import Listings, Path, paths
+from aiocoll_transports.net.addresses import Listings, Path, paths
 from aiocoll_transports.net.processors import Processors
 from aiocoll_transports.net.record import Id, Record
 from aiocoll_transports.net.sockets import TcpAddress, UnixAddress

@@ -18,21 +18,21 @@ from typing import TYPE_CHECKING
 
 from aiocoll_transports.errors import TransportError
 from aiocoll_transports.net import descriptors, handshake, links
+from aiocoll_transports.net.addresses import Path, advice
+from aiocoll_transports.net.bind_address import Site
 from aiocoll_transports.net.card import Card, meet_over_rdma, this_machine, this_process
 from aiocoll_transports.net.connection import Connection
 from aiocoll_transports.net.credentials import Credentials
 from aiocoll_transports.net.fabric import Fabric, NoRdmaError, RdmaOptions, make_link
 from aiocoll_transports.net.handshake import Hello, Purpose
 from aiocoll_transports.net.listener import Listener
-from aiocoll_transports.net.listing import Path, advice
 from aiocoll_transports.net.processors import these_processors
-from aiocoll_transports.net.site import Site
 from aiocoll_transports.net.sockets import EXHAUSTED, listen_on, reason_of, stop_keepalive
 from aiocoll_transports.protocol.connector import LinkOwner, ShortageError
 from aiocoll_transports.waiting import Tasks, deadline, race
 
 if TYPE_CHECKING:
-    from aiocoll_transports.protocol.link import Link
+    from aiocoll_transports.protocol.wire.link import Link
 
 PROBE_TIMEOUT = 1.0
 STRIPE_SIZE = 64 * 1024

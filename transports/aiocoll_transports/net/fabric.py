@@ -21,13 +21,13 @@ import msgspec
 from aiocoll_transports.errors import TransportError
 from aiocoll_transports.net.connection import Connection, ProtocolError
 from aiocoll_transports.net.sockets import reason_of
-from aiocoll_transports.protocol.wording import printable
+from aiocoll_transports.protocol.observe.wording import printable
 from aiocoll_transports.rdma import ports, verbs
 from aiocoll_transports.rdma.rail import Address, Rail, explain
 from aiocoll_transports.waiting import Backoff
 
 if TYPE_CHECKING:
-    from aiocoll_transports.protocol.link import Link
+    from aiocoll_transports.protocol.wire.link import Link
 
 log = logging.getLogger("aiocoll")
 

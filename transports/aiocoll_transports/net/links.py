@@ -1,6 +1,6 @@
 """The links that sockets are turned into, named in one place."""
 
-from aiocoll_transports.protocol.stripes import StripedLink
+from aiocoll_transports.protocol.wire.stripes import StripedLink
 from aiocoll_transports.shm.link import ShmLink
 from aiocoll_transports.shm.segment import Segment
 from aiocoll_transports.tcp.link import TcpLink

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Protocol
 from aiocoll_transports.errors import TransportError
 
 if TYPE_CHECKING:
-    from aiocoll_transports.protocol.link import Link
+    from aiocoll_transports.protocol.wire.link import Link
 
 
 class ShortageError(TransportError):

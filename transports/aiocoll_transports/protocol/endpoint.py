@@ -7,12 +7,15 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from aiocoll_transports import reserve
 from aiocoll_transports.errors import TransportError
-from aiocoll_transports.protocol import notes
-from aiocoll_transports.protocol.channel import Channel
 from aiocoll_transports.protocol.connector import Connector, ShortageError
-from aiocoll_transports.protocol.departures import Departure
-from aiocoll_transports.protocol.link import Link
-from aiocoll_transports.protocol.notes import (
+from aiocoll_transports.protocol.faults.departures import Departure
+from aiocoll_transports.protocol.matching.switchboard import Switchboard
+from aiocoll_transports.protocol.observe.wording import name_error, printable
+from aiocoll_transports.protocol.scope import Scope
+from aiocoll_transports.protocol.wire import notes
+from aiocoll_transports.protocol.wire.channel import Channel
+from aiocoll_transports.protocol.wire.link import Link
+from aiocoll_transports.protocol.wire.notes import (
     Bye,
     CallNote,
     Death,
@@ -25,10 +28,7 @@ from aiocoll_transports.protocol.notes import (
     Refusal,
     Reply,
 )
-from aiocoll_transports.protocol.questions import QUESTIONS, Questions
-from aiocoll_transports.protocol.scope import Scope
-from aiocoll_transports.protocol.switchboard import Switchboard
-from aiocoll_transports.protocol.wording import name_error, printable
+from aiocoll_transports.protocol.wire.questions import QUESTIONS, Questions
 from aiocoll_transports.reactor import reactor_for
 
 log = logging.getLogger("aiocoll")

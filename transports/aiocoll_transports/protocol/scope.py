@@ -11,13 +11,19 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from aiocoll_transports.errors import AiocollError, ClosedError, TransportError
-from aiocoll_transports.protocol import notes, probes, recorder, rollcall
-from aiocoll_transports.protocol.agreement import Agreements
-from aiocoll_transports.protocol.channel import Channel
-from aiocoll_transports.protocol.departures import Departure
-from aiocoll_transports.protocol.ledger import AGREEMENT, COLLECTIVE, MESSAGE, UPKEEP, Ledger
-from aiocoll_transports.protocol.matching import Call
-from aiocoll_transports.protocol.notes import (
+from aiocoll_transports.protocol.faults import probes, rollcall
+from aiocoll_transports.protocol.faults.agreement import Agreements
+from aiocoll_transports.protocol.faults.departures import Departure
+from aiocoll_transports.protocol.faults.watch import Watch
+from aiocoll_transports.protocol.matching.call import Call
+from aiocoll_transports.protocol.matching.ledger import AGREEMENT, COLLECTIVE, MESSAGE, UPKEEP, Ledger
+from aiocoll_transports.protocol.matching.numbering import CALLS_PER_GENERATION, Numbering
+from aiocoll_transports.protocol.matching.unplaced import Unplaced
+from aiocoll_transports.protocol.observe import recorder
+from aiocoll_transports.protocol.observe.wording import name_call, name_error, name_ranks, show
+from aiocoll_transports.protocol.wire import notes
+from aiocoll_transports.protocol.wire.channel import Channel
+from aiocoll_transports.protocol.wire.notes import (
     Abort,
     Ballot,
     CallNote,
@@ -27,10 +33,6 @@ from aiocoll_transports.protocol.notes import (
     Refusal,
     Reply,
 )
-from aiocoll_transports.protocol.numbering import CALLS_PER_GENERATION, Numbering
-from aiocoll_transports.protocol.unplaced import Unplaced
-from aiocoll_transports.protocol.watch import Watch
-from aiocoll_transports.protocol.wording import name_call, name_error, name_ranks, show
 
 if TYPE_CHECKING:
     from aiocoll_transports.protocol.endpoint import Endpoint

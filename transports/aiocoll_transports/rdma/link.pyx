@@ -18,8 +18,8 @@ cimport cython
 from libc.stdint cimport uint32_t, uintptr_t
 from libc.string cimport memcpy, memset
 
-from aiocoll_transports.protocol.frames cimport CANCEL, DATA, GRANT, NOTE, Header, envelope_length
-from aiocoll_transports.protocol.link cimport check_header
+from aiocoll_transports.protocol.wire.frames cimport CANCEL, DATA, GRANT, NOTE, Header, envelope_length
+from aiocoll_transports.protocol.wire.link cimport check_header
 from aiocoll_transports.rdma.wire cimport CREDIT_ONLY, FRAME, MORE, PLACED, PUT, RELEASED, Wire
 
 from aiocoll_transports.errors import TransportError

@@ -1,6 +1,6 @@
 from libc.stdint cimport uint32_t, uint64_t
 
-from aiocoll_transports.protocol.link cimport Link
+from aiocoll_transports.protocol.wire.link cimport Link
 
 
 cdef enum Signal:

@@ -1,6 +1,6 @@
 import socket
 
-from aiocoll_transports.protocol.link import Link
+from aiocoll_transports.protocol.wire.link import Link
 from aiocoll_transports.rdma.rail import Rail
 
 class Wire(Link):

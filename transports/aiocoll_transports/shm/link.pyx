@@ -10,8 +10,8 @@ from libc.errno cimport EAGAIN, EINTR, errno
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
-from aiocoll_transports.protocol.frames cimport Header, envelope_length
-from aiocoll_transports.protocol.link cimport Link, check_header
+from aiocoll_transports.protocol.wire.frames cimport Header, envelope_length
+from aiocoll_transports.protocol.wire.link cimport Link, check_header
 
 from aiocoll_transports.errors import TransportError
 

@@ -17,9 +17,9 @@ from posix.ioctl cimport ioctl
 from posix.uio cimport iovec
 
 from aiocoll_transports cimport reserve
-from aiocoll_transports.protocol.deframer cimport Deframer
-from aiocoll_transports.protocol.frames cimport Header, envelope_length
-from aiocoll_transports.protocol.link cimport Link
+from aiocoll_transports.protocol.wire.deframer cimport Deframer
+from aiocoll_transports.protocol.wire.frames cimport Header, envelope_length
+from aiocoll_transports.protocol.wire.link cimport Link
 
 
 cdef extern from "<sys/socket.h>" nogil:

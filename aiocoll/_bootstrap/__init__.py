@@ -1,0 +1,1 @@
+"""How ranks meet through a store, and how newcomers join them."""

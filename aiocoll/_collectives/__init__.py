@@ -1,0 +1,1 @@
+"""Each kind of call, from its arguments to a plan."""

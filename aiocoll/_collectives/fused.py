@@ -1,0 +1,185 @@
+"""Calls on many arrays. Small ones of a type are packed into buckets, and large ones go as they lie."""
+
+import hashlib
+import operator
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sized
+from itertools import accumulate, islice
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from aiocoll._buffers import check_lasting, describe, view
+from aiocoll._collectives.arguments import Array, check_apart, check_rank
+from aiocoll._collectives.operators import check_mixed_reduction, check_reduction
+from aiocoll._collectives.overlaps import suspects
+from aiocoll._collectives.packing import Layout, pack, unpack, views
+from aiocoll._collectives.planner import Planner
+from aiocoll._collectives.reduce import reduce_in_place
+from aiocoll._collectives.replicas import Replicas
+from aiocoll._collectives.spread import broadcast_array
+from aiocoll._collectives.staging import copy, on_gpu, steps
+from aiocoll._engine.operation import Plan
+from aiocoll._gpu.work import Work
+from aiocoll.algorithms import Group, Span
+
+# Packing a bucket must not hold up the loop.
+_LARGEST_BUCKET = 2 * 1024 * 1024
+# A large array goes in parts, which bounds the copy that strides or `accumulate` call for.
+_LARGEST_PART = 16 * 1024 * 1024
+_ARRAYS_SHOWN = 4
+# Telling whether two interleaved arrays share memory takes some microseconds.
+_PAIRS_AT_ONCE = 64
+_PLAIN_CONTAINERS = (list, tuple, dict, OrderedDict)
+
+_Transfer: TypeAlias = Callable[[Group, Array], Awaitable[None]]
+
+
+def allreduce_many(
+    planner: Planner, arrays: object, op: object, accumulate: object, algorithm: object, base: object
+) -> Plan:
+    bundle = _Bundle(planner, arrays, sends=True, receives=True)
+    bundle.check_apart()
+    reductions = {dtype: check_mixed_reduction(op, dtype, accumulate) for dtype in bundle.layout.types}
+    # Without arrays, `op` is checked on a type that has it.
+    any_type = np.dtype(np.float32 if str(op).strip().lower() == "avg" else np.int32)
+    name = next(iter(reductions.values())).name if reductions else check_reduction(op, any_type).name
+    signature = planner.signature(
+        "allreduce_many",
+        bundle.summary(),
+        op=name,
+        accumulate=[each.accumulate for each in reductions.values() if each.accumulate] or None,
+        algorithm=planner.asked_for("allreduce", algorithm, base),
+    )
+
+    def transfer(group: Group, array: Array) -> Awaitable[None]:
+        reduction = reductions[array.dtype]
+        chosen = planner.choose("allreduce", algorithm, array.size * reduction.dtype.itemsize, base)
+        return reduce_in_place(
+            group._reducing(reduction.reducer), chosen, reduction, [array], [array], group.size
+        )
+
+    return Plan(signature, bundle.run, transfer, result=bundle.result)
+
+
+def broadcast_many(planner: Planner, arrays: object, root: object, algorithm: object) -> Plan:
+    root = check_rank(root, "root", planner.size)
+    bundle = _Bundle(planner, arrays, sends=planner.rank == root, receives=planner.rank != root)
+    signature = planner.signature(
+        "broadcast_many", bundle.summary(), root=root, algorithm=planner.asked_for("broadcast", algorithm)
+    )
+
+    def transfer(group: Group, array: Array) -> Awaitable[None]:
+        return broadcast_array(group, planner.choose("broadcast", algorithm, array.nbytes), array, root)
+
+    return Plan(signature, bundle.run, transfer, result=bundle.result)
+
+
+class _Bundle:
+    """The arrays of one call, in an order and in buckets that are the same on every rank."""
+
+    def __init__(self, planner: Planner, given: Any, *, sends: bool, receives: bool) -> None:
+        self.planner, self.sends, self.receives = planner, sends, receives
+        self.result = given
+        self.keys: list[str] | None = None
+        self.suspects: Iterator[tuple[int, int]] | None = None
+        if isinstance(given, Mapping):
+            spell = ascii if set(map(type, given)) <= {str, int} else _spell  # the same text, sooner
+            by_key = dict(zip(map(spell, given), given.values(), strict=True))
+            self.keys = sorted(by_key)
+            buffers = [by_key[key] for key in self.keys]
+        elif isinstance(given, list | tuple):
+            buffers = list(given)
+        elif isinstance(given, Iterable) and not _is_one_buffer(given):
+            buffers = self.result = list(given)
+        else:
+            raise TypeError(f"arrays is one {type(given).__name__}; pass a list or dict of arrays")
+        self.arrays = views(buffers, receives, lambda at: view(buffers[at], self.name(at), writable=receives))
+        if receives and type(given) not in _PLAIN_CONTAINERS:
+            check_lasting(self.arrays, self._look_up_again(given), self.name)
+        self.layout = Layout(self.arrays, min(planner.chunk_size * max(planner.size, 2), _LARGEST_BUCKET))
+
+    def _look_up_again(self, given: Iterable[object]) -> Iterable[object]:
+        if isinstance(given, Mapping):
+            return (given[key] for key in sorted(given, key=_spell))
+        return given if isinstance(given, Sized) and not isinstance(given, Iterator) else ()
+
+    def check_apart(self) -> None:
+        """Look at the next pairs of arrays that may share memory. If there are more, `run` goes on."""
+        pairs = self.suspects or suspects(self.arrays)
+        some = list(islice(pairs, _PAIRS_AT_ONCE))
+        check_apart(self.arrays, self.name, some)
+        self.suspects = pairs if len(some) == _PAIRS_AT_ONCE else None
+
+    def name(self, index: int) -> str:
+        return f"arrays[{index if self.keys is None else self.keys[index][:200]}]"
+
+    def summary(self) -> str:
+        """The first arrays in words, and a digest of all keys, types and shapes."""
+        shown = [
+            (f"{self.keys[index][:40]}: " if self.keys else "") + describe(array.dtype, array.shape)[:40]
+            for index, array in enumerate(self.arrays[:_ARRAYS_SHOWN])
+        ]
+        if len(self.arrays) > _ARRAYS_SHOWN:
+            shown.append(f"and {len(self.arrays) - _ARRAYS_SHOWN} more")
+        types = [describe(dtype, ()) for dtype in self.layout.types]
+        digest = hashlib.blake2b(f"{types}{self.keys}".encode() + self.layout.shapes, digest_size=12)
+        return f"[{', '.join(shown)}] with digest {digest.hexdigest()}"
+
+    async def run(self, group: Group, transfer: _Transfer) -> None:
+        async def carry(bucket: tuple[np.dtype[Any], int, list[Array]]) -> None:
+            dtype, count, arrays = bucket
+            if len(arrays) == 1:
+                for (part,) in steps(arrays[0], nbytes=_LARGEST_PART):
+                    await transfer(group, part)
+                return
+            if on_gpu(*arrays):
+                await self._carry_on_gpu(Work(group), transfer, count, arrays)
+                return
+            packed = group.scratch(Span.of(np.empty(0, dtype)), count)
+            if self.sends:
+                pack(packed, arrays)
+            await transfer(group, packed._elements)
+            if self.receives:
+                unpack(packed, arrays)
+
+        while self.suspects:
+            await group._breathe()
+            self.check_apart()
+        if self.arrays:
+            await group.pipeline(self.layout.buckets, carry)
+        else:  # still meet the others, who may have some
+            await self.planner.choose("barrier", "auto", 0).run(group)
+
+    async def _carry_on_gpu(self, work: Work, transfer: _Transfer, count: int, arrays: list[Array]) -> None:
+        packed = work.scratch(next(filter(on_gpu, arrays)), count=count)
+        ends = accumulate(array.size for array in arrays)
+        slots = [packed[end - a.size : end].reshape(a.shape) for a, end in zip(arrays, ends, strict=True)]
+
+        async def copy_each(targets: list[Array], sources: list[Array]) -> None:
+            for pair in await work.move_direct(zip(targets, sources, strict=True)):
+                await copy(work.group, *pair)
+
+        if self.sends:
+            await copy_each(slots, arrays)
+        await transfer(work.group, packed)
+        if self.receives:
+            await copy_each(arrays, slots)
+
+
+def _is_one_buffer(given: object) -> bool:
+    return hasattr(given, "shape") or isinstance(given, Replicas | str | bytes | bytearray | set | frozenset)
+
+
+def _spell(key: Any) -> str:
+    """A key as text that is the same in every process."""
+    if isinstance(key, str):
+        return ascii(str.__str__(key))
+    if isinstance(key, tuple):
+        return f"({', '.join(map(_spell, key))})"
+    try:
+        return str(operator.index(key))
+    except TypeError:
+        raise TypeError(
+            f"arrays has the key {key!r:.80}, which other ranks cannot match; use str, int or tuples of them"
+        ) from None

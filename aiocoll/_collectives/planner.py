@@ -1,0 +1,84 @@
+"""What planning a call needs to know of its context."""
+
+import hashlib
+from collections.abc import Hashable
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from aiocoll._buffers.descriptions import describe
+from aiocoll._collectives.arguments import Array
+from aiocoll._engine.operation import Starter
+from aiocoll._settings import CHUNK_SIZE
+from aiocoll.algorithms._selection import Algorithm, Situation, choose
+
+_LONGEST_PART = 400
+_ANSWERS_KEPT = 1024
+
+
+class Planner:
+    def __init__(
+        self, rank: int, hosts: tuple[int, ...], crowded: bool, chunk_size: int, starter: Starter
+    ) -> None:
+        self.rank = rank
+        self.size = len(hosts)
+        self.hosts = hosts
+        self.chunk_size = chunk_size
+        self.starter = starter
+        self._choose_anew = partial(_choose, Situation(0, self.size, max(hosts) + 1, crowded))
+        self._choose_again = lru_cache(_ANSWERS_KEPT)(self._choose_anew)
+
+    def choose(self, collective: str, algorithm: object, nbytes: int, base: object = None) -> Algorithm:
+        """`nbytes` must be the same on all ranks, as all that selection goes by must be."""
+        if type(algorithm) is str and base is None:
+            return self._choose_again(collective, algorithm, nbytes, None)
+        return self._choose_anew(collective, algorithm, nbytes, base)
+
+    def prepare(
+        self,
+        collective: str,
+        algorithm: object,
+        nbytes: int,
+        array: Array,
+        base: object = None,
+        **settings: Hashable,
+    ) -> tuple[Algorithm, str]:
+        """The algorithm and the signature for a call on `array`, whose shape all ranks share."""
+        chosen = self.choose(collective, algorithm, nbytes, base)
+        settings["algorithm"] = chosen.name
+        return chosen, _sign_for_array(self.chunk_size, collective, array.dtype, array.shape, **settings)
+
+    def asked_for(self, collective: str, algorithm: object, base: object = None) -> str:
+        """`algorithm`, checked, for the signature of a call that chooses later or more than once."""
+        name = self.choose(collective, algorithm, 0, base).name
+        return "auto" if str(algorithm).strip().lower() == "auto" else name
+
+    def signature(self, collective: str, *operands: str, **settings: Any) -> str:
+        """The call as ranks compare it and errors show it. Settings that are None are left out."""
+        return _sign(self.chunk_size, collective, *operands, **settings)
+
+
+def _choose(situation: Situation, collective: str, algorithm: object, nbytes: int, base: object) -> Algorithm:
+    return choose(collective, algorithm, situation._replace(nbytes=nbytes), base=base)
+
+
+def _sign(chunk_size: int, collective: str, *operands: str, **settings: object) -> str:
+    if chunk_size != CHUNK_SIZE:
+        settings["chunk_size"] = chunk_size
+    parts = [*operands, *(f"{name}={value}" for name, value in settings.items() if value is not None)]
+    return f"{collective}({', '.join(map(_abridged, parts))})"
+
+
+@lru_cache(_ANSWERS_KEPT)
+def _sign_for_array(
+    chunk_size: int, collective: str, dtype: np.dtype[Any], shape: tuple[int, ...], **settings: Hashable
+) -> str:
+    return _sign(chunk_size, collective, describe(dtype, shape), **settings)
+
+
+def _abridged(text: str) -> str:
+    if len(text) <= _LONGEST_PART and text.isascii():
+        return text
+    digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=12).hexdigest()
+    return f"{text[:100]}… (digest {digest})"

@@ -1,0 +1,158 @@
+"""What the ranks vote in `shrink` and `grow`, and how the coordinator turns that into a new group."""
+
+import asyncio
+import operator
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
+
+from aiocoll._collectives.arguments import check_rank
+from aiocoll_transports.errors import (
+    AbortedError,
+    AiocollError,
+    MismatchError,
+    PeerLostError,
+    RendezvousError,
+    TransportError,
+)
+from aiocoll_transports.protocol.observe.wording import name_ranks, printable
+from aiocoll_transports.protocol.scope import Scope
+
+if TYPE_CHECKING:
+    from aiocoll_transports.net.card import Card
+
+# The cards of all joiners must fit one note.
+MOST_JOINERS = 32
+# How long the host of an excluded rank gets to take that news, before it counts as unreachable.
+TELLING_TIME = 1.0
+
+
+class Wish(msgspec.Struct, frozen=True, array_like=True):
+    """A rank's vote. All must be equal."""
+
+    call: Literal["shrink", "grow"]
+    quorum: bool = True
+    least: int = 0
+    most: int = 0
+    refusal: str = ""
+    """The error with which this rank's call was refused."""
+
+    def __str__(self) -> str:
+        arguments = f"quorum={self.quorum}" if self.call == "shrink" else f"min={self.least}, max={self.most}"
+        return f"{self.call}({arguments})"
+
+
+class Regrouping(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    context: int
+    survivors: tuple[int, ...]
+    joiners: tuple[bytes, ...] = ()
+    """Their encoded cards."""
+
+
+class Setback(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    """There is no new group, for this reason."""
+
+    kind: Literal["mismatch", "minority", "store", "abandoned"]
+    text: str
+    ranks: tuple[int, ...] = ()
+
+    def error(self, call: str) -> AiocollError:
+        message = f"{call} failed: {printable(self.text)}"
+        match self.kind:
+            case "mismatch":
+                return MismatchError(message)
+            case "minority":
+                return PeerLostError(message, self.ranks)
+            case "store":
+                return RendezvousError(message)
+            case "abandoned":
+                return AbortedError(message, min(self.ranks, default=None))
+
+
+encode = msgspec.msgpack.encode
+
+
+def decode_outcome(data: bytes) -> Regrouping | Setback:
+    outcome: Regrouping | Setback = _decode(data, Regrouping | Setback)
+    return outcome
+
+
+def _decode(data: bytes, kind: Any) -> Any:
+    try:
+        return msgspec.msgpack.decode(data, type=kind)
+    except ValueError as error:
+        raise TransportError(f"a peer sent a ballot that makes no sense ({error})") from None
+
+
+def grown_context(members: Sequence[int]) -> int:
+    """The id of a context that has just admitted joiners. The last of them has been in no other."""
+    return members[-1]
+
+
+def check_exclusions(exclude: Any, size: int) -> list[int]:
+    ranks = exclude if isinstance(exclude, Iterable) else [exclude]
+    return [check_rank(rank, "a rank in exclude", size) for rank in ranks]
+
+
+def check_growth(least: Any, most: Any) -> Wish:
+    try:
+        least = operator.index(least)
+        most = MOST_JOINERS if most is None else operator.index(most)
+    except TypeError:
+        raise TypeError(f"min={least!r:.40} must be an int, and max={most!r:.40} an int or None") from None
+    if least > MOST_JOINERS:
+        raise ValueError(f"min={least} is more than the {MOST_JOINERS} that one call admits; grow twice")
+    if not 0 <= least <= most:
+        raise ValueError(f"min={least} and max={most} must have 0 <= min <= max")
+    return Wish("grow", least=least, most=min(most, MOST_JOINERS))
+
+
+def find_obstacle(votes: Mapping[int, bytes]) -> Setback | None:
+    """A rank whose call was refused, or ranks that wish for different things."""
+    wishes: list[tuple[int, Wish]] = [(rank, _decode(vote, Wish)) for rank, vote in sorted(votes.items())]
+    for rank, wish in wishes:
+        if wish.refusal:
+            return Setback("abandoned", f"rank {rank} failed in it with {wish.refusal}", (rank,))
+    (first, ours), *others = wishes
+    for rank, theirs in others:
+        if theirs != ours:
+            return Setback("mismatch", f"rank {first} called {ours} but rank {rank} called {theirs}")
+    return None
+
+
+async def regroup(scope: Scope, wish: Wish, joiners: Sequence["Card"]) -> Regrouping | Setback:
+    """The survivors as they are now, unless those who may be alive elsewhere are as many."""
+    in_doubt = wish.quorum and 2 * len(scope.departed) >= scope.size
+    silent = await _find_silent(scope) if in_doubt else ()
+    survivors = tuple(rank for rank, channel in enumerate(scope.channels) if channel not in scope.departed)
+    if len(survivors) <= len(silent):
+        text = (
+            f"{name_ranks(silent)} cannot be reached but may be alive, and {name_ranks(survivors)} would be "
+            "no majority against that; if you know better, call shrink(quorum=False)"
+        )
+        return Setback("minority", text, silent)
+    context = grown_context([card.id for card in joiners]) if joiners else secrets.randbits(63)
+    return Regrouping(context, survivors, tuple(card.encode() for card in joiners))
+
+
+async def _find_silent(scope: Scope) -> tuple[int, ...]:
+    """The ranks that are out of this group, yet may go on as another."""
+    endpoint = scope.endpoint
+    excluded = [scope.channels[rank] for rank in scope.agreements.excluded]
+    await endpoint.wait_until(lambda: all(channel.flushed() for channel in excluded), TELLING_TIME)
+    exited: dict[int, bool] = {}
+    while unasked := [rank for rank in _cut_off(scope) if rank not in exited]:
+        answers = [endpoint.connector.has_exited(scope.channels[rank].member) for rank in unasked]
+        exited.update(zip(unasked, await asyncio.gather(*answers), strict=True))
+    return tuple(rank for rank, has_exited in exited.items() if not has_exited)
+
+
+def _cut_off(scope: Scope) -> list[int]:
+    """The ranks that did not say that they were leaving, and that cannot be told that they are out."""
+    return [
+        scope.ranks[channel]
+        for channel, departure in scope.departed.items()
+        if departure.kind != "left" and (channel.closed or not channel.flushed())
+    ]

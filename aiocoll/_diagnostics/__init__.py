@@ -1,0 +1,1 @@
+"""What a context reports about itself."""

@@ -1,0 +1,67 @@
+"""What `Context.stats` gives."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from aiocoll_transports.protocol.scope import Scope
+from aiocoll_transports.protocol.wire.channel import Channel
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Traffic:
+    """Bytes of payload, counted as each message ends."""
+
+    bytes_sent: int
+    bytes_received: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CallStats(Traffic):
+    """The calls of one kind that have ended."""
+
+    calls: int
+    failures: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Stats(CallStats):
+    """One context's totals at one moment. Its calls include those under way."""
+
+    collectives: dict[str, CallStats]
+    """By the name of the method, `send` and `recv` too."""
+    peers: dict[int, Traffic]
+    """By rank, for those with which there has been any."""
+    transports: dict[str, Traffic]
+    gpu_routes: dict[int, dict[str, int]]
+    """For each peer, the bytes that went to it from this rank's GPUs: "staged", "mapped" or "gpudirect"."""
+
+
+def take_stats(scope: Scope, gpu_routes: dict[Channel, Counter[str]]) -> Stats:
+    collectives = {
+        kind: CallStats(
+            calls=tally.calls,
+            failures=tally.failures,
+            bytes_sent=tally.bytes_sent,
+            bytes_received=tally.bytes_received,
+        )
+        for kind, tally in scope.tallies.items()
+    }
+    peers = {}
+    sent, received = Counter[str](), Counter[str]()
+    for channel, tally in scope.peer_tallies.items():
+        peers[scope.ranks[channel]] = Traffic(
+            bytes_sent=tally.bytes_sent, bytes_received=tally.bytes_received
+        )
+        transport = scope.endpoint.transport_to(channel.member)
+        sent[transport] += tally.bytes_sent
+        received[transport] += tally.bytes_received
+    return Stats(
+        calls=sum(stats.calls for stats in collectives.values()) + len(scope.unretired_calls()),
+        failures=sum(stats.failures for stats in collectives.values()),
+        bytes_sent=sent.total(),
+        bytes_received=received.total(),
+        collectives=collectives,
+        peers=dict(sorted(peers.items())),
+        transports={name: Traffic(bytes_sent=sent[name], bytes_received=received[name]) for name in sent},
+        gpu_routes={scope.ranks[channel]: dict(routes) for channel, routes in gpu_routes.items()},
+    )

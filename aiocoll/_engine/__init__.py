@@ -1,0 +1,1 @@
+"""What runs for each call: operations, groups, plans and schedules."""

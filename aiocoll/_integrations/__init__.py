@@ -1,0 +1,1 @@
+"""The private parts of `aiocoll.torch`, `aiocoll.ray` and `aiocoll.dask`."""

@@ -1,0 +1,189 @@
+"""One call of torch's: its options, and the calls of a context that carry it out."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from aiocoll._collectives.planner import Planner
+from aiocoll._context import Context
+from aiocoll._context.core import collective
+from aiocoll._engine.operation import Plan
+from aiocoll.blocking._pending import Part, Pending
+from aiocoll_transports.protocol.matching.ledger import DEFAULT_TAG
+
+_Kind = dist.ReduceOp.RedOpType
+_OPS = {
+    _Kind.SUM: "sum",
+    _Kind.AVG: "avg",
+    _Kind.PRODUCT: "prod",
+    _Kind.MIN: "min",
+    _Kind.MAX: "max",
+    _Kind.BAND: "band",
+    _Kind.BOR: "bor",
+    _Kind.BXOR: "bxor",
+    _Kind.PREMUL_SUM: "sum",
+}
+
+
+class Request:
+    op = "sum"
+    factor: Any = None
+    """What PREMUL_SUM multiplies this rank's input by."""
+    root = root_tensor = 0
+    timeout: float | None = None
+    hurry = False
+    """Whether the caller is about to wait, and so may as well do the work."""
+    is_message = False
+    """Whether this is a send or a receive, which has no place in the order of collectives."""
+    outline: str | None = None
+    """What ranks must agree on, where they do not all make the same calls."""
+
+    def __init__(self, ctx: Context, name: str) -> None:
+        self.ctx, self.name = ctx, name
+        self.calls: list[Callable[..., Part]] = []
+        self.held: list[object] = []
+        """Keeps tensors from being resized until the calls have ended."""
+        self._afterwards: list[Callable[[list[Any]], object]] = []
+        self._stream: Any = None
+        self._inference = False
+
+    def read(self, option: Any) -> None:
+        """Take an options object, or what a group's methods accept in its place: a root, op or timeout."""
+        if hasattr(option, "timeout"):
+            self.hurry = not getattr(option, "asyncOp", True)
+            if hasattr(option, "rootRank"):
+                self.root, self.root_tensor = option.rootRank, getattr(option, "rootTensor", 0)
+            self._read_timeout(option.timeout)
+            if (op := getattr(option, "reduceOp", None)) is not None:
+                self._read_op(op)
+        elif isinstance(option, timedelta):
+            self._read_timeout(option)
+        elif isinstance(option, int):
+            self.root = option
+        elif option is not None:
+            self._read_op(option)
+
+    def _read_timeout(self, timeout: timedelta) -> None:
+        if (seconds := timeout.total_seconds()) > 0:  # or else the group's stands
+            self.timeout = seconds
+
+    def _read_op(self, op: Any) -> None:
+        kind = getattr(op, "op", op)
+        if kind not in _OPS:
+            raise ValueError(f"op={kind!r:.80} is not a reduction; give one such as ReduceOp.SUM")
+        self.op = _OPS[kind]
+        if self.op == "sum" and kind == _Kind.PREMUL_SUM:
+            self.factor = op.__getstate__()[1]
+
+    def add(self, call: Callable[..., Part], *args: object, **kwargs: object) -> None:
+        if self.timeout is not None:
+            kwargs.setdefault("timeout", self.timeout)
+        self.calls.append(partial(call, *args, **kwargs))
+
+    def then(self, tensor: Any, step: Callable[[list[Any]], object]) -> None:
+        """Once all calls have succeeded, give their results to `step`, which writes to `tensor`."""
+        self._afterwards.append(step)
+        self._inference = torch.is_inference_mode_enabled()
+        if tensor.is_cuda:
+            self._stream = torch.cuda.current_stream(tensor.device)
+
+    def source(self, tensor: Any) -> Any:
+        """The elements of `tensor` in a row: torch's backends pair tensors by length, not by shape."""
+        if tensor.layout is not torch.strided:
+            raise TypeError(f"{self.name} takes no tensor of layout {tensor.layout}; pass tensor.to_dense()")
+        tensor = _plain(tensor)
+        return tensor if tensor.dim() == 1 else tensor.detach().reshape(-1)
+
+    def target(self, tensor: Any) -> Any:
+        """As `source`, for writing. Only if the strides allow no such view is it a copy, and copied back."""
+        row = self.source(tensor := _plain(tensor))
+        if row is not tensor and row.data_ptr() != tensor.data_ptr():
+            if any(
+                stride == 0 and length > 1
+                for stride, length in zip(tensor.stride(), tensor.shape, strict=True)
+            ):
+                raise ValueError(f"{self.name} cannot write to an expanded tensor; pass tensor.contiguous()")
+            self.then(tensor, lambda _: tensor.copy_(row.view(tensor.shape)))
+        return row
+
+    def operand(self, tensor: Any) -> Any:
+        """`source` of a reduction."""
+        row = self.source(tensor)
+        return row if self.factor is None else (row.detach() * self.factor).to(row.dtype)
+
+    def begin(self, pending: Pending, numbers: Iterator[int], refusal: BaseException | None) -> None:
+        """With the baton: start the calls. Even if refused they take their place, so that no peer waits.
+
+        `numbers` counts the group's collectives. The context's own count starts anew now and then.
+        """
+        pending.attempted = True
+        parts, calls = [], self.calls
+        if not self.is_message:
+            number = next(numbers)
+            if len(calls) != 1 or self.outline:
+                calls = self._as_one(number)
+        try:
+            if refusal is not None:
+                raise refusal
+            for call in calls:
+                parts.append(call())
+        except BaseException as error:
+            placed = refusal is None and len(parts) == len(calls) - 1  # the last call refuses by itself
+            if not placed:
+                self._take_place(error)
+            for part in parts:
+                part.close()
+            raise
+        pending.begin(parts, self._finish, self.hurry)
+
+    def refuse(self, error: BaseException, numbers: Iterator[int], refusal: BaseException | None) -> None:
+        """With the baton, in place of a `begin` that could not have it."""
+        if not self.is_message:
+            next(numbers)
+        self._take_place(refusal or error)
+
+    def _take_place(self, error: BaseException) -> None:
+        if not (self.is_message or self.ctx._scope.closed):
+            self.ctx._scope.refuse(DEFAULT_TAG, self.name, error)
+
+    def _as_one(self, number: int) -> list[Callable[..., Part]]:
+        """The calls under a tag of their own, and last a barrier that holds their one place in the order.
+
+        If each took a place, ranks that disagreed on their number would pair all later calls wrongly.
+        """
+        outline = self.outline or f"in {len(self.calls)} parts"
+        return [
+            *(partial(call, tag=f"{self.name} {number}") for call in self.calls),
+            partial(named_barrier, self.ctx, self.name, outline, self.timeout),
+        ]
+
+    def _finish(self, results: list[Any]) -> list[Any]:
+        self.held.clear()
+        if self._afterwards:
+            stream = contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+            with torch.inference_mode(self._inference), torch.no_grad(), stream:
+                for step in self._afterwards:
+                    step(results)
+            if self._stream is not None:
+                self._stream.synchronize()
+        return results
+
+
+def _plain(tensor: Any) -> Any:
+    """Functional collectives and DTensor give wrappers, which torch unwraps only for a backend in C++."""
+    return tensor.trigger_wait() if hasattr(type(tensor), "trigger_wait") else tensor
+
+
+@collective
+def named_barrier(ctx: Context, name: str, outline: str, timeout: float | None) -> Part:
+    """A barrier that fails unless all ranks pass the same `name` and `outline`."""
+    return ctx._collective(_plan_barrier, 0, timeout, name, outline)
+
+
+def _plan_barrier(planner: Planner, name: str, outline: str) -> Plan:
+    return Plan(planner.signature(name, outline), planner.choose("barrier", "auto", 0).run)

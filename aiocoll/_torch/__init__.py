@@ -1,1 +1,0 @@
-"""The `torch.distributed` backend. Importing this package alone does not import torch."""

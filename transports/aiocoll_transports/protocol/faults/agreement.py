@@ -1,0 +1,232 @@
+"""Consensus among a context's survivors, on which `agree`, `shrink` and `grow` rest.
+
+The coordinator is the lowest rank that is not gone. It collects a vote from every survivor, proposes
+an outcome, and commits it once every survivor has accepted. So an outcome that anyone has acted on is
+known to all who are left, and a coordinator that takes over, finding it in their votes, proposes it
+again. A rank that has finished answers any latecomer with the outcome.
+
+This is safe because a rank that is held to be gone is never listened to again, alive or not. Ranks
+that a partition has cut apart come to outcomes of their own; `shrink` lets only a majority go on.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, TypeAlias
+
+from aiocoll_transports.errors import TransportError
+from aiocoll_transports.protocol.faults.departures import Departure
+from aiocoll_transports.protocol.wire import notes
+from aiocoll_transports.protocol.wire.channel import Channel
+from aiocoll_transports.protocol.wire.notes import Ballot, BallotStep, Expulsion, Leave
+
+if TYPE_CHECKING:
+    from aiocoll_transports.protocol.scope import Scope
+
+Decide: TypeAlias = Callable[[Mapping[int, bytes]], Awaitable[bytes]]
+"""Run by the coordinator: from the votes, by rank, to the outcome."""
+
+OUTCOMES_KEPT = 4096
+_NOT_ACCEPTED = -1
+
+
+class _Over(Exception):
+    """There is nothing left to wait for: the outcome has come, or this rank is out."""
+
+
+class Agreements:
+    """The agreements of one context, by tag and sequence number."""
+
+    def __init__(self, scope: "Scope") -> None:
+        self._scope = scope
+        self._all: dict[tuple[bytes, int], Agreement] = {}
+        self.excluded: list[int] = []
+        self.expelled = False
+        """Whether the others have shut this rank out."""
+
+    def __bool__(self) -> bool:
+        return bool(self._all) or self.expelled
+
+    def open(self, tag: bytes, sequence: int) -> "Agreement":
+        """The agreement that this rank is about to `run`."""
+        agreement = self._find(tag, sequence)
+        if len(self._all) > OUTCOMES_KEPT:
+            settled = (key for key, old in self._all.items() if old.outcome is not None)
+            if oldest := next(settled, None):
+                del self._all[oldest]
+        return agreement
+
+    def exclude(self, ranks: Iterable[int]) -> None:
+        """Shut these ranks out of the context for good, and tell them if they still listen."""
+        scope = self._scope
+        for rank in ranks:
+            if not 0 <= rank < scope.size:
+                raise TransportError(f"the exclusion of a rank {rank}, which there is not")
+            if rank == scope.rank:
+                self.on_expulsion()
+            elif rank not in self.excluded:
+                self.excluded.append(rank)
+                channel = scope.channels[rank]
+                scope.endpoint.require(channel)
+                channel.send_note(notes.encode(Expulsion(scope.context)))
+                scope.depart(channel, Departure("died", "was excluded"))
+                scope.fail_stranded(channel)
+
+    def on_expulsion(self) -> None:
+        scope = self._scope
+        self.expelled = True
+        if not scope.size:  # the context is not made here yet; `open_scope` comes back to this
+            return
+        for channel in scope.linked_channels():
+            self.say_expelled(channel)
+        others = [channel for rank, channel in enumerate(scope.channels) if rank != scope.rank]
+        for channel in others:
+            scope.depart(channel, Departure("died", "went on without this rank, which was excluded"))
+        for channel in others:
+            scope.fail_stranded(channel)
+        self.wake()
+
+    def say_expelled(self, channel: Channel) -> None:
+        """Nobody else may tell this peer: the rank that excluded us may have died, or be ourselves."""
+        channel.send_note(notes.encode(Leave(self._scope.context, "was excluded")))
+
+    def on_ballot(self, channel: Channel, ballot: Ballot) -> None:
+        sequence = self._scope.renumber(ballot.tag, ballot.epoch, ballot.sequence)
+        if sequence is None:
+            return
+        lane = self._scope.lanes.get(ballot.tag)
+        if (ballot.tag, sequence) not in self._all:
+            if lane is not None and sequence < lane.next_sequence:
+                return  # so long ago that its outcome is forgotten
+            if len(self._all) > OUTCOMES_KEPT + self._scope.endpoint.max_unmatched:
+                raise TransportError("more agreements than this rank has room to wait for")
+        self._find(ballot.tag, sequence).receive(channel, ballot)
+
+    def wake(self) -> None:
+        """A member has gone, or the context has closed."""
+        for agreement in self._all.values():
+            agreement.changed.set()
+
+    def unsettled(self) -> list[tuple[bytes, int]]:
+        return [key for key, agreement in self._all.items() if agreement.outcome is None]
+
+    def renumber(self, renumbered: Callable[[bytes, int], int | None]) -> None:
+        agreements, self._all = self._all.values(), {}
+        for agreement in agreements:
+            sequence = renumbered(agreement.tag, agreement.sequence)
+            if sequence is not None:
+                agreement.sequence = sequence
+                self._all[agreement.tag, sequence] = agreement
+
+    def _find(self, tag: bytes, sequence: int) -> "Agreement":
+        if (tag, sequence) not in self._all:
+            self._all[tag, sequence] = Agreement(self._scope, tag, sequence)
+        return self._all[tag, sequence]
+
+
+class Agreement:
+    def __init__(self, scope: "Scope", tag: bytes, sequence: int) -> None:
+        self._scope = scope
+        self.tag, self.sequence = tag, sequence
+        self.outcome: bytes | None = None
+        self.changed = asyncio.Event()
+        self._early: dict[tuple[Channel, BallotStep], Ballot] | None = {}
+        self._votes: dict[int, Ballot] = {}
+        self._acceptors: set[int] = set()
+        self._accepted, self._accepted_from = b"", _NOT_ACCEPTED
+
+    async def run(self, vote: bytes, decide: Decide) -> bytes | None:
+        """Cast a vote, and give the outcome: None if this rank was excluded or closed its context first."""
+        early, self._early = self._early or {}, None
+        try:
+            for (channel, _), ballot in early.items():
+                self.receive(channel, ballot)
+            while (coordinator := self._survivors()[0]) != self._scope.rank:
+                await self._follow(coordinator, vote)
+            await self._coordinate(vote, decide)
+        except _Over:
+            pass
+        if self.outcome is not None:
+            self._send((rank for rank in self._survivors() if rank in self._votes), "commit", self.outcome)
+        self._votes.clear()
+        self._scope.endpoint.flush()
+        return None if self._scope.agreements.expelled else self.outcome
+
+    async def wait_until_moot(self) -> None:
+        """For a slow `decide`: returns when the others have gone on without this coordinator."""
+        with contextlib.suppress(_Over):
+            await self._until(lambda: False)
+
+    def receive(self, channel: Channel, ballot: Ballot) -> None:
+        if self._early is not None:
+            self._early[channel, ballot.step] = ballot
+            return
+        scope = self._scope
+        if channel not in scope.ranks or channel in scope.departed:
+            return
+        sender = scope.ranks[channel]
+        scope.agreements.exclude(ballot.excluded)
+        if self.outcome is not None:
+            if ballot.step != "commit":
+                self._send([sender], "commit", self.outcome)
+        elif ballot.step == "vote":
+            self._votes[sender] = ballot
+        elif ballot.step == "propose":
+            self._accepted, self._accepted_from = ballot.value, sender
+            self._send([sender], "accept")
+        elif ballot.step == "accept":
+            self._acceptors.add(sender)
+        elif ballot.step == "commit":
+            self.outcome = ballot.value
+        self.changed.set()
+
+    async def _follow(self, coordinator: int, vote: bytes) -> None:
+        self._check_undecided()
+        self._send([coordinator], "vote", vote)
+        await self._until(lambda: self._scope.channels[coordinator] in self._scope.departed)
+
+    async def _coordinate(self, vote: bytes, decide: Decide) -> None:
+        rank = self._scope.rank
+        self._check_undecided()
+        self._votes[rank] = self._ballot("vote", vote)
+        self._send((peer for peer in self._survivors() if peer not in self._votes), "ask")
+        await self._until(lambda: all(peer in self._votes for peer in self._survivors()))
+        latest = max(self._votes.values(), key=lambda ballot: ballot.accepted_from)
+        if latest.accepted_from == _NOT_ACCEPTED:
+            proposal = await decide({peer: ballot.value for peer, ballot in self._votes.items()})
+        else:
+            proposal = latest.accepted
+        self._check_undecided()
+        self._acceptors.add(rank)
+        self._send(self._survivors(), "propose", proposal)
+        await self._until(lambda: self._acceptors.issuperset(self._survivors()))
+        self.outcome = proposal
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        self._check_undecided()
+        while not condition():
+            self.changed.clear()
+            await self.changed.wait()
+            self._check_undecided()
+
+    def _check_undecided(self) -> None:
+        if self.outcome is not None or self._scope.closed or self._scope.agreements.expelled:
+            raise _Over
+
+    def _survivors(self) -> list[int]:
+        scope = self._scope
+        return [rank for rank, channel in enumerate(scope.channels) if channel not in scope.departed]
+
+    def _ballot(self, step: BallotStep, value: bytes) -> Ballot:
+        scope = self._scope
+        accepted = self._accepted if step == "vote" else b""
+        address = scope.context, self.tag, scope.epoch, self.sequence
+        return Ballot(*address, step, value, accepted, self._accepted_from, tuple(scope.agreements.excluded))
+
+    def _send(self, ranks: Iterable[int], step: BallotStep, value: bytes = b"") -> None:
+        note = notes.encode(self._ballot(step, value))
+        for rank in ranks:
+            if rank != self._scope.rank:
+                channel = self._scope.channels[rank]
+                self._scope.endpoint.require(channel)
+                channel.send_note(note)

@@ -1,0 +1,123 @@
+"""How ranks compare notes on one collective call, when its data does not tell them enough.
+
+A call that has stalled sends a probe to each peer that it waits on. The peer holds it against its own
+call, now or when it makes it. That is how a rank hears of a failure that no link announced to it, and
+how ranks that wait for each other in different calls find the mismatch.
+"""
+
+from typing import TYPE_CHECKING
+
+from aiocoll_transports.errors import CollectiveTimeoutError
+from aiocoll_transports.protocol.matching.call import Call
+from aiocoll_transports.protocol.matching.ledger import COLLECTIVE, UPKEEP
+from aiocoll_transports.protocol.observe.wording import name_call
+from aiocoll_transports.protocol.wire import notes
+from aiocoll_transports.protocol.wire.channel import Channel
+from aiocoll_transports.protocol.wire.notes import Abort, CallNote, Ended, Failure, Probe, Refusal
+
+if TYPE_CHECKING:
+    from aiocoll_transports.protocol.scope import Scope
+
+
+def address(scope: "Scope", call: Call) -> tuple[int, bytes, int, int]:
+    """The fields with which a `CallNote` about `call` begins."""
+    return scope.context, call.tag, scope.epoch, call.sequence
+
+
+def probe(scope: "Scope", call: Call, channel: Channel) -> None:
+    if call.probed is not None:
+        call.probed[channel] = None
+    channel.send_note(notes.encode(Probe(*address(scope, call), call.signature)))
+
+
+def greet(scope: "Scope", call: Call) -> None:
+    """Hold a call that has just been made against what came before it."""
+    early_notes = take_early_notes(call)
+    if scope.broken is not None and call.tag.startswith((COLLECTIVE, UPKEEP)):
+        scope.fail(call, scope.broken)
+    for channel, signature in call.held_signatures():
+        if signature != call.signature and channel in scope.ranks:
+            scope.mismatched(call, channel, signature)
+    for channel, note in early_notes:
+        _hold_against(scope, call, channel, note)
+
+
+def take_early_notes(call: Call) -> list[tuple[Channel, CallNote]]:
+    early_notes, call.early_notes = call.early_notes or [], None
+    for channel, _ in early_notes:
+        channel.unmatched -= 1
+    return early_notes
+
+
+def on_note(scope: "Scope", channel: Channel, note: CallNote) -> None:
+    sequence = scope.renumber(note.tag, note.epoch, note.sequence)
+    if sequence is None:
+        return
+    lane = scope.lane(note.tag)
+    if sequence < lane.next_sequence:
+        call = lane.calls.get(sequence) or scope.past_call(note.tag, sequence)
+        if call is not None:
+            _hold_against(scope, call, channel, note)
+        elif isinstance(note, Probe):
+            channel.send_note(notes.encode(Ended(scope.context, note.tag, scope.epoch, sequence)))
+        return
+    if channel.unmatched < scope.endpoint.max_unmatched:
+        call = scope.early_call(lane, sequence)
+        channel.unmatched += 1
+        if call.early_notes is None:
+            call.early_notes = []
+        call.early_notes.append((channel, note))
+    else:
+        scope.tidy(note.tag)
+
+
+def late_offer(scope: "Scope", channel: Channel, number: int, tag: bytes, sequence: int) -> None:
+    """Answer the offer of a message for a call that is over here."""
+    call = scope.lanes[tag].calls.get(sequence) or scope.past_call(tag, sequence)
+    if call is not None and call.failure is not None:
+        channel.send_note(notes.encode(Refusal(number, call.failure)))
+    else:
+        signature = call.signature if call else None
+        channel.send_note(notes.encode(Ended(scope.context, tag, scope.epoch, sequence, signature)))
+
+
+def _hold_against(scope: "Scope", call: Call, channel: Channel, note: CallNote) -> None:
+    if channel not in scope.ranks:
+        return
+    match note:
+        case Abort(failure=failure):
+            _on_abort(scope, call, channel, failure)
+        case Probe() if call.failure is not None:
+            channel.send_note(notes.encode(Abort(*address(scope, call), call.failure)))
+        case Probe() if call.over:
+            channel.send_note(notes.encode(Ended(*address(scope, call), call.signature)))
+        case Probe(signature=signature) if signature != call.signature:
+            scope.mismatched(call, channel, signature)
+        case Ended(signature=signature) if not call.over:
+            _on_ended(scope, call, channel, signature)
+
+
+def _on_abort(scope: "Scope", call: Call, channel: Channel, failure: Failure) -> None:
+    error = None
+    # A rank that waited too, and would have waited no longer, has timed out rather than been let down.
+    if (
+        failure.kind == "timeout"
+        and scope.rank not in failure.ranks
+        and scope.timeout_of(call) <= failure.timeout
+    ):
+        error = CollectiveTimeoutError(f"{name_call(call)} failed: {failure.text}", failure.ranks)
+    scope.fail(call, failure, error, told_by=channel)
+
+
+def _on_ended(scope: "Scope", call: Call, channel: Channel, signature: bytes | None) -> None:
+    rank = scope.ranks[channel]
+    if call.watch is not None:
+        call.watch.ended.add(rank)
+    if signature not in (None, call.signature):
+        scope.mismatched(call, channel, signature)
+        return
+    if call.probed is not None:
+        call.probed.pop(channel, None)
+    # All that the peer sent came before its answer, so a wait that remains is in vain.
+    if channel in call.awaited(blocked_only=True):
+        scope.fail(call, Failure("aborted", f"rank {rank} has ended the call without doing its part", rank))

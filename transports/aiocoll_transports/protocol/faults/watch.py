@@ -1,0 +1,164 @@
+"""The timers of a call that has had to wait: probes, the roll call, the log line and the deadline."""
+
+import asyncio
+import bisect
+import logging
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from aiocoll_transports.errors import CollectiveTimeoutError
+from aiocoll_transports.protocol.faults.rollcall import RollCall
+from aiocoll_transports.protocol.matching.call import Call
+from aiocoll_transports.protocol.matching.ledger import MESSAGE, UPKEEP
+from aiocoll_transports.protocol.observe.recorder import awaited_ranks
+from aiocoll_transports.protocol.observe.wording import name_call, name_ranks
+from aiocoll_transports.protocol.wire.notes import Failure
+
+if TYPE_CHECKING:
+    from aiocoll_transports.protocol.scope import Scope
+
+log = logging.getLogger("aiocoll")
+
+PROBE_AFTER = 0.05
+LOOK_AROUND_AFTER = 0.25
+LOG_AFTER = 30.0
+# A rank that has answered may freeze later, so a roll call is held only shortly before its result is needed.
+ROLL_CALL_LEAD = 1.0
+ROLL_CALL_ROUNDS = 4
+# Peers get this long to answer even if that is past a very short deadline.
+ROLL_CALL_GRACE = 0.1
+# Long enough for the loop to poll once, in case it was blocked while the call's data came.
+LAST_LOOK = 0.001
+
+
+def _lead(moment: float) -> float:
+    return min(moment / 2, ROLL_CALL_LEAD)
+
+
+class Watch:
+    def __init__(self, scope: "Scope", call: Call) -> None:
+        self._scope = scope
+        self._call = call
+        self._loop = scope.reactor.loop
+        self._started = self._loop.time()
+        self._timer: asyncio.TimerHandle | None = None
+        self._roll_calls: list[RollCall] = []
+        self._final_roll_call: RollCall | None = None
+        self._answers_due = 0.0
+        self.ended: set[int] = set()
+        """The ranks on which the call is known to be over."""
+        self.timeout = scope.timeout_of(call)
+
+        self._steps: list[tuple[float, Callable[[], None]]] = []
+        if not call.tag.startswith(MESSAGE):
+            self._plan(PROBE_AFTER, self._probe)
+            if not call.tag.startswith(UPKEEP):
+                self._plan(LOOK_AROUND_AFTER, scope.link_to_neighbours)
+                self._plan(self.timeout - _lead(self.timeout), self._prepare_expiry)
+                if self.timeout > LOG_AFTER:
+                    self._plan(LOG_AFTER - _lead(LOG_AFTER), self._prepare_log)
+        elif None in call.awaited():
+            self._plan(PROBE_AFTER, scope.link_to_all)
+        if scope.tracer is not None:
+            self._plan(PROBE_AFTER, partial(scope.tracer.still_waiting, scope, call))
+        self._plan(self.timeout, self._near_deadline)
+        self._set_timer()
+
+    @property
+    def waited(self) -> float:
+        return self._loop.time() - self._started
+
+    def stop(self) -> None:
+        self._steps.clear()
+        for roll_call in self._roll_calls:
+            roll_call.end()
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _plan(self, waited: float, step: Callable[[], None]) -> None:
+        if waited < math.inf:
+            bisect.insort(self._steps, (waited, step), key=lambda planned: planned[0])
+
+    def _set_timer(self) -> None:
+        if self._steps:
+            delay = self._started + self._steps[0][0] - self._loop.time()
+            self._timer = self._loop.call_later(max(0, delay), self._take_step)
+
+    def _take_step(self) -> None:
+        _, step = self._steps.pop(0)
+        if not self._call.over and not self._scope.endpoint.forked:
+            step()
+            self._set_timer()
+
+    def _probe(self) -> None:
+        if self._call.probed is None:
+            self._call.probed = {}
+        for channel in self._call.awaited():
+            if channel and channel not in self._call.probed:
+                self._scope.probe(self._call, channel)
+
+    def _call_roll(self, duration: float) -> RollCall:
+        # Steps are counted from now: if our own loop was blocked, the peers must still get time to answer.
+        roll_call = RollCall(self._scope, self._call)
+        self._roll_calls.append(roll_call)
+        for later in range(1, ROLL_CALL_ROUNDS):
+            self._plan(self.waited + duration * later / ROLL_CALL_ROUNDS, roll_call.ask_again)
+        return roll_call
+
+    def _prepare_log(self) -> None:
+        roll_call = self._call_roll(_lead(LOG_AFTER))
+        self._plan(self.waited + _lead(LOG_AFTER), partial(self._log, roll_call))
+
+    def _log(self, roll_call: RollCall) -> None:
+        roll_call.end()
+        self.ended.update(rank for rank, state in roll_call.attendance.items() if state in ("ended", "gone"))
+        blame = self._blame(self._missing(roll_call))
+        log.warning(
+            "rank %d has waited %g s in %s: %s", self._scope.rank, LOG_AFTER, name_call(self._call), blame
+        )
+
+    def _prepare_expiry(self) -> None:
+        duration = max(self.timeout - self.waited, ROLL_CALL_GRACE)
+        self._final_roll_call = self._call_roll(duration)
+        self._answers_due = self.waited + duration
+        # Callers exclude the ranks that a timeout names, so none is named merely for its neighbours' silence.
+        self._plan(self.waited + duration / 2, self._final_roll_call.dial_the_isolated)
+
+    def _near_deadline(self) -> None:
+        expiry = self.waited + LAST_LOOK
+        if self._final_roll_call is not None and self._final_roll_call.silent():
+            expiry = max(expiry, self._answers_due)
+        self._plan(expiry, self._expire)
+
+    def _expire(self) -> None:
+        scope, missing = self._scope, self._missing(self._final_roll_call)
+        story = f"timed out after {self.timeout:g} s: {self._blame(missing)}"
+        failure = Failure("timeout", f"rank {scope.rank} {story}", scope.rank, tuple(missing), self.timeout)
+        scope.fail(self._call, failure, CollectiveTimeoutError(f"{name_call(self._call)} {story}", missing))
+
+    def _missing(self, roll_call: RollCall | None) -> list[int]:
+        scope = self._scope
+        if roll_call is None:
+            return awaited_ranks(scope, self._call)
+        # A rank that has left did its part, or else the call would have failed for want of it.
+        return [
+            rank
+            for rank, channel in enumerate(scope.channels)
+            if roll_call.attendance.get(rank, "absent") == "absent"
+            and rank not in self.ended
+            and channel not in scope.departed
+        ]
+
+    def _blame(self, missing: list[int]) -> str:
+        if self._call.tag.startswith(MESSAGE):
+            return f"it waited for {name_ranks(missing)}" if missing else "the link is too slow"
+        if missing:
+            return f"{name_ranks(missing)} did not make the call, or did not answer"
+        if self._call.kind == "grow":
+            return (
+                "too few processes have come to join; "
+                "each must call connect(join=True) with this group's store, name and token"
+            )
+        return "every rank has made the call, so it may only need more time"

@@ -1,0 +1,1 @@
+"""The order of calls, and how messages find them."""

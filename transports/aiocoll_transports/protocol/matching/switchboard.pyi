@@ -1,0 +1,7 @@
+from aiocoll_transports.protocol.wire.channel import Router
+from aiocoll_transports.reactor import Reactor
+
+class Switchboard(Router):
+    max_unmatched: int
+    def __init__(self, reactor: Reactor, max_unmatched: int) -> None: ...
+    def remove_scope(self, context: int) -> None: ...

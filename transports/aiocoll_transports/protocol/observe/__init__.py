@@ -1,0 +1,1 @@
+"""How calls are recorded, traced and named."""

@@ -1,0 +1,1 @@
+"""Frames, links, and the channel to each peer."""
