@@ -66,11 +66,9 @@ def declarations(call: ast.FunctionDef | ast.AsyncFunctionDef) -> Iterator[str]:
 
 
 def write() -> None:
-    known, text = {}, "class Calls(Proxy):\n"
-    for path in sorted((ROOT / "aiocoll/_context").glob("*.py")):
-        tree = ast.parse(path.read_text(encoding="utf-8"))
-        known = dict(imports(f"aiocoll._context.{path.stem}", tree)) | known
-        text += "".join(line for call in calls(tree) for line in declarations(call))
+    tree = ast.parse((ROOT / "aiocoll/_context.py").read_text(encoding="utf-8"))
+    text = "class Calls(Proxy):\n" + "".join(line for call in calls(tree) for line in declarations(call))
+    known = dict(imports("aiocoll._context", tree))
     known |= {name: f"from {module} import {name}" for name, module in OWN_IMPORTS.items()}
     used = {node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name)}
     header = [

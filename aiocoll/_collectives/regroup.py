@@ -1,14 +1,23 @@
 """What the ranks vote in `shrink` and `grow`, and how the coordinator turns that into a new group."""
 
 import asyncio
+import contextlib
 import operator
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, Literal
 
 import msgspec
 
-from aiocoll._collectives.arguments import check_rank
+from aiocoll._collectives.agree import Voter
+from aiocoll._collectives.arguments import check_rank, check_timeout
+from aiocoll._collectives.refusals import Refused
+from aiocoll._collectives.split import Create, Made
+from aiocoll._engine.operation import Operation, Starter
+from aiocoll._member import Member
+from aiocoll._settings import Duration, resolve
+from aiocoll._stores.store import Store
 from aiocoll_transports.errors import (
     AbortedError,
     AiocollError,
@@ -17,16 +26,21 @@ from aiocoll_transports.errors import (
     RendezvousError,
     TransportError,
 )
-from aiocoll_transports.protocol.observe.wording import name_ranks, printable
+from aiocoll_transports.protocol.faults.agreement import Agreement
+from aiocoll_transports.protocol.matching.ledger import AGREEMENT
+from aiocoll_transports.protocol.observe.wording import name_error, name_ranks, printable
 from aiocoll_transports.protocol.scope import Scope
+from aiocoll_transports.waiting import race
 
 if TYPE_CHECKING:
+    from aiocoll._bootstrap.join import Door
     from aiocoll_transports.net.card import Card
 
 # The cards of all joiners must fit one note.
 MOST_JOINERS = 32
 # How long the host of an excluded rank gets to take that news, before it counts as unreachable.
 TELLING_TIME = 1.0
+_TAG = AGREEMENT + b"#+0"  # reads as tag 0, but no user's tag is written so
 
 
 class Wish(msgspec.Struct, frozen=True, array_like=True):
@@ -69,6 +83,89 @@ class Setback(msgspec.Struct, frozen=True, array_like=True, tag=True):
                 return RendezvousError(message)
             case "abandoned":
                 return AbortedError(message, min(self.ranks, default=None))
+
+
+class Regrouper(Generic[Made]):
+    """Runs the `shrink` and `grow` of one context."""
+
+    def __init__(
+        self, member: Member, scope: Scope, starter: Starter, voter: Voter, create: Create[Made]
+    ) -> None:
+        self._member = member
+        self._scope = scope
+        self._starter = starter
+        self._voter = voter
+        self._create = create
+
+    def shrink(self, exclude: Iterable[int], quorum: bool, timeout: Duration | None) -> Operation[Made]:
+        excluded, seconds = check_exclusions(exclude, self._scope.size), check_timeout(timeout)
+        self._scope.agreements.exclude(excluded)
+        take_part = partial(self._regroup, Wish("shrink", bool(quorum)), None)
+        return self._voter.settle("shrink", _TAG, seconds, take_part)
+
+    def grow(
+        self, least: int, most: int | None, store: str | Store | None, timeout: Duration | None
+    ) -> Operation[Made]:
+        wish, seconds = check_growth(least, most), check_timeout(timeout)
+        if store is not None:
+            store = resolve(store, 0, 1, environ={}).store
+        if self._member.meeting is None:
+            raise ValueError("this group met at no store, so nobody can join it; connect it through one")
+        return self._voter.settle("grow", _TAG, seconds, partial(self._regroup, wish, store))
+
+    def refuse(self, call: Refused) -> None:
+        wish = Wish("shrink" if call.name == "shrink" else "grow", refusal=name_error(call.error))
+        self._voter.settle(call.name, _TAG, None, partial(self._regroup, wish, None)).cancel()
+
+    async def _regroup(
+        self, wish: Wish, store: str | Store | None, agreement: Agreement, unwanted: asyncio.Event
+    ) -> Made:
+        meeting = self._member.meeting
+        door: Door | None = None
+
+        async def give_up() -> Setback:
+            await race(unwanted.wait(), agreement.wait_until_moot())
+            return Setback(
+                "abandoned", f"rank {self._scope.rank} gave up waiting for joiners", (self._scope.rank,)
+            )
+
+        async def recruit() -> Regrouping | Setback:
+            nonlocal door
+            joiners: list[Card] = []
+            try:
+                if meeting is not None and wish.most:
+                    door = await stack.enter_async_context(meeting.door(store))
+                    joiners = await door.gather(wish.least, wish.most)
+            except Exception as error:  # a user's store may raise anything, and the others must hear
+                return Setback("store", name_error(error).removeprefix(f"{RendezvousError.__name__}: "))
+            return await regroup(self._scope, wish, joiners)
+
+        async def decide(votes: Mapping[int, bytes]) -> bytes:
+            if obstacle := find_obstacle(votes):
+                return encode(obstacle)
+            return encode(await (race(recruit(), give_up()) if wish.least else recruit()))
+
+        async with contextlib.AsyncExitStack() as stack:
+            decided = await self._voter.outcome(wish.call, agreement, encode(wish), decide)
+            outcome = decode_outcome(decided)
+            if isinstance(outcome, Setback):
+                raise outcome.error(wish.call)
+            if self._scope.rank not in outcome.survivors:
+                message = f"{wish.call} failed: the others took rank {self._scope.rank} for lost, and went on"
+                raise PeerLostError(message, outcome.survivors)
+            members = [self._scope.channels[rank].member for rank in outcome.survivors]
+            if meeting is not None and outcome.joiners:
+                cards = meeting.introduce(outcome.joiners)
+                self._member.hosts.update((card.id, card.host) for card in cards)
+                members += [card.id for card in cards]
+                if door is not None:
+                    door.admit(meeting.roster(members))
+        self._starter.check_usable()
+        made = self._create(outcome.context, members, outcome.survivors + (None,) * len(outcome.joiners))
+        scope = made._scope
+        for step in 1, -1:  # close the ring again, so that every death has a witness
+            self._member.endpoint.require(scope.channels[(scope.rank + step) % scope.size])
+        return made
 
 
 encode = msgspec.msgpack.encode

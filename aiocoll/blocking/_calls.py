@@ -8,8 +8,8 @@ import inspect
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from aiocoll._collectives.refusals import Refused
 from aiocoll._context import Context
-from aiocoll._context.refusals import Refused
 from aiocoll.blocking._pending import Pending, start
 from aiocoll.blocking._proxy import Proxy
 

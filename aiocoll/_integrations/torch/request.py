@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from aiocoll._collectives.planner import Planner
+from aiocoll._collectives.refusals import collective
 from aiocoll._context import Context
-from aiocoll._context.core import collective
 from aiocoll._engine.operation import Plan
 from aiocoll.blocking._pending import Part, Pending
 from aiocoll_transports.protocol.matching.ledger import DEFAULT_TAG

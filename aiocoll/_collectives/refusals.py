@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
-from aiocoll_transports.protocol.matching.ledger import encode_tag
+from aiocoll_transports.protocol.matching.ledger import COLLECTIVE, encode_tag
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -52,3 +52,14 @@ def refused_by(take_place: Callable[[Any, Refused], None]) -> Callable[[_Method]
         return cast("_Method", call)
 
     return decorate
+
+
+def _refuse_collective(ctx: Any, call: Refused) -> None:
+    scope = ctx._scope
+    if tag := valid_tag(COLLECTIVE, call.argument("tag", default=0)):
+        scope.refuse(tag, call.name, call.error)
+    else:
+        scope.refuse_unplaced(COLLECTIVE, scope.collectives_made)
+
+
+collective = refused_by(_refuse_collective)

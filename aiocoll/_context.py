@@ -1,0 +1,651 @@
+"""`Context`: the calls that users make. Each is checked, takes its place in the order, and starts."""
+
+import json
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
+from functools import partial
+from traceback import clear_frames
+from types import TracebackType
+from typing import Any, Self, TypeAlias, TypeVar, overload
+
+from aiocoll._collectives import fused, gather, messages, objects, ragged, reduce, split, spread
+from aiocoll._collectives.agree import Voter
+from aiocoll._collectives.arguments import check_rank, check_timeout
+from aiocoll._collectives.messages import Message
+from aiocoll._collectives.objects import Codec
+from aiocoll._collectives.operators import Op
+from aiocoll._collectives.planner import Planner
+from aiocoll._collectives.ragged import Ragged
+from aiocoll._collectives.refusals import collective, refused_by
+from aiocoll._collectives.regroup import Regrouper
+from aiocoll._collectives.split import Splitter
+from aiocoll._collectives.stream import Stream, broadcast_stream
+from aiocoll._collectives.sweep import Sweeper
+from aiocoll._diagnostics.stats import Stats, take_stats
+from aiocoll._engine.operation import Operation, Plan, Starter
+from aiocoll._engine.plans import repeatable
+from aiocoll._gpu.buffers import following
+from aiocoll._gpu.gateway import Gateway
+from aiocoll._member import Member
+from aiocoll._settings import Duration
+from aiocoll._stores.store import Store
+from aiocoll_transports.protocol.matching.ledger import COLLECTIVE, MESSAGE, encode_tag
+from aiocoll_transports.protocol.observe import recorder
+from aiocoll_transports.protocol.observe.wording import name_error
+from aiocoll_transports.protocol.scope import Scope
+
+Tag: TypeAlias = int | str
+Timeout: TypeAlias = Duration | None
+Buffer = TypeVar("Buffer")
+Out = TypeVar("Out")
+
+
+class Context:
+    """One rank's handle on a group. Get one from `connect`, and use it from that event loop only.
+
+    Each call starts at once and gives an `Operation`. Collectives with the same `tag` pair up across
+    ranks in the order of the calls. `timeout` is in seconds; None means the context's for a collective,
+    and no limit for `send` and `recv`. A call that is cancelled, times out or is refused fails on the
+    peers that wait for it too, and leaves the context usable.
+    """
+
+    _member: Member
+    _scope: Scope
+    _gateway: Gateway
+    _starter: Starter
+    _planner: Planner
+    _sweeper: Sweeper
+    _splitter: Splitter[Self]
+    _voter: Voter
+    _regrouper: Regrouper[Self]
+    _parent_ranks: tuple[int | None, ...] | None
+
+    def __init__(self) -> None:
+        raise TypeError("a Context comes from aiocoll.connect() or aiocoll.local_group()")
+
+    @classmethod
+    def _create(
+        cls,
+        member: Member,
+        context_id: int,
+        members: Sequence[int],
+        parent_ranks: tuple[int | None, ...] | None = None,
+    ) -> Self:
+        self = cls.__new__(cls)
+        settings = member.settings
+        host_numbers: dict[object, int] = {}
+        hosts = tuple([host_numbers.setdefault(member.hosts[peer], len(host_numbers)) for peer in members])
+        self._member = member
+        self._scope = member.endpoint.open_scope(context_id, members, settings.timeout)
+        self._gateway = Gateway(member.station, member.endpoint)
+        self._scope.detour = self._gateway.detour
+        chunk_size = member.chunk_size(members)
+        self._starter = Starter(self._scope, member.pool, self._gateway, self.rank, hosts, chunk_size)
+        self._planner = Planner(self.rank, hosts, member.are_crowded(members), chunk_size, self._starter)
+        member.observe(self._scope)
+        self._sweeper = Sweeper(self._scope, self._starter)
+        create = partial(cls._create, member)
+        self._splitter = Splitter(member, self._scope, self._planner, create)
+        self._voter = Voter(self._scope, self._starter)
+        self._regrouper = Regrouper(member, self._scope, self._starter, self._voter, create)
+        self._parent_ranks = parent_ranks
+        return self
+
+    @property
+    def rank(self) -> int:
+        return self._scope.rank
+
+    @property
+    def size(self) -> int:
+        return self._scope.size
+
+    @property
+    def parent_ranks(self) -> tuple[int | None, ...] | None:
+        """Each member's rank in the context that this one was made from, None for one that joined.
+
+        None in all if this context came from `connect`.
+        """
+        return self._parent_ranks
+
+    def __repr__(self) -> str:
+        return f"<Context rank {self.rank} of {self.size}{', closed' * self._scope.closed}>"
+
+    def transport_to(self, peer: int) -> str:
+        """How bytes travel to `peer`: "shm", "rdma", "tcp" or "inproc"; before first contact, the plan."""
+        channel = self._scope.channels[check_rank(peer, "peer", self.size)]
+        return self._member.endpoint.transport_to(channel.member)
+
+    def stats(self) -> Stats:
+        """A snapshot of this context's totals: in all, and by collective, peer and transport."""
+        return take_stats(self._scope, self._gateway.routes)
+
+    def describe(self) -> str:
+        """The flight recorder, as text: the last calls, and those under way with whom they wait for."""
+        return recorder.describe(self._scope)
+
+    # Reductions
+
+    @overload
+    def allreduce(
+        self,
+        buf: Buffer,
+        op: Op = ...,
+        *,
+        out: None = None,
+        accumulate: Any = ...,
+        stream: object = ...,
+        tag: Tag = ...,
+        timeout: Timeout = ...,
+        algorithm: str = ...,
+        base: int | None = ...,
+    ) -> Operation[Buffer]: ...
+
+    @overload
+    def allreduce(
+        self,
+        buf: object,
+        op: Op = ...,
+        *,
+        out: Out,
+        accumulate: Any = ...,
+        stream: object = ...,
+        tag: Tag = ...,
+        timeout: Timeout = ...,
+        algorithm: str = ...,
+        base: int | None = ...,
+    ) -> Operation[Out]: ...
+
+    @repeatable
+    @collective
+    def allreduce(
+        self,
+        buf: object,
+        op: Op = "sum",
+        *,
+        out: object = None,
+        accumulate: Any = None,
+        stream: object = None,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+        base: int | None = None,
+    ) -> Operation[Any]:
+        """Reduce every rank's `buf`, element by element. All ranks get the same bits.
+
+        The result replaces `buf`, or goes to `out` and leaves `buf` as it was; that buffer is given back.
+        `accumulate="float32"` keeps 16-bit floats in float32 until the end. `base` is for "bcube".
+        """
+        return self._collective(
+            reduce.allreduce, tag, timeout, buf, op, out, accumulate, algorithm, base, stream=stream
+        )
+
+    @repeatable
+    @collective
+    def reduce(
+        self,
+        buf: object,
+        root: int = 0,
+        op: Op = "sum",
+        *,
+        out: object = None,
+        accumulate: Any = None,
+        stream: object = None,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+    ) -> Operation[Any]:
+        """As `allreduce` on the root. Elsewhere it gives None, and touches neither `buf` nor `out`."""
+        return self._collective(
+            reduce.reduce, tag, timeout, buf, root, op, out, accumulate, algorithm, stream=stream
+        )
+
+    @repeatable
+    @collective
+    def reduce_scatter(
+        self,
+        buf: object,
+        op: Op = "sum",
+        *,
+        counts: Iterable[int] | None = None,
+        out: object = None,
+        accumulate: Any = None,
+        stream: object = None,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+    ) -> Operation[Any]:
+        """Reduce every rank's `buf`, and give this rank its `counts[rank]` rows of the result.
+
+        By default the rows are cut as `np.array_split` cuts. `buf` is unchanged unless `out` is a view of it.
+        """
+        return self._collective(
+            reduce.reduce_scatter, tag, timeout, buf, op, counts, out, accumulate, algorithm, stream=stream
+        )
+
+    @repeatable
+    @collective
+    def scan(
+        self,
+        buf: object,
+        op: Op = "sum",
+        *,
+        out: object = None,
+        accumulate: Any = None,
+        stream: object = None,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+    ) -> Operation[Any]:
+        """Replace `buf`, or fill `out`, with the reduction over ranks 0 to this one, and give it."""
+        return self._collective(reduce.scan, tag, timeout, buf, op, out, accumulate, algorithm, stream=stream)
+
+    @collective
+    def allreduce_many(
+        self,
+        arrays: Iterable[object] | Mapping[Any, object],
+        op: Op = "sum",
+        *,
+        accumulate: Any = None,
+        stream: object = None,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+        base: int | None = None,
+    ) -> Operation[Any]:
+        """`allreduce` each array of a list, or of a dict by key, in place and in one call. Gives `arrays`."""
+        return self._collective(
+            fused.allreduce_many, tag, timeout, arrays, op, accumulate, algorithm, base, stream=stream
+        )
+
+    # Collectives that only move data. Pieces are cut along the first axis, and counts are in rows.
+
+    @repeatable
+    @collective
+    def barrier(self, *, tag: Tag = 0, timeout: Timeout = None, algorithm: str = "auto") -> Operation[None]:
+        """Wait until every rank has made this call."""
+        return self._collective(spread.barrier, tag, timeout, algorithm)
+
+    @repeatable
+    @collective
+    def broadcast(
+        self,
+        buf: Buffer,
+        root: int = 0,
+        *,
+        stream: object = None,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+    ) -> Operation[Buffer]:
+        """Fill every rank's `buf` with the root's, and give `buf`."""
+        return self._collective(spread.broadcast, tag, timeout, buf, root, algorithm, stream=stream)
+
+    @collective
+    def broadcast_many(
+        self,
+        arrays: Iterable[object] | Mapping[Any, object],
+        root: int = 0,
+        *,
+        stream: object = None,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+    ) -> Operation[Any]:
+        """`broadcast` each array of a list, or of a dict by key, in one call. Gives `arrays`."""
+        return self._collective(fused.broadcast_many, tag, timeout, arrays, root, algorithm, stream=stream)
+
+    @collective
+    def broadcast_stream(
+        self,
+        items: Iterable[tuple[str, object]]
+        | AsyncIterable[tuple[str, object]]
+        | Mapping[str, object]
+        | None = None,
+        root: int = 0,
+        *,
+        out: Mapping[str, object] | None = None,
+        like: object = None,
+        stream: object = None,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+    ) -> Stream:
+        """Send the root's `(name, array)` pairs to all ranks, which take them from the `Stream` in turn.
+
+        Other ranks pass None, and get new arrays of `like`'s kind, or `out[name]` filled in place. The
+        whole stream is one call, with one place in the order and one `timeout`. An array on a GPU follows
+        the CUDA `stream` as it stands when that array's turn comes.
+        """
+        result = Stream.__new__(Stream)
+        result._operation = self._collective(
+            broadcast_stream, tag, timeout, result, items, root, out, like, stream, algorithm
+        )
+        return result
+
+    @repeatable
+    @collective
+    def allgather(
+        self,
+        buf: object,
+        *,
+        out: object = None,
+        stream: object = None,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+    ) -> Operation[Any]:
+        """Give every rank's `buf`, as an array of shape `(size, *buf.shape)`.
+
+        `out` may also be flat, joined along the first axis, or a list of arrays, and may contain `buf`.
+        """
+        return self._collective(gather.allgather, tag, timeout, buf, out, algorithm, stream=stream)
+
+    @repeatable
+    @collective
+    def gather(
+        self,
+        buf: object,
+        root: int = 0,
+        *,
+        out: object = None,
+        stream: object = None,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+    ) -> Operation[Any]:
+        """As `allgather` on the root. Elsewhere it gives None, and does not touch `out`."""
+        return self._collective(gather.gather, tag, timeout, buf, root, out, algorithm, stream=stream)
+
+    @collective
+    def scatter(
+        self,
+        buf: object,
+        root: int = 0,
+        *,
+        out: object = None,
+        like: object = None,
+        stream: object = None,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+    ) -> Operation[Any]:
+        """Give row `rank` of the root's `buf`, of shape `(size, …)`.
+
+        Other ranks pass None, and get an array of `like`'s kind unless they pass `out`.
+        """
+        return self._collective(spread.scatter, tag, timeout, buf, root, out, like, algorithm, stream=stream)
+
+    @repeatable
+    @collective
+    def alltoall(
+        self,
+        buf: object,
+        *,
+        out: object = None,
+        stream: object = None,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+    ) -> Operation[Any]:
+        """Send row `j` of `buf` to rank `j`, and give what came, a row for each rank. `out` may be `buf`."""
+        return self._collective(gather.alltoall, tag, timeout, buf, out, algorithm, stream=stream)
+
+    @collective
+    def allgatherv(
+        self,
+        buf: object,
+        *,
+        out: object = None,
+        stream: object = None,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+    ) -> Operation[Ragged]:
+        """Give every rank's rows, end to end, and how many each had. `out` may have rows to spare."""
+        return self._collective(ragged.allgatherv, tag, timeout, buf, out, algorithm, stream=stream)
+
+    @collective
+    def gatherv(
+        self,
+        buf: object,
+        root: int = 0,
+        *,
+        out: object = None,
+        stream: object = None,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+    ) -> Operation[Ragged | None]:
+        """As `allgatherv` on the root. Elsewhere it gives None, and does not touch `out`."""
+        return self._collective(ragged.gatherv, tag, timeout, buf, root, out, algorithm, stream=stream)
+
+    @collective
+    def scatterv(
+        self,
+        buf: object,
+        counts: Iterable[int] | None,
+        root: int = 0,
+        *,
+        out: object = None,
+        like: object = None,
+        stream: object = None,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+    ) -> Operation[Any]:
+        """Give this rank's `counts[rank]` rows of the root's `buf`.
+
+        Other ranks pass None for both. `out` may have rows to spare; else the result is of `like`'s kind.
+        """
+        return self._collective(
+            spread.scatterv, tag, timeout, buf, counts, root, out, like, algorithm, stream=stream
+        )
+
+    @collective
+    def alltoallv(
+        self,
+        buf: object,
+        counts: Iterable[int],
+        *,
+        out: object = None,
+        stream: object = None,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+    ) -> Operation[Ragged]:
+        """Send `counts[j]` rows of `buf` to rank `j`, and give what came. `out` may have rows to spare."""
+        return self._collective(ragged.alltoallv, tag, timeout, buf, counts, out, algorithm, stream=stream)
+
+    @collective
+    def broadcast_object(
+        self,
+        obj: object = None,
+        root: int = 0,
+        *,
+        codec: Codec = json,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+    ) -> Operation[Any]:
+        """Give the root's `obj`, as `codec` decodes it on every rank. Encoded, it may take 256 MiB."""
+        return self._collective(objects.broadcast_object, tag, timeout, obj, root, codec, algorithm)
+
+    @collective
+    def allgather_object(
+        self,
+        obj: object,
+        *,
+        codec: Codec = json,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+    ) -> Operation[list[Any]]:
+        """Give a list of every rank's `obj`, as `codec` decodes it. Encoded, each may take 256 MiB."""
+        return self._collective(objects.allgather_object, tag, timeout, obj, codec, algorithm)
+
+    # Messages
+
+    def send(
+        self, buf: object, dst: int, *, stream: object = None, tag: Tag = 0, timeout: Timeout = None
+    ) -> Operation[None]:
+        """Send `buf` to rank `dst`. Ends once `buf` may be reused, which may be only after the `recv`."""
+        return self._message(messages.send, tag, timeout, buf, dst, stream=stream)
+
+    def recv(
+        self,
+        buf: object = None,
+        src: int | None = None,
+        *,
+        like: object = None,
+        stream: object = None,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+    ) -> Operation[Message]:
+        """Receive the next message of this tag from `src`, or from anyone. Cancelling loses no message.
+
+        `buf` must have the sender's shape and type. Without it an array is allocated, of `like`'s kind.
+        """
+        return self._message(messages.recv, tag, timeout, buf, src, like, stream=stream)
+
+    def sendrecv(
+        self,
+        sendbuf: object,
+        dst: int,
+        recvbuf: object = None,
+        src: int | None = None,
+        *,
+        like: object = None,
+        stream: object = None,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+    ) -> Operation[Message]:
+        """`send` and `recv` at once, which cannot deadlock. The buffers may be the same."""
+        return self._message(messages.sendrecv, tag, timeout, sendbuf, dst, recvbuf, src, like, stream=stream)
+
+    # New contexts on the links of this one
+
+    @collective
+    def split(
+        self,
+        color: int | str | None,
+        key: int | None = None,
+        *,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+    ) -> Operation[Self | None]:
+        """Give a new context of the ranks that passed this `color`, ordered by `key` and then by rank.
+
+        Every rank calls; one that passes None gets None. The new context is closed on its own.
+        If the call is cancelled, members that have the context already see this rank leave it.
+        """
+        fresh, derive = self._splitter.fresh_id("split"), self._splitter.derive
+        return self._collective(split.split, tag, timeout, color, key, algorithm, fresh, derive)
+
+    @refused_by(lambda self, call: self._splitter.refuse_subgroup(call))
+    def subgroup(
+        self, ranks: Iterable[int], *, tag: Tag = 0, timeout: Timeout = None, algorithm: str = "auto"
+    ) -> Operation[Self]:
+        """Give a new context of `ranks`, numbered in that order. Only they call, each with the same list.
+
+        Calls for the same ranks and tag pair up in order, apart from this context's other calls.
+        """
+        return self._splitter.subgroup(ranks, tag, timeout, algorithm)
+
+    # Recovery: the calls that still work when ranks have died
+
+    @refused_by(lambda self, call: self._voter.refuse(call))
+    def agree(self, flag: object = True, tag: Tag = 0, *, timeout: Timeout = None) -> Operation[bool]:
+        """Give every survivor the same answer: true only if every member passed a true `flag`.
+
+        It fails this tag's unfinished collectives and lines up their order again, so agree before
+        retrying a call that may have failed on some ranks only.
+        """
+        return self._voter.agree(bool(flag), tag, check_timeout(timeout))
+
+    @refused_by(lambda self, call: self._regrouper.refuse(call))
+    def shrink(
+        self, exclude: Iterable[int] = (), quorum: bool = True, *, timeout: Timeout = None
+    ) -> Operation[Self]:
+        """Give a new context of the survivors, in their order, without the ranks in `exclude`.
+
+        Ranks that are unreachable but not known to have exited may be alive. With `quorum`, the
+        survivors must outnumber those, or all raise `PeerLostError`, as an excluded rank does.
+        """
+        return self._regrouper.shrink(exclude, quorum, timeout)
+
+    @refused_by(lambda self, call: self._regrouper.refuse(call))
+    def grow(
+        self,
+        min: int = 1,
+        max: int | None = None,
+        store: str | Store | None = None,
+        *,
+        timeout: Timeout = None,
+    ) -> Operation[Self]:
+        """Give a new context of the survivors, followed by processes that call `connect(join=True)`.
+
+        Waits until `min` of those are there, and admits up to `max`. They are found through `store`,
+        by default the one at which the group met.
+        """
+        return self._regrouper.grow(min, max, store, timeout)
+
+    # Closing
+
+    async def close(self) -> None:
+        """Deliver what was sent, waiting up to `close_timeout` for that, and leave the group.
+
+        Other unfinished calls fail with `ClosedError`. Cancelling this turns it into `abort`.
+        """
+        await self._close("has closed its context", self._member.settings.close_timeout)
+
+    def abort(self) -> None:
+        """Leave the group at once. Unfinished calls fail with `ClosedError`, and sent data may be lost."""
+        self._splitter.abort_venues("has aborted its context")
+        self._member.abort(self._scope, "has aborted its context")
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            await self.close()
+        else:
+            await self._close(f"has left after {name_error(error)}", 0)
+
+    async def _close(self, story: str, patience: float) -> None:
+        self._splitter.abort_venues(story)
+        await self._member.close(self._scope, story, patience)
+        await self._sweeper.wait_closed()
+        await self._splitter.wait_closed()
+        await self._voter.wait_closed()
+
+    def _abandon(self) -> None:
+        """Close a context that its caller never got."""
+        self._member.abort(self._scope, "gave up the call that made this context")
+
+    # Starting a call
+
+    def _collective(
+        self, plan_call: Callable[..., Plan], tag: Tag, timeout: Timeout, *args: object, stream: object = None
+    ) -> Operation[Any]:
+        encoded, seconds = encode_tag(COLLECTIVE, tag), check_timeout(timeout)
+        return self._starter.start(encoded, seconds, self._plan(plan_call, args, stream))
+
+    def _message(
+        self, plan_call: Callable[..., Plan], tag: Tag, timeout: Timeout, *args: object, stream: object
+    ) -> Operation[Any]:
+        self._starter.check_usable()
+        encoded, seconds = encode_tag(MESSAGE, tag), check_timeout(timeout)
+        return self._starter.start(encoded, seconds, self._plan(plan_call, args, stream))
+
+    def _plan(self, plan_call: Callable[..., Plan], args: tuple[object, ...], stream: object) -> Plan:
+        try:
+            if stream is None:
+                return plan_call(self._planner, *args)
+            with following(stream):
+                return plan_call(self._planner, *args)
+        except BaseException as error:
+            clear_frames(error.__traceback__)  # their views would keep the buffers from being resized
+            raise
