@@ -65,12 +65,13 @@ class _Export:
         """With `relabel`, 16-bit tensors of the first type code come out under the second."""
         self.producer, self.relabel = producer, relabel
         self.is_relabelled = self.is_writable = self.is_copy = False
+        self.capsule: object = None
 
     def __dlpack_device__(self) -> Any:
         return self.producer.__dlpack_device__()
 
     def __dlpack__(self, **options: Any) -> Any:
-        capsule = self.producer.__dlpack__(**options)
+        capsule = self.capsule = self.producer.__dlpack__(**options)
         name = _capsule_name(capsule)
         managed: _Versioned | _Unversioned
         if name == b"dltensor_versioned":
@@ -116,7 +117,9 @@ def to_numpy(producer: Any) -> tuple[NDArray[Any], bool]:
         # NumPy's own array is read-only for every unversioned capsule.
         shared = np.from_dlpack(export := _Export(producer, (_BFLOAT, _UINT)))
         dtype = number_type("bfloat16") if export.is_relabelled else shared.dtype
-        array = array_at(np.ndarray, address_of(shared), dtype, shared.shape, shared.strides, shared)
+        # Some producers free the tensor's record with the capsule, yet NumPy reads it when `shared` goes.
+        owner = export.capsule, shared  # released last to first
+        array = array_at(np.ndarray, address_of(shared), dtype, shared.shape, shared.strides, owner)
     if not export.is_writable:
         array.flags.writeable = False
     return array, export.is_copy

@@ -3,6 +3,7 @@
 import collections
 import ctypes
 import math
+import weakref
 from collections.abc import Mapping
 from types import MappingProxyType, SimpleNamespace
 
@@ -40,6 +41,24 @@ class DeclaredReadOnly(Unversioned):
     @property
     def __array_interface__(self):
         return {"data": (self.inner.ctypes.data, True)}
+
+
+class FreesWithItsCapsule(Foreign):
+    """As in mpi4py's tests, the tensor's record lasts only as long as the capsule. Notes what goes when."""
+
+    def __init__(self, inner):
+        super().__init__(inner)
+        self.exports = []
+
+    def __dlpack__(self, stream=None):
+        gone, alias = [], self.inner.view()
+        capsule = alias.__dlpack__()
+        weakref.finalize(alias, gone.append, "tensor")
+        destructor = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(lambda _: gone.append("capsule"))
+        set_destructor = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, type(destructor))
+        set_destructor(("PyCapsule_SetDestructor", ctypes.pythonapi))(capsule, destructor)
+        self.exports.append((gone, destructor))
+        return capsule
 
 
 class SaysItCopies(Foreign):
@@ -138,6 +157,17 @@ async def test_an_unversioned_capsule_is_written_unless_known_to_be_immutable():
             ctx.allreduce(DeclaredReadOnly(array))
 
     await run_ranks(rank, 2)
+
+
+async def test_a_capsule_outlives_its_tensor():
+    async def rank(ctx):
+        producer = FreesWithItsCapsule(values(ctx.rank, 10))
+        await ctx.allreduce(producer)
+        assert_same(producer.inner, total(2, 10))
+        return producer
+
+    for producer in await run_ranks(rank, 2):
+        assert {tuple(gone) for gone, _ in producer.exports} == {("tensor", "capsule")}
 
 
 @pytest.mark.parametrize("kind", [SaysItCopies, CopiesInSilence])
