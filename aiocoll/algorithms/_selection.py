@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from numbers import Integral
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from aiocoll._settings.units import whole_number
 from aiocoll.algorithms._presets import PRESETS
 from aiocoll.algorithms._registry import ALGORITHMS, Body, normalise
 
@@ -93,11 +93,11 @@ AUTO = {
 def _check_base(base: Any) -> int:
     if base is None:
         return 2
-    if isinstance(base, bool) or not isinstance(base, Integral):
+    if (ranks := whole_number(base)) is None:
         raise TypeError(f"base={base!r:.80} is not an integer; give the ranks in each of bcube's groups")
-    if not 2 <= int(base) < 1 << 31:
+    if not 2 <= ranks < 1 << 31:
         raise ValueError(f"base={base!r:.80} is out of range; give a number of ranks, at least 2")
-    return int(base)
+    return ranks
 
 
 # An algorithm's own settings. Each check turns what the caller gave, or None, into the value to use.

@@ -62,6 +62,7 @@ def test_the_base_is_in_the_name(base, shown):
         (True, TypeError),
         ("3", TypeError),
         (np.arange(2), TypeError),
+        (np.timedelta64(3, "ns"), TypeError),
     ],
 )
 def test_a_bad_base(base, kind):
