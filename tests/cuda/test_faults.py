@@ -93,9 +93,11 @@ def test_a_workspace_that_does_not_fit_is_a_clear_error():
 def test_a_result_that_does_not_fit_is_a_clear_error(knobs):
     async def rank(ctx):
         buf = to_gpu(np.zeros(5_000_001, np.uint8))
-        cupy.get_default_memory_pool().free_all_blocks()
         knobs.refuse_memory = 1
-        with pytest.raises(aiocoll.DeviceError, match=r"out of memory.*out="):
+        with (
+            cupy.cuda.using_allocator(cupy.cuda.MemoryPool().malloc),  # The default pool may have room left.
+            pytest.raises(aiocoll.DeviceError, match=r"out of memory.*out="),
+        ):
             ctx.allgather(buf)
 
     run(rank, 1)
