@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 from functools import partial
+from itertools import accumulate
 
 from aiocoll._bootstrap.follower import Visitor
 from aiocoll._bootstrap.lobby import Event, Guest, Lobby
@@ -59,8 +60,8 @@ class Door:
     def waiting(self) -> int:
         return len(self._guests)
 
-    async def gather(self, least: int, most: int) -> list[Card]:
-        """The cards of those who are waiting, up to `most`, once there are `least`."""
+    async def gather(self, least: int, most: int, room: int) -> list[Card]:
+        """The cards of those who are waiting, up to `most` and to `room` bytes, once there are `least`."""
         async with _store_deadline():
             expected = await _edit_list(self._store, self._key, lambda ids: ids)
             if not most or not (least or expected):
@@ -76,7 +77,13 @@ class Door:
             absent.discard(await self._next_event(lobby))
         if len(self._guests) >= most:
             absent.clear()  # they may have had no time to come
-        del self._guests[most:]
+        lengths = accumulate(len(guest.application.card.encode()) for guest in self._guests[:most])
+        del self._guests[sum(length <= room for length in lengths) :]
+        if len(self._guests) < least:
+            raise RendezvousError(
+                f"the addresses of only {len(self._guests)} of the min={least} joiners fit one call; "
+                "grow twice, or have them listen on fewer interfaces"
+            )
         cards = [guest.application.card for guest in self._guests]
         async with _store_deadline():
             await self._store.delete(_door(self._key))

@@ -36,7 +36,6 @@ if TYPE_CHECKING:
     from aiocoll._bootstrap.join import Door
     from aiocoll_transports.net.card import Card
 
-# The cards of all joiners must fit one note.
 MOST_JOINERS = 32
 # How long the host of an excluded rank gets to take that news, before it counts as unreachable.
 TELLING_TIME = 1.0
@@ -135,7 +134,7 @@ class Regrouper(Generic[Made]):
             try:
                 if meeting is not None and wish.most:
                     door = await stack.enter_async_context(meeting.door(store))
-                    joiners = await door.gather(wish.least, wish.most)
+                    joiners = await door.gather(wish.least, wish.most, _room_for_cards(self._scope.size))
             except Exception as error:  # a user's store may raise anything, and the others must hear
                 return Setback("store", name_error(error).removeprefix(f"{RendezvousError.__name__}: "))
             return await regroup(self._scope, wish, joiners)
@@ -186,6 +185,11 @@ def _decode(data: bytes, kind: Any) -> Any:
 def grown_context(members: Sequence[int]) -> int:
     """The id of a context that has just admitted joiners. The last of them has been in no other."""
     return members[-1]
+
+
+def _room_for_cards(size: int) -> int:
+    """The bytes that a note of 64 KiB has left, if its ballot names each rank as survivor and as excluded."""
+    return 63 * 1024 - 2 * len(encode(tuple(range(size))))
 
 
 def check_exclusions(exclude: Any, size: int) -> list[int]:

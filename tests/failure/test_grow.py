@@ -1,11 +1,13 @@
 import asyncio
 import contextlib
+import re
 
 import pytest
 
 import aiocoll
 from aiocoll._bootstrap import join as _join
 from aiocoll.testing import kill
+from aiocoll_transports.net import connector
 from support.clock import count_time_in_turns
 from support.groups import PATIENCE, assert_usable, between_processes
 from support.net import free_port, on_both_loops, until
@@ -164,3 +166,21 @@ async def test_a_grow_that_nobody_joins_says_so():
     async with aiocoll.local_group(1, transport="tcp") as (ctx,):
         with pytest.raises(aiocoll.CollectiveTimeoutError, match=r"too few processes.*connect\(join=True\)"):
             await ctx.grow(timeout=0.05)
+
+
+async def test_joiners_whose_cards_overflow_a_note_are_admitted_in_turns(monkeypatch):
+    long_name = "\N{GLOBE WITH MERIDIANS}" * 255  # Two make a card as long as ten interfaces do.
+    monkeypatch.setattr(connector, "this_process", lambda: long_name)
+    async with running(2, host=long_name, transport="tcp") as (job, members):
+        joiners = [job.join() for _ in range(32)]
+        await job.listed(members[0], 32)
+        for error in await asyncio.gather(*(ctx.grow(32) for ctx in members), return_exceptions=True):
+            assert isinstance(error, aiocoll.RendezvousError)
+            assert re.search(r"only 2\d of the min=32 .* grow twice", str(error))
+        grown = members
+        while grown[0].size < 34:
+            grown = await job.grow(grown, 1)
+            while len(grown) < grown[0].size:
+                done, joiners = await asyncio.wait(joiners, return_when=asyncio.FIRST_COMPLETED)
+                grown += [joiner.result() for joiner in done]
+        await assert_all_usable(grown)
