@@ -33,9 +33,9 @@ else:
 
     def __getattr__(name: str) -> object:
         if name in ("StoreServer", "serve_store"):  # loaded on use, to keep this import quick
-            from aiocoll._stores import server as _server
+            from aiocoll._stores import server
 
-            return getattr(_server, name)
+            return getattr(server, name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

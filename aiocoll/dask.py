@@ -20,7 +20,7 @@ except ImportError as error:
     raise ImportError("aiocoll.dask needs Dask: pip install 'aiocoll[dask]'") from error
 
 from aiocoll._context import Context
-from aiocoll._integrations.workers import Remote, Seat, Step, form_group, on_all
+from aiocoll._integrations.workers import Remote, Step, WorkerState, form_group, on_all
 from aiocoll_transports.errors import AbortedError, ClosedError, PeerLostError
 
 __all__ = ["connect", "context", "disconnect", "run"]
@@ -53,7 +53,7 @@ def run(client: Any, fn: Callable[..., Awaitable[Any]], *args: Any, name: str = 
 
 def context(name: str = "default") -> Context:
     """In an `async def` task or actor method, its worker's context in the group `name`."""
-    return _seat(distributed.get_worker()).context(name, _HOW)
+    return _state(distributed.get_worker()).context(name, _HOW)
 
 
 def disconnect(client: Any, *, name: str = "default") -> Any:
@@ -104,7 +104,7 @@ async def _disconnect(client: Any, name: str) -> None:
     known = await _workers(client)
     # Another client may use the name on other workers. With no group of our own, clear what one has left.
     workers = [worker for worker in _groups.get(client, {}).pop(name, known) if worker in known]
-    await on_all(_members(client, workers), partial(Seat.leave, name=name))
+    await on_all(_members(client, workers), partial(WorkerState.leave, name=name))
 
 
 async def _workers(client: Any) -> dict[str, Any]:
@@ -120,11 +120,11 @@ def _members(client: Any, workers: Sequence[str]) -> list[Remote]:
 
 
 async def _perform(step: Step, dask_worker: Any) -> Any:
-    return await step(_seat(dask_worker))
+    return await step(_state(dask_worker))
 
 
-async def _call(seat: Seat, fn: Callable[..., Awaitable[Any]], args: Sequence[Any], name: str) -> Any:
-    ctx = seat.context(name, _HOW)
+async def _call(state: WorkerState, fn: Callable[..., Awaitable[Any]], args: Sequence[Any], name: str) -> Any:
+    ctx = state.context(name, _HOW)
     if ctx._scope.closed:
         raise ClosedError(
             f"the context of rank {ctx.rank} is closed, as after a function has raised; {_MEND}"
@@ -139,19 +139,19 @@ async def _call(seat: Seat, fn: Callable[..., Awaitable[Any]], args: Sequence[An
 
 
 class _Plugin:
-    """Holds a worker's seat, and closes its contexts when the worker closes."""
+    """Holds a worker's state, and closes its contexts when the worker closes."""
 
     def __init__(self, worker: Any) -> None:
         # Workers that share the client's process have no address of a network.
-        self.seat = Seat(lambda: "127.0.0.1" if worker.address.startswith("inproc:") else worker.ip)
+        self.state = WorkerState(lambda: "127.0.0.1" if worker.address.startswith("inproc:") else worker.ip)
 
     async def teardown(self, worker: Any) -> None:
-        for name in list(self.seat.contexts):
-            await self.seat.leave(name)
+        for name in list(self.state.contexts):
+            await self.state.leave(name)
 
 
-def _seat(worker: Any) -> Seat:
+def _state(worker: Any) -> WorkerState:
     if _PLUGIN not in worker.plugins:
         worker.plugins[_PLUGIN] = _Plugin(worker)
-    seat: Seat = worker.plugins[_PLUGIN].seat
-    return seat
+    state: WorkerState = worker.plugins[_PLUGIN].state
+    return state

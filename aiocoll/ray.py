@@ -15,7 +15,7 @@ except ImportError as error:
     raise ImportError("aiocoll.ray needs Ray: pip install 'aiocoll[ray]'") from error
 
 from aiocoll._context import Context
-from aiocoll._integrations.workers import Remote, Seat, Step, form_group, on_all
+from aiocoll._integrations.workers import Remote, Step, WorkerState, form_group, on_all
 
 __all__ = ["Member", "connect", "context", "disconnect"]
 
@@ -24,7 +24,7 @@ class Member:
     """The base class of actors that can be in groups. It makes them async actors, and needs no `__init__`."""
 
     async def _aiocoll_step(self, step: Step) -> Any:
-        return await step(_seat())
+        return await step(_state())
 
 
 async def connect(actors: Sequence[Any], *, name: str = "default", **connect_options: Any) -> None:
@@ -38,19 +38,19 @@ async def connect(actors: Sequence[Any], *, name: str = "default", **connect_opt
 
 def context(name: str = "default") -> Context:
     """In an actor, its context in the group `name`."""
-    return _seat().context(name, "aiocoll.ray.connect(actors)")
+    return _state().context(name, "aiocoll.ray.connect(actors)")
 
 
 async def disconnect(actors: Sequence[Any], *, name: str = "default") -> None:
     """Close the actors' contexts in the group `name`. Actors that have died or have none are passed over."""
     with contextlib.suppress(ray.exceptions.RayActorError):
-        await on_all(_members(actors), partial(Seat.leave, name=name))
+        await on_all(_members(actors), partial(WorkerState.leave, name=name))
 
 
 @cache
-def _seat() -> Seat:
+def _state() -> WorkerState:
     """An actor has a process to itself."""
-    return Seat(ray.util.get_node_ip_address)
+    return WorkerState(ray.util.get_node_ip_address)
 
 
 def _members(actors: Sequence[Any]) -> list[Remote]:

@@ -1,4 +1,4 @@
-"""A guest's side of a lobby: find the leader through the store, apply, and hear the answer."""
+"""A follower's side of a lobby: find the leader through the store, apply, and hear the answer."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,7 @@ class LeaderLostError(RendezvousError):
 
 
 def complaint_key(key: str, invitation: Invitation) -> str:
-    """Set by a guest on another host than a leader that listens on loopback."""
+    """Set by a follower on another host than a leader that listens on loopback."""
     return f"{key}/{invitation.id:x}/out-of-reach"
 
 
@@ -41,7 +41,7 @@ def apology_key(key: str, invitation: Invitation) -> str:
     return f"{key}/{invitation.id:x}/out-of-reach/seen"
 
 
-class Visitor:
+class Follower:
     """Applies to whoever leads under `key`. RendezvousError says why it got no place."""
 
     def __init__(

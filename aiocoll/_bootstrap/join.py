@@ -10,8 +10,8 @@ from collections.abc import AsyncIterator, Callable
 from functools import partial
 from itertools import accumulate
 
-from aiocoll._bootstrap.follower import Visitor
-from aiocoll._bootstrap.lobby import Event, Guest, Lobby
+from aiocoll._bootstrap.follower import Follower
+from aiocoll._bootstrap.lobby import Applicant, Event, Lobby
 from aiocoll._bootstrap.messages import Application, Roster
 from aiocoll._settings import Settings
 from aiocoll._stores.store import Store, StoreLostError
@@ -32,14 +32,14 @@ async def wait_for_admission(
     store: Store, key: str, card: Card, credentials: Credentials, settings: Settings
 ) -> Roster:
     """Raises LeaderLostError if the admitting rank died, after which `card` must not be used again."""
-    visitor = Visitor(store, _door(key), Application(card, 0, 1), credentials, settings.liveness_timeout)
+    follower = Follower(store, _door(key), Application(card, 0, 1), credentials, settings.liveness_timeout)
     backoff = Backoff()
-    with contextlib.closing(visitor):
+    with contextlib.closing(follower):
         while True:
             with contextlib.suppress(StoreLostError):
                 await _edit_list(store, key, lambda ids: ids | {card.id})
-                await race(visitor.knock(), asyncio.sleep(_RELIST_INTERVAL))
-            if visitor.has_applied and (roster := await visitor.hear()):
+                await race(follower.knock(), asyncio.sleep(_RELIST_INTERVAL))
+            if follower.has_applied and (roster := await follower.hear()):
                 return roster
             await backoff.pause()
 
@@ -54,11 +54,11 @@ class Door:
         self._key = key
         self._open_lobby = partial(Lobby, site, credentials, settings.liveness_timeout)
         self._lobby: Lobby | None = None
-        self._guests: list[Guest] = []
+        self._applicants: list[Applicant] = []
 
     @property
     def waiting(self) -> int:
-        return len(self._guests)
+        return len(self._applicants)
 
     async def gather(self, least: int, most: int, room: int) -> list[Card]:
         """The cards of those who are waiting, up to `most` and to `room` bytes, once there are `least`."""
@@ -71,20 +71,22 @@ class Door:
         absent = set(expected)
         with contextlib.suppress(DeadlineError):
             async with deadline(CALL_TIME):
-                while absent and len(self._guests) < most:
+                while absent and len(self._applicants) < most:
                     absent.discard(await self._next_event(lobby))
-        while len(self._guests) < least or not lobby.events.empty():
+        while len(self._applicants) < least or not lobby.events.empty():
             absent.discard(await self._next_event(lobby))
-        if len(self._guests) >= most:
+        if len(self._applicants) >= most:
             absent.clear()  # they may have had no time to come
-        lengths = accumulate(len(guest.application.card.encode()) for guest in self._guests[:most])
-        del self._guests[sum(length <= room for length in lengths) :]
-        if len(self._guests) < least:
+        lengths = accumulate(
+            len(applicant.application.card.encode()) for applicant in self._applicants[:most]
+        )
+        del self._applicants[sum(length <= room for length in lengths) :]
+        if len(self._applicants) < least:
             raise RendezvousError(
-                f"the addresses of only {len(self._guests)} of the min={least} joiners fit one call; "
+                f"the addresses of only {len(self._applicants)} of the min={least} joiners fit one call; "
                 "grow twice, or have them listen on fewer interfaces"
             )
-        cards = [guest.application.card for guest in self._guests]
+        cards = [applicant.application.card for applicant in self._applicants]
         async with _store_deadline():
             await self._store.delete(_door(self._key))
             await _edit_list(self._store, self._key, lambda ids: ids - absent - {card.id for card in cards})
@@ -92,7 +94,9 @@ class Door:
 
     def admit(self, roster: Roster) -> None:
         if self._lobby is not None:
-            self._lobby.answer([g for g in self._guests if g.application.card in roster.cards], roster)
+            self._lobby.answer(
+                [each for each in self._applicants if each.application.card in roster.cards], roster
+            )
 
     async def close(self) -> None:
         if self._lobby is None:
@@ -106,12 +110,12 @@ class Door:
             await self._lobby.close()
 
     async def _next_event(self, lobby: Lobby) -> int:
-        event, guest = await lobby.events.get()
+        event, applicant = await lobby.events.get()
         if event is Event.ARRIVED:
-            self._guests.append(guest)
-        elif guest in self._guests:
-            self._guests.remove(guest)
-        return guest.application.card.id
+            self._applicants.append(applicant)
+        elif applicant in self._applicants:
+            self._applicants.remove(applicant)
+        return applicant.application.card.id
 
 
 def _door(key: str) -> str:

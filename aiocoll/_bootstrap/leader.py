@@ -1,10 +1,10 @@
-"""Rank 0's part in forming a group: publish an invitation, seat every rank, and answer them all."""
+"""Rank 0's part in forming a group: publish an invitation, accept every rank, and answer them all."""
 
 import contextlib
 from typing import NoReturn
 
-from aiocoll._bootstrap.follower import LeaderLostError, Visitor, apology_key, complaint_key
-from aiocoll._bootstrap.lobby import Event, Guest, Lobby
+from aiocoll._bootstrap.follower import Follower, LeaderLostError, apology_key, complaint_key
+from aiocoll._bootstrap.lobby import Applicant, Event, Lobby
 from aiocoll._bootstrap.messages import Application, Invitation, Refusal, Roster
 from aiocoll._bootstrap.validation import absentees, clash, misfit, stranded
 from aiocoll._stores.store import Store, StoreLostError
@@ -20,41 +20,44 @@ _CLEANUP_TIMEOUT = 0.25
 
 
 class Leader:
-    def __init__(self, store: Store, key: str, own: Application, lobby: Lobby, visitor: Visitor) -> None:
-        """`visitor` calls on whoever already leads under `key`, to learn whether it is alive."""
+    def __init__(self, store: Store, key: str, own: Application, lobby: Lobby, follower: Follower) -> None:
+        """`follower` calls on whoever already leads under `key`, to learn whether it is alive."""
         self._store = store
         self._key = key
         self._own = own
         self._lobby = lobby
-        self._visitor = visitor
+        self._follower = follower
         self._entry = lobby.invitation.encode()
         self._published = False
         self._store_lost = False
         self._failure: RendezvousError | None = None
-        self._seats: dict[int, Guest] = {}
+        self._accepted: dict[int, Applicant] = {}
         self._departed: set[int] = set()
-        self._clashing: list[Guest] = []
+        self._clashing: list[Applicant] = []
 
     async def lead(self) -> Roster:
         """If cancelled, follow with `give_up`; and always with `close`."""
         try:
             await race(self._gather(), self._stay_published())
-            cards = (self._own.card, *(self._seats[rank].application.card for rank in sorted(self._seats)))
+            cards = (
+                self._own.card,
+                *(self._accepted[rank].application.card for rank in sorted(self._accepted)),
+            )
             if reason := misfit(cards):
                 raise RendezvousError(reason)
             # Before anybody is answered, since any of them may lead the name's next use.
             if not self._store_lost:
                 await self._withdraw()
             while not self._lobby.events.empty():
-                event, guest = self._lobby.events.get_nowait()
+                event, applicant = self._lobby.events.get_nowait()
                 if event == Event.ARRIVED:
-                    self._seat(guest)
+                    self._accept(applicant)
         except RendezvousError as error:
             self._failure = error
             await self._spread(Refusal(str(error)))
             raise
         roster = Roster(random_id(), cards)
-        self._lobby.answer(self._seats.values(), roster)
+        self._lobby.answer(self._accepted.values(), roster)
         self._lobby.turn_away()
         await self._lobby.flush()
         return roster
@@ -64,7 +67,7 @@ class Leader:
         if self._failure:
             raise self._failure
         reason = self._absentees()
-        self._lobby.answer(self._seats.values(), Refusal(f"{reason} (rank 0 has given up)"))
+        self._lobby.answer(self._accepted.values(), Refusal(f"{reason} (rank 0 has given up)"))
         await self._flush_briefly()
         raise RendezvousError(f"{preamble}: {reason}")
 
@@ -76,42 +79,42 @@ class Leader:
                 await self._withdraw()
 
     async def _gather(self) -> None:
-        while len(self._seats) < self._own.size - 1:
-            event, guest = await self._lobby.events.get()
-            rank = guest.application.rank
+        while len(self._accepted) < self._own.size - 1:
+            event, applicant = await self._lobby.events.get()
+            rank = applicant.application.rank
             if event == Event.ARRIVED:
-                self._seat(guest)
-            elif self._seats.get(rank) is guest:
+                self._accept(applicant)
+            elif self._accepted.get(rank) is applicant:
                 if event == Event.GIVING_UP:
-                    self._lobby.answer([guest], Refusal(self._absentees()))
-                del self._seats[rank]
+                    self._lobby.answer([applicant], Refusal(self._absentees()))
+                del self._accepted[rank]
                 self._departed.add(rank)
 
-    def _seat(self, guest: Guest) -> None:
-        rank = guest.application.rank
-        seated = self._seats.get(rank)
-        holder = self._own if rank == 0 else seated.application if seated else None
-        if reason := clash(guest.application, self._own, holder):
-            self._clashing.append(guest)
+    def _accept(self, applicant: Applicant) -> None:
+        rank = applicant.application.rank
+        earlier = self._accepted.get(rank)
+        holder = self._own if rank == 0 else earlier.application if earlier else None
+        if reason := clash(applicant.application, self._own, holder):
+            self._clashing.append(applicant)
             raise RendezvousError(reason)
-        self._seats[rank] = guest
+        self._accepted[rank] = applicant
 
     def _absentees(self) -> str:
-        return absentees(self._own.size, [0, *self._seats], self._departed)
+        return absentees(self._own.size, [0, *self._accepted], self._departed)
 
     async def _spread(self, refusal: Refusal) -> None:
-        guests = [*self._seats.values(), *self._clashing]
-        self._lobby.answer(guests, refusal)
-        told = {0, *(guest.application.rank for guest in guests)}
-        size = max([self._own.size, *(guest.application.size for guest in guests)])
+        applicants = [*self._accepted.values(), *self._clashing]
+        self._lobby.answer(applicants, refusal)
+        told = {0, *(applicant.application.rank for applicant in applicants)}
+        size = max([self._own.size, *(applicant.application.size for applicant in applicants)])
         with contextlib.suppress(DeadlineError):
             async with deadline(LINGER):
                 while self._published and len(told) < size:
-                    event, guest = await self._lobby.events.get()
+                    event, applicant = await self._lobby.events.get()
                     # A rank that was told and is back has made a new call, which is for the next leader.
-                    if event == Event.ARRIVED and guest.application.rank not in told:
-                        told.add(guest.application.rank)
-                        self._lobby.answer([guest], refusal)
+                    if event == Event.ARRIVED and applicant.application.rank not in told:
+                        told.add(applicant.application.rank)
+                        self._lobby.answer([applicant], refusal)
         self._lobby.turn_away()
         await self._flush_briefly()
 
@@ -154,10 +157,10 @@ class Leader:
                 return
         except ValueError:
             return
-        with contextlib.closing(self._visitor), contextlib.suppress(DeadlineError, LeaderLostError):
+        with contextlib.closing(self._follower), contextlib.suppress(DeadlineError, LeaderLostError):
             async with deadline(RIVAL_TIMEOUT):
-                if await self._visitor.apply(entry):
-                    await self._visitor.hear()
+                if await self._follower.apply(entry):
+                    await self._follower.hear()
 
     async def _withdraw(self) -> None:
         """Remove the key, unless another leader has replaced it."""

@@ -1,6 +1,6 @@
 """Where a leader gathers applications and answers them. It decides nothing itself.
 
-Each guest holds a connection open until it is answered, so whoever is in the lobby is alive.
+Each follower holds a connection open until it is answered, so whoever is in the lobby is alive.
 """
 
 import asyncio
@@ -26,7 +26,9 @@ class Event(enum.Enum):
 
 
 @dataclass(eq=False)
-class Guest:
+class Applicant:
+    """A follower that waits in the lobby."""
+
     application: Application
     connection: Connection
 
@@ -35,19 +37,19 @@ class Lobby:
     def __init__(self, site: Site, credentials: Credentials, liveness_timeout: float) -> None:
         sockets, listings = site.listen()
         self.invitation = Invitation(random_id(), listings, this_machine(), site.reason)
-        self.events: asyncio.Queue[tuple[Event, Guest]] = asyncio.Queue()
+        self.events: asyncio.Queue[tuple[Event, Applicant]] = asyncio.Queue()
         self._unanswered: set[Connection] = set()
         self._answers = Tasks()
         self._over = False
         self._listener = Listener(sockets, self.invitation.id, credentials, liveness_timeout, self._receive)
 
-    def answer(self, guests: Iterable[Guest], answer: Answer) -> None:
-        """Begin to send `answer`. A guest hears only the first that it is given."""
+    def answer(self, applicants: Iterable[Applicant], answer: Answer) -> None:
+        """Begin to send `answer`. A follower hears only the first that it is given."""
         message = answer.encode()
-        for guest in guests:
-            if guest.connection in self._unanswered:
-                self._unanswered.remove(guest.connection)
-                self._answers.spawn(_deliver(guest.connection, message))
+        for applicant in applicants:
+            if applicant.connection in self._unanswered:
+                self._unanswered.remove(applicant.connection)
+                self._answers.spawn(_deliver(applicant.connection, message))
 
     async def flush(self) -> None:
         """Wait until the answers are in the kernel."""
@@ -61,7 +63,7 @@ class Lobby:
             self._answers.spawn(_deliver(self._unanswered.pop(), message))
 
     async def close(self) -> None:
-        """Guests with no answer take this as the leader's death."""
+        """Followers with no answer take this as the leader's death."""
         self._listener.close()
         self._answers.cancel()
         await self._listener.wait_closed()
@@ -76,15 +78,15 @@ class Lobby:
         self._unanswered.add(connection)
         try:
             try:
-                guest = Guest(Application.parse(await connection.read(MAX_APPLICATION)), connection)
+                applicant = Applicant(Application.parse(await connection.read(MAX_APPLICATION)), connection)
             except ValueError:
                 return
-            self.events.put_nowait((Event.ARRIVED, guest))
+            self.events.put_nowait((Event.ARRIVED, applicant))
             with contextlib.suppress(OSError):
                 await connection.read(MAX_APPLICATION)
-                self.events.put_nowait((Event.GIVING_UP, guest))
+                self.events.put_nowait((Event.GIVING_UP, applicant))
                 await connection.wait_for_news()
-            self.events.put_nowait((Event.LEFT, guest))
+            self.events.put_nowait((Event.LEFT, applicant))
         finally:
             self._unanswered.discard(connection)
 

@@ -16,7 +16,7 @@ from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
-from aiocoll._bootstrap.follower import LeaderLostError, Visitor
+from aiocoll._bootstrap.follower import Follower, LeaderLostError
 from aiocoll._bootstrap.join import Door, wait_for_admission
 from aiocoll._bootstrap.leader import Leader
 from aiocoll._bootstrap.lobby import Lobby
@@ -198,20 +198,20 @@ async def _take_part(
     key = key_of(settings.name)
     own = Application(card, settings.rank, settings.size)
     async with contextlib.AsyncExitStack() as stack:
-        visitor = Visitor(store, key, own, credentials, settings.liveness_timeout)
-        stack.callback(visitor.close)
+        follower = Follower(store, key, own, credentials, settings.liveness_timeout)
+        stack.callback(follower.close)
         leader = None
         if settings.rank == 0:
             try:
                 lobby = Lobby(site, credentials, settings.liveness_timeout)
             except OSError as error:
                 raise _cannot_listen(error, settings) from error
-            leader = Leader(store, key, own, lobby, visitor)
+            leader = Leader(store, key, own, lobby, follower)
             stack.push_async_callback(leader.close)
         with contextlib.suppress(DeadlineError):
             async with deadline(due - asyncio.get_running_loop().time()):
-                return await (leader.lead() if leader else visitor.join())
-        return await (leader or visitor).give_up(_too_long(settings))
+                return await (leader.lead() if leader else follower.join())
+        return await (leader or follower).give_up(_too_long(settings))
 
 
 async def _join(store: Store, credentials: Credentials, card: Card, settings: Settings, due: float) -> Roster:

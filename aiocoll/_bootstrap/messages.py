@@ -1,4 +1,4 @@
-"""What a leader and its guests say to each other."""
+"""What a leader and its followers say to each other."""
 
 from typing import Annotated, ClassVar, TypeAlias
 
@@ -13,7 +13,7 @@ MAX_APPLICATION = 1 << 14
 MAX_ANSWER = 64 << 20
 
 GIVING_UP = b"?"
-"""From a guest whose time is up, and who wants to be told why."""
+"""From a follower whose time is up, and who wants to be told why."""
 
 
 class Invitation(Record, frozen=True):
@@ -28,15 +28,15 @@ class Invitation(Record, frozen=True):
     def address(self) -> TcpAddress:
         return self.listings[0].tcp
 
-    def address_for(self, guest: Card) -> TcpAddress:
-        return best_address(guest.listings, self.listings, guest.machine == self.machine)
+    def address_for(self, follower: Card) -> TcpAddress:
+        return best_address(follower.listings, self.listings, follower.machine == self.machine)
 
     def is_out_of_reach(self, machine: str) -> bool:
         return is_loopback(self.address.host) and machine != self.machine
 
 
 class Application(Record, frozen=True):
-    """A guest's card, and the place that it asks for."""
+    """A follower's card, and the place that it asks for."""
 
     card: Card
     rank: int
@@ -55,7 +55,7 @@ class Roster(Record, frozen=True, tag=True):
 
 
 class Refusal(Record, frozen=True, tag=True):
-    """The guest will not be in a group, for this reason."""
+    """The follower will not be in a group, for this reason."""
 
     longest_text: ClassVar[int] = MAX_ANSWER
 
@@ -63,7 +63,7 @@ class Refusal(Record, frozen=True, tag=True):
 
 
 class TooLate(Record, frozen=True, tag=True):
-    """This meeting is over; the guest should look in the store for the next."""
+    """This meeting is over; the follower should look in the store for the next."""
 
 
 Answer: TypeAlias = Roster | Refusal | TooLate

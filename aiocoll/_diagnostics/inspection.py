@@ -87,8 +87,8 @@ def show(run: int, scope: Scope) -> None:
     with _lock:
         _runs[scope] = run
         if scope.endpoint not in _job_ranks:  # its first context, from which the others derive
-            seat = os.environ.get("AIOCOLL_RANK"), os.environ.get("AIOCOLL_SIZE")
-            channels = scope.channels if seat == (str(scope.rank), str(scope.size)) else []
+            launched_as = os.environ.get("AIOCOLL_RANK"), os.environ.get("AIOCOLL_SIZE")
+            channels = scope.channels if launched_as == (str(scope.rank), str(scope.size)) else []
             _job_ranks[scope.endpoint] = {channel.member: rank for rank, channel in enumerate(channels)}
     start(scope.reactor.loop)
 

@@ -1,6 +1,6 @@
 """Forms a group among the long-lived processes of an engine such as Ray or Dask, from its driver.
 
-Rank 0 serves a store on a free port while the group meets. Each member keeps its contexts in a `Seat`.
+Rank 0 serves a store on a free port while the group meets. Each member keeps its contexts in a `WorkerState`.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ from aiocoll_transports.waiting import DeadlineError, deadline
 _CLEANUP_TIMEOUT = 5.0
 _ADDRESSING = ("advertise", "interface")
 
-Step = Callable[["Seat"], Coroutine[Any, Any, Any]]
+Step = Callable[["WorkerState"], Coroutine[Any, Any, Any]]
 Remote = Callable[[Step], Awaitable[Any]]
 """Runs a step on one member's loop. A step is a `partial`, so that it can be pickled."""
 
@@ -36,7 +36,7 @@ class Attempt:
     options: dict[str, Any] = field(repr=False)
 
 
-class Seat:
+class WorkerState:
     """What a member keeps between the driver's calls. `address` gives the one that its engine uses."""
 
     def __init__(self, address: Callable[[], str]) -> None:
@@ -114,26 +114,26 @@ async def form_group(members: Sequence[Remote], name: str, options: dict[str, An
     waiting = {0}
 
     async def join(rank: int) -> None:
-        await members[rank](partial(Seat.join, attempt=attempt, rank=rank))
+        await members[rank](partial(WorkerState.join, attempt=attempt, rank=rank))
         waiting.remove(rank)
 
     joins: list[asyncio.Task[None]] = []
     try:
         async with deadline(patience):
             if options.get("store") is None:
-                url = await members[0](partial(Seat.serve, attempt=attempt))
+                url = await members[0](partial(WorkerState.serve, attempt=attempt))
                 attempt = replace(attempt, options=options | {"store": url})
             waiting.update(range(len(members)))
             joins += [asyncio.create_task(join(rank)) for rank in range(len(members))]
             await asyncio.gather(*joins)
-            await members[0](partial(Seat.stop_serving, attempt=attempt))
+            await members[0](partial(WorkerState.stop_serving, attempt=attempt))
     except BaseException as error:
         for task in joins:
             task.cancel()
         await asyncio.gather(*joins, return_exceptions=True)
         with contextlib.suppress(Exception):  # Some may be dead, which the first error tells.
             async with deadline(_CLEANUP_TIMEOUT):
-                await on_all(members, partial(Seat.abandon, attempt=attempt))
+                await on_all(members, partial(WorkerState.abandon, attempt=attempt))
         if isinstance(error, DeadlineError):
             raise RendezvousError(
                 f"group {name!r:.80} did not form within its connect_timeout: ranks {sorted(waiting)} do not "

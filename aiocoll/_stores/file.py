@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from aiocoll._stores.client import StoreClient
-from aiocoll._stores.serial_executor import Errands
+from aiocoll._stores.serial_executor import SerialExecutor
 from aiocoll._stores.wire import MAX_VALUE, Request, Verb
 from aiocoll_transports.errors import RendezvousError
 from aiocoll_transports.net.sockets import reason_of
@@ -33,7 +33,7 @@ class FileStore(StoreClient):
     def __init__(self, directory: Path) -> None:
         super().__init__()
         self._directory = directory
-        self._errands = Errands()
+        self._executor = SerialExecutor()
 
     def __str__(self) -> str:
         return self._directory.as_uri()
@@ -43,13 +43,13 @@ class FileStore(StoreClient):
 
     async def close(self) -> None:
         await super().close()
-        await self._errands.drain()
+        await self._executor.drain()
 
     async def _perform(self, request: Request) -> bytes | None:
         backoff = Backoff()
         while True:
             try:
-                return await self._errands.run(partial(self._apply, request))
+                return await self._executor.run(partial(self._apply, request))
             except OSError as error:
                 if error.errno not in _TRY_AGAIN:
                     mend = (

@@ -15,7 +15,7 @@ T = TypeVar("T")
 _DRAIN_TIMEOUT = 1.0
 
 
-class Errands:
+class SerialExecutor:
     """Runs blocking calls in order, so that a cancelled write cannot land after a later one.
 
     Its thread lives only while there is work. Unlike an executor's, it does not keep the interpreter
@@ -28,13 +28,13 @@ class Errands:
         self._queue = collections.deque()
         self._working = False
 
-    async def run(self, errand: Callable[[], T]) -> T:
+    async def run(self, call: Callable[[], T]) -> T:
         outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
         with self._lock:
             if not self._working:
                 threading.Thread(target=self._work, name="aiocoll-store", daemon=True).start()
                 self._working = True
-            self._queue.append((errand, outcome))
+            self._queue.append((call, outcome))
         return await asyncio.wrap_future(outcome)
 
     async def drain(self) -> None:
@@ -49,9 +49,9 @@ class Errands:
                 if not self._queue:
                     self._working = False
                     return
-                errand, outcome = self._queue.popleft()
+                call, outcome = self._queue.popleft()
             if outcome.set_running_or_notify_cancel():
                 try:
-                    outcome.set_result(errand())
+                    outcome.set_result(call())
                 except Exception as error:
                     outcome.set_exception(error)

@@ -8,7 +8,7 @@ from typing import Any
 
 from aiocoll._integrations.torch.store import TorchStore
 from aiocoll._stores.client import StoreClient, route_to
-from aiocoll._stores.serial_executor import Errands
+from aiocoll._stores.serial_executor import SerialExecutor
 from aiocoll._stores.wire import Request, Verb
 from aiocoll_transports.errors import RendezvousError
 from aiocoll_transports.net.sockets import TcpAddress
@@ -21,7 +21,7 @@ class TorchrunStore(StoreClient):
         super().__init__()
         self._address = address
         self._timeout = datetime.timedelta(seconds=liveness_timeout)
-        self._errands = Errands()
+        self._executor = SerialExecutor()
         self._dialling = asyncio.Lock()
         self._client: TorchStore | None = None
         if not importlib.util.find_spec("torch"):
@@ -34,7 +34,7 @@ class TorchrunStore(StoreClient):
         route = await self._reach(partial(route_to, self._address))  # torch's own wait cannot be cancelled
         async with self._dialling:
             self._client = self._client or TorchStore(
-                await self._reach(partial(self._errands.run, self._dial))
+                await self._reach(partial(self._executor.run, self._dial))
             )
         return route
 

@@ -6,14 +6,12 @@ import socket
 import pytest
 
 from aiocoll import serve_store
-from aiocoll._bootstrap import follower as _visit
-from aiocoll._bootstrap import leader as _lead
-from aiocoll._bootstrap import lobby
+from aiocoll._bootstrap import follower, leader, lobby
 from aiocoll._bootstrap.meet import key_of, meet
 from aiocoll._bootstrap.messages import Invitation
 from aiocoll._bootstrap.validation import absentees
 from aiocoll._settings import Settings
-from aiocoll._stores import embedded as _embedded
+from aiocoll._stores import embedded
 from aiocoll_transports.errors import RendezvousError
 from aiocoll_transports.net import connector
 from aiocoll_transports.net.addresses import Listing
@@ -58,15 +56,15 @@ def url():
 
 
 @pytest.fixture
-def seated(monkeypatch):
+def accepted(monkeypatch):
     """The ranks whose applications have reached a leader."""
-    ranks, seat = [], _lead.Leader._seat
+    ranks, accept = [], leader.Leader._accept
 
-    def spy(self, guest):
-        ranks.append(guest.application.rank)
-        seat(self, guest)
+    def spy(self, applicant):
+        ranks.append(applicant.application.rank)
+        accept(self, applicant)
 
-    monkeypatch.setattr(_lead.Leader, "_seat", spy)
+    monkeypatch.setattr(leader.Leader, "_accept", spy)
     return ranks
 
 
@@ -139,17 +137,17 @@ async def test_rank_0_may_start_last(url):
 
 @on_both_loops
 async def test_store_calls_are_constant_per_rank_and_no_key_stays(monkeypatch):
-    monkeypatch.setattr(_visit, "_REREAD_INTERVAL", 60)
+    monkeypatch.setattr(follower, "_REREAD_INTERVAL", 60)
     store = DictStore()
     await formed(*(start(store, rank, 20) for rank in range(20)))
     assert store.calls == {"get": 20, "compare_set": 2, "delete": 1}
     assert not store.values
 
 
-@pytest.mark.parametrize("embedded", [True, False])
+@pytest.mark.parametrize("serves", [True, False])
 @on_both_loops
-async def test_name_is_reused_at_once(url, embedded):
-    store = url if embedded else DictStore()
+async def test_name_is_reused_at_once(url, serves):
+    store = url if serves else DictStore()
 
     async def rank(number):
         rosters = []
@@ -176,10 +174,10 @@ async def test_store_is_served_until_its_last_user_closes(url):
 
 
 @on_both_loops
-async def test_rank_0_takes_over_from_a_store_that_closes(seated):
+async def test_rank_0_takes_over_from_a_store_that_closes(accepted):
     async with serve_store(token="s3cret") as server:
         early = [start(server.url, rank, 3) for rank in (0, 1)]
-        await until(lambda: seated)
+        await until(lambda: accepted)
     await formed(*early, start(server.url, 2, 3))
 
 
@@ -189,7 +187,7 @@ async def test_rank_0_takes_over_from_a_store_that_closes(seated):
 @on_both_loops
 async def test_port_held_by_something_else(monkeypatch, reply):
     count_time_in_turns()
-    monkeypatch.setattr(_embedded, "PROBE_TIMEOUT", 0.1)
+    monkeypatch.setattr(embedded, "PROBE_TIMEOUT", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as occupant:
         port = occupant.getsockname()[1]
 
@@ -206,8 +204,8 @@ async def test_port_held_by_something_else(monkeypatch, reply):
 @on_both_loops
 async def test_busy_store_is_not_taken_for_something_else(monkeypatch):
     count_time_in_turns()
-    monkeypatch.setattr(_embedded, "PROBE_TIMEOUT", 0.01)
-    monkeypatch.setattr(_embedded, "_HANDOVER", 0.01)
+    monkeypatch.setattr(embedded, "PROBE_TIMEOUT", 0.01)
+    monkeypatch.setattr(embedded, "_HANDOVER", 0.01)
     async with serve_store(token="s3cret") as server:
         server._listener._pause()
         server._listener._paused.cancel()
@@ -222,8 +220,8 @@ async def test_busy_store_is_not_taken_for_something_else(monkeypatch):
 @on_both_loops
 async def test_leftover_key(monkeypatch, leftover, last):
     count_time_in_turns()
-    monkeypatch.setattr(_lead, "RIVAL_TIMEOUT", 0.02)
-    monkeypatch.setattr(_visit, "_REREAD_INTERVAL", 0.02)
+    monkeypatch.setattr(leader, "RIVAL_TIMEOUT", 0.02)
+    monkeypatch.setattr(follower, "_REREAD_INTERVAL", 0.02)
     store = DictStore()
     with socket.create_server(("127.0.0.1", 0)) as mute:
         address = TcpAddress("127.0.0.1", mute.getsockname()[1] if leftover == "mute" else free_port())
@@ -238,29 +236,29 @@ async def test_leftover_key(monkeypatch, leftover, last):
 
 
 @on_both_loops
-async def test_rank_whose_leader_dies_does_not_join_a_later_run(url, seated):
-    leader, follower = start(url, 0, 3), start(url, 1, 3)
-    await until(lambda: seated)
-    leader.cancel()
-    await all_fail("rank 0 went away", follower)
-    await asyncio.wait([leader])
+async def test_rank_whose_leader_dies_does_not_join_a_later_run(url, accepted):
+    leading, following = start(url, 0, 3), start(url, 1, 3)
+    await until(lambda: accepted)
+    leading.cancel()
+    await all_fail("rank 0 went away", following)
+    await asyncio.wait([leading])
 
 
 @on_both_loops
-async def test_rank_that_leaves_is_replaced(url, seated):
-    leader, quitter = start(url, 0, 3), start(url, 1, 3)
-    await until(lambda: seated)
+async def test_rank_that_leaves_is_replaced(url, accepted):
+    leading, quitter = start(url, 0, 3), start(url, 1, 3)
+    await until(lambda: accepted)
     quitter.cancel()
     await asyncio.wait([quitter])
-    await formed(leader, start(url, 1, 3), start(url, 2, 3))
+    await formed(leading, start(url, 1, 3), start(url, 2, 3))
 
 
 @pytest.mark.parametrize("rank", [0, 1])
 @on_both_loops
-async def test_two_processes_with_one_rank(monkeypatch, url, seated, rank):
-    monkeypatch.setattr(_lead, "LINGER", 20)
+async def test_two_processes_with_one_rank(monkeypatch, url, accepted, rank):
+    monkeypatch.setattr(leader, "LINGER", 20)
     tasks = [start(url, each, 3) for each in (0, 1)]
-    await until(lambda: seated)
+    await until(lambda: accepted)
     twin = start(url, rank, 3)
     await all_fail(f"two processes have rank={rank}", twin, tasks[1], start(url, 2, 3), tasks[0])
 
@@ -268,7 +266,7 @@ async def test_two_processes_with_one_rank(monkeypatch, url, seated, rank):
 @on_both_loops
 async def test_sizes_differ(url, monkeypatch):
     count_time_in_turns()
-    monkeypatch.setattr(_lead, "LINGER", 0.01)
+    monkeypatch.setattr(leader, "LINGER", 0.01)
     await all_fail("rank 0 has size=2, but rank 1 has size=3", start(url, 0, 2), start(url, 1, 3))
 
 
@@ -289,11 +287,11 @@ async def test_timeout_lists_who_never_came(url, impatient):
     await all_fail("ranks 1, 3 never came", *tasks.values())
 
 
-@pytest.mark.parametrize("embedded", [True, False])
+@pytest.mark.parametrize("serves", [True, False])
 @on_both_loops
-async def test_rank_0_never_comes(url, embedded):
+async def test_rank_0_never_comes(url, serves):
     count_time_in_turns()
-    await all_fail("rank 0 never came", start(url if embedded else DictStore(), 1, 2, connect_timeout=0.05))
+    await all_fail("rank 0 never came", start(url if serves else DictStore(), 1, 2, connect_timeout=0.05))
 
 
 def test_absentees():
@@ -302,13 +300,13 @@ def test_absentees():
     assert absentees(200, range(0, 200, 2), []).endswith("97, 99, and 50 more never came")
 
 
-@pytest.mark.parametrize("embedded", [True, False])
+@pytest.mark.parametrize("serves", [True, False])
 @on_both_loops
-async def test_wrong_token_is_told_and_harms_nobody(url, embedded):
-    store = url if embedded else DictStore()
-    leader = start(store, 0, 2)
+async def test_wrong_token_is_told_and_harms_nobody(url, serves):
+    store = url if serves else DictStore()
+    leading = start(store, 0, 2)
     await all_fail("wrong token", start(store, 1, 2, token="other"))
-    await formed(leader, start(store, 1, 2))
+    await formed(leading, start(store, 1, 2))
 
 
 @on_both_loops
@@ -326,13 +324,13 @@ async def test_advertise():
 @on_both_loops
 async def test_loopback_on_several_hosts(monkeypatch):
     count_time_in_turns()
-    monkeypatch.setattr(_lead, "LINGER", 0.01)
+    monkeypatch.setattr(leader, "LINGER", 0.01)
     store = DictStore()
-    leader = start(store, 0, 2)
+    leading = start(store, 0, 2)
     await until(lambda: store.values)
     assert Invitation.parse(store.values[KEY]).machine == lobby.this_machine()
     monkeypatch.setattr(connector, "this_machine", lambda: "far")
-    await all_fail("several hosts.*advertise=", start(store, 1, 2), leader)
+    await all_fail("several hosts.*advertise=", start(store, 1, 2), leading)
 
 
 @on_both_loops
@@ -356,4 +354,4 @@ async def test_cancelling_at_any_point_leaves_nothing(url, victim):
         for outcome in await asyncio.gather(*tasks, return_exceptions=True):
             if not isinstance(outcome, asyncio.CancelledError | RendezvousError):
                 await leave(outcome)
-    assert not _embedded._shares
+    assert not embedded._shares

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import aiocoll
-from aiocoll._integrations import workers as _engines
+from aiocoll._integrations.workers import Attempt, WorkerState, _check, form_group
 from support.clock import count_time_in_turns
 from support.commands import ROOT
 from support.hosts import Cluster, ip
@@ -118,53 +118,53 @@ def test_dask(host):
     assert host.start(0, dask_scenario)() == [(0, 2), (1, 2)]
 
 
-def seats(count):
-    made = [_engines.Seat(lambda: "127.0.0.2") for _ in range(count)]
-    return made, [lambda step, seat=seat: step(seat) for seat in made]
+def states(count):
+    made = [WorkerState(lambda: "127.0.0.2") for _ in range(count)]
+    return made, [lambda step, state=state: step(state) for state in made]
 
 
 @on_both_loops
 async def test_members_listen_where_their_engine_does(tmp_path):
-    made, members = seats(2)
+    made, members = states(2)
     for options, address in ({}, "127.0.0.2"), ({"store": tmp_path, "advertise": "127.0.0.3"}, "127.0.0.3"):
-        await _engines.form_group(members, "job", options)
+        await form_group(members, "job", options)
         assert {card.address for card in made[0].contexts["job"]._member.meeting.cards} == {address}
-        await asyncio.gather(*(seat.leave("job") for seat in made))
+        await asyncio.gather(*(state.leave("job") for state in made))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("absent", [0, 1])
 async def test_a_member_that_is_never_scheduled(monkeypatch, absent):
     count_time_in_turns()
-    monkeypatch.setattr(_engines, "_CLEANUP_TIMEOUT", 0.5)
+    monkeypatch.setattr("aiocoll._integrations.workers._CLEANUP_TIMEOUT", 0.5)
     monkeypatch.setenv("AIOCOLL_CONNECT_TIMEOUT", "1")
-    made, members = seats(2)
+    made, members = states(2)
     members[absent] = lambda step: asyncio.Event().wait()
     with pytest.raises(
         aiocoll.RendezvousError, match=rf"rank {absent} never came|ranks \[.*{absent}\] do not"
     ):
-        await _engines.form_group(members, "job", {})
-    assert not any(seat.contexts for seat in made)
+        await form_group(members, "job", {})
+    assert not any(state.contexts for state in made)
 
 
 @on_both_loops
 async def test_cancelling_at_any_point_leaves_nothing():
-    made, members = seats(2)
+    made, members = states(2)
     for turns in range(10**4):
-        forming = asyncio.create_task(_engines.form_group(members, "job", {}))
+        forming = asyncio.create_task(form_group(members, "job", {}))
         for _ in range(turns):
             await asyncio.sleep(0)
         if not forming.cancel():
             break
         await asyncio.wait([forming])
-        assert not any(seat.contexts for seat in made)
-    await asyncio.gather(*(seat.contexts["job"].close() for seat in made))
+        assert not any(state.contexts for state in made)
+    await asyncio.gather(*(state.contexts["job"].close() for state in made))
 
 
 def test_the_driver_makes_no_folder_for_its_members(tmp_path):
-    _engines._check("job", {"trace": tmp_path / "traces"})
+    _check("job", {"trace": tmp_path / "traces"})
     assert not list(tmp_path.iterdir())
 
 
 def test_an_engines_log_shows_no_secret():
-    assert "hunter2" not in repr(_engines.Attempt("id", "job", 2, {"token": "hunter2"}))
+    assert "hunter2" not in repr(Attempt("id", "job", 2, {"token": "hunter2"}))

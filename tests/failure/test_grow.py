@@ -5,7 +5,7 @@ import re
 import pytest
 
 import aiocoll
-from aiocoll._bootstrap import join as _join
+from aiocoll._bootstrap.join import _edit_list
 from aiocoll.testing import kill
 from aiocoll_transports.net import connector
 from support.clock import count_time_in_turns
@@ -34,7 +34,7 @@ class Job:
 
     async def listed(self, ctx, count):
         store = ctx._member.meeting.store
-        while len(await _join._edit_list(store, "aiocoll/default", lambda ids: ids)) != count:
+        while len(await _edit_list(store, "aiocoll/default", lambda ids: ids)) != count:
             await asyncio.sleep(0.002)
 
 
@@ -82,7 +82,7 @@ async def test_min_0_takes_whoever_waits_up_to_max():
 
 @on_both_loops
 async def test_a_joiner_that_gave_up_is_struck_off(monkeypatch):
-    monkeypatch.setattr(_join, "CALL_TIME", 0.01)
+    monkeypatch.setattr("aiocoll._bootstrap.join.CALL_TIME", 0.01)
     async with running(1) as (job, members):
         joiner = job.join()
         await job.listed(members[0], 1)
@@ -126,7 +126,7 @@ async def test_a_dead_store_is_named_and_another_serves(monkeypatch):
     count_time_in_turns()
     async with running(2) as (job, members):
         with monkeypatch.context() as patch:
-            patch.setattr(_join, "STORE_TIMEOUT", 0.05)
+            patch.setattr("aiocoll._bootstrap.join.STORE_TIMEOUT", 0.05)
             nowhere = f"127.0.0.1:{free_port()}"
             errors = await asyncio.gather(
                 *(ctx.grow(store=nowhere) for ctx in members), return_exceptions=True

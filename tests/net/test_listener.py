@@ -33,7 +33,7 @@ class Door:
         self.encrypted = isinstance(connection.sock, ssl.SSLSocket)
         await connection.write(await connection.read(1 << 23))
 
-    async def visit(self, credentials=SECRET, acceptor=ID, message=b"ping"):
+    async def dial(self, credentials=SECRET, acceptor=ID, message=b"ping"):
         with contextlib.closing(
             await handshake.dial(self.address, acceptor, HELLO, credentials, 30)
         ) as connection:
@@ -61,7 +61,7 @@ async def assert_dropped(connection):
 async def test_message_larger_than_the_socket_buffers(tmp_path, tls):
     credentials = Credentials("s3cret", make_tls(tmp_path) if tls else None)
     async with open_door(credentials) as door:
-        await door.visit(credentials, message=bytes(range(256)) * (1 << 15))
+        await door.dial(credentials, message=bytes(range(256)) * (1 << 15))
     assert (door.hellos, door.encrypted) == ([HELLO], tls)
 
 
@@ -94,7 +94,7 @@ async def test_stray_is_dropped(monkeypatch, words):
             await stray.write_raw(words)
             await assert_dropped(stray)
         assert not door.hellos
-        await door.visit()
+        await door.dial()
 
 
 @on_both_loops
@@ -109,7 +109,7 @@ async def test_silent_strays_are_evicted_oldest_first(monkeypatch):
                 for _ in range(4)
             ]
             await slow.write_raw(BANNER)
-            await door.visit()
+            await door.dial()
             await assert_dropped(strays[0])
             for survivor in (slow, *strays[1:]):
                 await survivor.read_raw(37)
@@ -120,7 +120,7 @@ async def test_silent_strays_are_evicted_oldest_first(monkeypatch):
 async def test_crowd_larger_than_the_bound_all_get_in(monkeypatch):
     monkeypatch.setattr(listener, "MAX_PENDING", 16)
     async with open_door() as door:
-        await asyncio.gather(*(door.visit() for _ in range(100)))
+        await asyncio.gather(*(door.dial() for _ in range(100)))
     assert len(door.hellos) == 100
 
 
@@ -141,7 +141,7 @@ async def test_dialler_dropped_for_slowness_dials_again(monkeypatch, tmp_path, t
     monkeypatch.setattr(handshake, "_prove", dawdle)
     credentials = Credentials("s3cret", make_tls(tmp_path) if tls else None)
     async with open_door(credentials) as door:
-        await door.visit(credentials)
+        await door.dial(credentials)
     assert len(attempts) >= 2
     assert (door.hellos, door.encrypted) == ([HELLO], tls)
 
@@ -166,7 +166,7 @@ async def test_listener_survives_running_out_of_descriptors():
             with no_descriptors():
                 await until(lambda: door.listener._paused)
             assert await early.read_raw(7) == b"aiocoll"
-        await door.visit()
+        await door.dial()
 
 
 @pytest.mark.parametrize("token", ["other", None])
@@ -174,7 +174,7 @@ async def test_listener_survives_running_out_of_descriptors():
 async def test_wrong_token(token):
     async with open_door() as door:
         with pytest.raises(CredentialsError, match="wrong token"):
-            await door.visit(Credentials(token))
+            await door.dial(Credentials(token))
     assert not door.hellos
 
 
@@ -186,14 +186,14 @@ async def test_acceptor_must_prove_the_token_too():
 
     async with open_door(Careless("other")) as door:
         with pytest.raises(CredentialsError, match="wrong token"):
-            await door.visit()
+            await door.dial()
 
 
 @on_both_loops
 async def test_stale_address_is_not_blamed_on_the_token():
     async with open_door() as door:
         with pytest.raises(StrangerError) as caught:
-            await door.visit(Credentials("other"), acceptor=ID + 1)
+            await door.dial(Credentials("other"), acceptor=ID + 1)
     assert caught.value.errno == errno.ECONNREFUSED
 
 
@@ -209,7 +209,7 @@ async def test_other_version(monkeypatch, version):
     monkeypatch.setattr(handshake, "_banner", other_acceptor)
     async with open_door(Credentials("s3cret")) as door:
         with pytest.raises(CredentialsError, match=f"speaks version {version} .*install the same"):
-            await door.visit()
+            await door.dial()
 
 
 @on_both_loops
@@ -224,7 +224,7 @@ async def test_tls_that_does_not_match(tmp_path):
     ]:
         async with open_door(Credentials("s3cret", acceptor)) as door:
             with pytest.raises(CredentialsError, match=pattern):
-                await door.visit(Credentials("s3cret", dialler))
+                await door.dial(Credentials("s3cret", dialler))
         assert not door.hellos
 
 

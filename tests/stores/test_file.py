@@ -9,7 +9,7 @@ import threading
 import pytest
 
 import aiocoll
-from aiocoll._stores import file as _file
+from aiocoll._stores.file import FileStore
 from support.clock import count_time_in_turns
 from support.stores import TOKEN, add_up, all_fail, opened, start
 
@@ -55,7 +55,7 @@ async def test_a_held_lock_stops_writers_only(tmp_path):
 async def test_a_file_server_that_hangs_does_not_block_the_loop(tmp_path, monkeypatch):
     count_time_in_turns()
     back = threading.Event()
-    monkeypatch.setattr(_file.FileStore, "_refresh", lambda _: back.wait())
+    monkeypatch.setattr(FileStore, "_refresh", lambda _: back.wait())
     monkeypatch.setattr("aiocoll._stores.serial_executor._DRAIN_TIMEOUT", 0.01)
     await all_fail("does not answer.*mounted", start(tmp_path, "job", 0, 2, connect_timeout=0.05))
     back.set()

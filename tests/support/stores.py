@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import aiocoll
-from aiocoll._bootstrap import leader as _lead
+from aiocoll._bootstrap import leader
 from aiocoll._bootstrap.meet import key_of
 from aiocoll._settings import Settings
 from aiocoll._stores.url import open_store
@@ -211,10 +211,10 @@ async def leftovers_of_a_dead_run_do_no_harm(url, name):
 
 @check
 async def a_survivor_of_an_old_run_cannot_join(url, name):
-    seated = asyncio.Event()
-    with mock.patch.object(_lead.Leader, "_seat", side_effect=lambda _: seated.set()):
+    accepted = asyncio.Event()
+    with mock.patch.object(leader.Leader, "_accept", side_effect=lambda _: accepted.set()):
         old, survivor = start(url, name, 0, 3), start(url, name, 1, 3)
-        await seated.wait()
+        await accepted.wait()
     await cancel(old)
     await add_up(*(start(url, name, rank, 3) for rank in range(3)))
     await all_fail("rank 0 went away", survivor)
@@ -223,7 +223,7 @@ async def a_survivor_of_an_old_run_cannot_join(url, name):
 @check
 async def two_processes_with_one_rank_are_both_told(url, name):
     count_time_in_turns()
-    with mock.patch.object(_lead, "LINGER", 0.01):
+    with mock.patch.object(leader, "LINGER", 0.01):
         for ranks in (0, 0), (0, 1, 1):
             await all_fail(f"two processes have rank={ranks[-1]}", *[start(url, name, r, 3) for r in ranks])
         await all_fail("size=2, but rank 1 has size=3", start(url, name, 0, 2), start(url, name, 1, 3))
@@ -232,6 +232,6 @@ async def two_processes_with_one_rank_are_both_told(url, name):
 @check
 async def ranks_that_never_come_are_listed(url, name):
     count_time_in_turns()
-    leader = start(url, name, 0, 3, connect_timeout=2)
+    leading = start(url, name, 0, 3, connect_timeout=2)
     await all_fail("rank 0 never came", start(url, f"another {name}", 1, 3, connect_timeout=2))
-    await all_fail("ranks 1, 2 never came", leader)
+    await all_fail("ranks 1, 2 never came", leading)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from aiocoll._stores.serial_executor import Errands
+from aiocoll._stores.serial_executor import SerialExecutor as Errands
 from aiocoll._stores.store import Routed
 from aiocoll_transports.errors import RendezvousError
 from aiocoll_transports.net.sockets import TcpAddress, local_address, resolve
