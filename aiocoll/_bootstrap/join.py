@@ -16,7 +16,7 @@ from aiocoll._bootstrap.messages import Application, Roster
 from aiocoll._settings import Settings
 from aiocoll._stores.store import Store, StoreLostError
 from aiocoll_transports.errors import RendezvousError
-from aiocoll_transports.net.bind_address import Site
+from aiocoll_transports.net.bind_address import BindAddresses
 from aiocoll_transports.net.card import Card
 from aiocoll_transports.net.credentials import Credentials
 from aiocoll_transports.waiting import Backoff, DeadlineError, deadline, race
@@ -48,11 +48,11 @@ class Door:
     """The group's side, for one call of `grow`. Joiners that get no roster go back to waiting."""
 
     def __init__(
-        self, store: Store, key: str, site: Site, credentials: Credentials, settings: Settings
+        self, store: Store, key: str, bind: BindAddresses, credentials: Credentials, settings: Settings
     ) -> None:
         self._store = store
         self._key = key
-        self._open_lobby = partial(Lobby, site, credentials, settings.liveness_timeout)
+        self._open_lobby = partial(Lobby, bind, credentials, settings.liveness_timeout)
         self._lobby: Lobby | None = None
         self._applicants: list[Applicant] = []
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from aiocoll._bootstrap.messages import MAX_APPLICATION, Answer, Application, Invitation, TooLate
-from aiocoll_transports.net.bind_address import Site
+from aiocoll_transports.net.bind_address import BindAddresses
 from aiocoll_transports.net.card import this_machine
 from aiocoll_transports.net.connection import Connection
 from aiocoll_transports.net.credentials import Credentials
@@ -34,9 +34,9 @@ class Applicant:
 
 
 class Lobby:
-    def __init__(self, site: Site, credentials: Credentials, liveness_timeout: float) -> None:
-        sockets, listings = site.listen()
-        self.invitation = Invitation(random_id(), listings, this_machine(), site.reason)
+    def __init__(self, bind: BindAddresses, credentials: Credentials, liveness_timeout: float) -> None:
+        sockets, addresses = bind.listen()
+        self.invitation = Invitation(random_id(), addresses, this_machine(), bind.reason)
         self.events: asyncio.Queue[tuple[Event, Applicant]] = asyncio.Queue()
         self._unanswered: set[Connection] = set()
         self._answers = Tasks()

@@ -27,7 +27,7 @@ from aiocoll._stores.embedded import EmbeddedStore
 from aiocoll._stores.store import Routed, Store
 from aiocoll._stores.url import open_store
 from aiocoll_transports.errors import RendezvousError
-from aiocoll_transports.net.bind_address import LOOPBACK, Site
+from aiocoll_transports.net.bind_address import LOOPBACK, BindAddresses
 from aiocoll_transports.net.card import Card, meet_over_rdma
 from aiocoll_transports.net.connector import SocketConnector
 from aiocoll_transports.net.credentials import Credentials
@@ -52,7 +52,7 @@ class Meeting:
     """By rank."""
     store: Store
     _owned: StoreClient | None
-    _site: Site
+    _bind: BindAddresses
     _credentials: Credentials
     _settings: Settings
 
@@ -93,7 +93,7 @@ class Meeting:
             if isinstance(store, str):
                 store = open_store(store, self._credentials, settings)
                 stack.push_async_callback(store.close)
-            door = Door(store or self.store, key_of(settings.name), self._site, self._credentials, settings)
+            door = Door(store or self.store, key_of(settings.name), self._bind, self._credentials, settings)
             stack.push_async_callback(door.close)
             yield door
 
@@ -123,12 +123,12 @@ async def _meet(settings: Settings, due: float) -> Meeting:
         if owned:
             undo.push_async_callback(owned.close)
         _check_descriptors(owned, settings, lanes=1)
-        site = await _choose_site(owned, settings)
-        if site.lanes > 1:
-            _check_descriptors(owned, settings, site.lanes)
+        bind = await _choose_bind_addresses(owned, settings)
+        if bind.lanes > 1:
+            _check_descriptors(owned, settings, bind.lanes)
         try:
             connector = SocketConnector(
-                site,
+                bind,
                 credentials,
                 transport=settings.transport,
                 liveness_timeout=settings.liveness_timeout,
@@ -143,7 +143,7 @@ async def _meet(settings: Settings, due: float) -> Meeting:
         if settings.join:
             roster = await _join(store, credentials, connector.card, settings, due)
         else:
-            roster = await _take_part(store, site, credentials, connector.card, settings, due)
+            roster = await _take_part(store, bind, credentials, connector.card, settings, due)
         connector.run = roster.run
         connector.introduce(roster.cards)
         if owned:
@@ -152,7 +152,7 @@ async def _meet(settings: Settings, due: float) -> Meeting:
         if roster.cards[0] == connector.card and not (settings.token or settings.tls):
             _warn_if_spread(roster.cards)
         undo.pop_all()
-    return Meeting(connector, roster.cards, store, owned, site, credentials, settings)
+    return Meeting(connector, roster.cards, store, owned, bind, credentials, settings)
 
 
 def key_of(name: str) -> str:
@@ -162,7 +162,7 @@ def key_of(name: str) -> str:
     return f"aiocoll/{name}"
 
 
-async def _choose_site(owned: StoreClient | None, settings: Settings) -> Site:
+async def _choose_bind_addresses(owned: StoreClient | None, settings: Settings) -> BindAddresses:
     try:
         async with deadline(settings.connect_timeout):
             store = settings.store if isinstance(settings.store, Routed) else owned
@@ -170,7 +170,9 @@ async def _choose_site(owned: StoreClient | None, settings: Settings) -> Site:
             host = urlsplit(str(store)).hostname if route else None
             if _is_on_one_host(owned, settings):
                 route, host = route or LOOPBACK, None
-            return await Site.choose(route, settings.advertise, settings.interface, settings.ports, host)
+            return await BindAddresses.choose(
+                route, settings.advertise, settings.interface, settings.ports, host
+            )
     except OSError as error:
         if isinstance(error, DeadlineError) and owned and owned.trouble:
             raise _no_store(owned, settings) from None
@@ -193,7 +195,7 @@ def _check_descriptors(owned: StoreClient | None, settings: Settings, lanes: int
 
 
 async def _take_part(
-    store: Store, site: Site, credentials: Credentials, card: Card, settings: Settings, due: float
+    store: Store, bind: BindAddresses, credentials: Credentials, card: Card, settings: Settings, due: float
 ) -> Roster:
     key = key_of(settings.name)
     own = Application(card, settings.rank, settings.size)
@@ -203,7 +205,7 @@ async def _take_part(
         leader = None
         if settings.rank == 0:
             try:
-                lobby = Lobby(site, credentials, settings.liveness_timeout)
+                lobby = Lobby(bind, credentials, settings.liveness_timeout)
             except OSError as error:
                 raise _cannot_listen(error, settings) from error
             leader = Leader(store, key, own, lobby, follower)

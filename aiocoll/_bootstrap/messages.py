@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, TypeAlias
 
 import msgspec
 
-from aiocoll_transports.net.addresses import Listings, best_address
+from aiocoll_transports.net.addresses import PublishedAddresses, best_address
 from aiocoll_transports.net.card import Card
 from aiocoll_transports.net.record import Id, Record
 from aiocoll_transports.net.sockets import TcpAddress, is_loopback
@@ -20,16 +20,16 @@ class Invitation(Record, frozen=True):
     """What a leader publishes in the store. `id` is fresh each time, so its listener knows a stale one."""
 
     id: Id
-    listings: Listings
+    addresses: PublishedAddresses
     machine: str
     reason: str = "the route to the store"
 
     @property
     def address(self) -> TcpAddress:
-        return self.listings[0].tcp
+        return self.addresses[0].tcp
 
     def address_for(self, follower: Card) -> TcpAddress:
-        return best_address(follower.listings, self.listings, follower.machine == self.machine)
+        return best_address(follower.addresses, self.addresses, follower.machine == self.machine)
 
     def is_out_of_reach(self, machine: str) -> bool:
         return is_loopback(self.address.host) and machine != self.machine

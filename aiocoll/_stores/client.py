@@ -91,11 +91,11 @@ class StoreClient(Routed):
 async def route_to(address: TcpAddress) -> str:
     """The local address of a connection to `address`. Raises OSError if there can be none."""
     failure = OSError(f"{address.host} has no address")
-    for endpoint in await resolve(address):
+    for info in await resolve(address):
         try:
-            with new_socket(endpoint.family) as sock:
+            with new_socket(info.family) as sock:
                 async with deadline(_DIAL_TIMEOUT):
-                    await asyncio.get_running_loop().sock_connect(sock, endpoint.sockaddr)
+                    await asyncio.get_running_loop().sock_connect(sock, info.sockaddr)
                 return local_address(sock).host
         except OSError as error:
             failure = OSError(os.strerror(error.errno)) if error.errno else error

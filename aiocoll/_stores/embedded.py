@@ -67,12 +67,12 @@ class EmbeddedStore(TcpStore):
 
     async def _serve(self) -> None:
         """Start the server, unless the address is another host's or already leads to a store."""
-        endpoints = await resolve(self._address)
+        infos = await resolve(self._address)
         backoff = Backoff()
         while True:
             self._check_open()
             try:
-                if sockets := listen_as(self._address.host, endpoints, self._selection):
+                if sockets := listen_as(self._address.host, infos, self._selection):
                     self._share.server = StoreServer._on(sockets, self._credentials, self._liveness_timeout)
                 return
             except OSError as error:

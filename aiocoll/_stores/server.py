@@ -147,4 +147,4 @@ def _mark_socket() -> socket.socket:
 
 
 def _mark_of(port: int) -> Any:
-    return UnixAddress(f"aiocoll-store-{port}").endpoint.sockaddr
+    return UnixAddress(f"aiocoll-store-{port}").info.sockaddr

@@ -14,7 +14,7 @@ from aiocoll._settings import Settings
 from aiocoll._stores import embedded
 from aiocoll_transports.errors import RendezvousError
 from aiocoll_transports.net import connector
-from aiocoll_transports.net.addresses import Listing
+from aiocoll_transports.net.addresses import PublishedAddress
 from aiocoll_transports.net.card import this_machine
 from aiocoll_transports.net.sockets import TcpAddress
 from support.clock import count_time_in_turns
@@ -226,7 +226,9 @@ async def test_leftover_key(monkeypatch, leftover, last):
     with socket.create_server(("127.0.0.1", 0)) as mute:
         address = TcpAddress("127.0.0.1", mute.getsockname()[1] if leftover == "mute" else free_port())
         entry = Invitation(
-            5, (Listing(*address, address.host),), "far" if leftover == "other host" else this_machine()
+            5,
+            (PublishedAddress(*address, address.host),),
+            "far" if leftover == "other host" else this_machine(),
         ).encode()
         store.values[KEY] = b"[" * 9999 if leftover == "garbage" else entry
         tasks = {1 - last: start(store, 1 - last, 2)}

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import aiocoll
-from aiocoll._bootstrap.meet import _choose_site
+from aiocoll._bootstrap.meet import _choose_bind_addresses
 from aiocoll._settings import Settings, resolve
 from aiocoll._stores.store import Routed
 from aiocoll_transports.net import bind_address
-from aiocoll_transports.net.addresses import Listing, paths
-from aiocoll_transports.net.bind_address import Site
+from aiocoll_transports.net.addresses import PublishedAddress, paths
+from aiocoll_transports.net.bind_address import BindAddresses
 from support.links import LINKS, check_delivery
 from support.net import free_port, interface, make_tls, with_interfaces
 from support.wiretap import wiretap
@@ -39,8 +39,8 @@ async def chosen(monkeypatch, known, route, store_host=None, **options):
     """The addresses of each lane."""
     monkeypatch.setattr(bind_address, "is_local", lambda endpoint: True)
     with with_interfaces(*known):
-        found = await Site.choose(route, None, settings(**options).interface, (), store_host)
-    return [" ".join(b.address for b in found.berths if b.lane == lane) for lane in range(found.lanes)]
+        found = await BindAddresses.choose(route, None, settings(**options).interface, (), store_host)
+    return [" ".join(b.address for b in found.addresses if b.lane == lane) for lane in range(found.lanes)]
 
 
 @pytest.mark.parametrize(
@@ -133,18 +133,18 @@ def test_bad_values(option, values):
 async def test_ports_that_are_taken_are_passed_over_until_none_is_left():
     with socket.create_server(("127.0.0.1", 0)) as taken, contextlib.ExitStack() as undo:
         ports = [taken.getsockname()[1], free_port()]
-        found = await Site.choose("127.0.0.1", ports=settings(ports=ports).ports)
-        (sock,), (listing,) = found.listen()
+        found = await BindAddresses.choose("127.0.0.1", ports=settings(ports=ports).ports)
+        (sock,), (address,) = found.listen()
         undo.enter_context(sock)
-        assert listing.port == ports[1]
+        assert address.port == ports[1]
         with pytest.raises(aiocoll.RendezvousError, match=f"every one of ports='{ports[0]},{ports[1]}' is"):
             async with aiocoll.local_group(2, transport="tcp", ports=ports):
                 pass
 
 
-def listings(host, *subnets, speeds=(0, 0, 0)):
+def published(host, *subnets, speeds=(0, 0, 0)):
     return [
-        Listing(f"10.{n}.0.{host}", 1, f"10.{n}.0.{host}", f"10.{n}.0.0/24", lane, speeds[lane])
+        PublishedAddress(f"10.{n}.0.{host}", 1, f"10.{n}.0.{host}", f"10.{n}.0.0/24", lane, speeds[lane])
         for lane, n in enumerate(subnets)
     ]
 
@@ -161,7 +161,7 @@ def listings(host, *subnets, speeds=(0, 0, 0)):
     ],
 )
 def test_lanes_pair_up_by_subnet_or_else_in_order(ours, theirs, pairs):
-    found = paths(listings(1, *ours), listings(2, *theirs), same_machine=False)
+    found = paths(published(1, *ours), published(2, *theirs), same_machine=False)
     assert [(path.source, path.target.host) for path in found] == [
         (near and f"10.{near}.0.1", f"10.{far}.0.2") for near, far in pairs
     ]
@@ -171,7 +171,7 @@ def test_lanes_pair_up_by_subnet_or_else_in_order(ours, theirs, pairs):
     ("speeds", "expected"), [((25, 10), [10, 10]), ((1, 100), [1, 40]), ((0, 100), [1, 1])]
 )
 def test_a_lane_is_as_fast_as_its_slower_end(speeds, expected):
-    found = paths(listings(1, 1, 2, speeds=(10, 40)), listings(2, 1, 2, speeds=speeds), same_machine=False)
+    found = paths(published(1, 1, 2, speeds=(10, 40)), published(2, 1, 2, speeds=speeds), same_machine=False)
     assert [path.speed for path in found] == expected
 
 
@@ -217,7 +217,7 @@ async def test_what_the_store_tells_of_the_way(monkeypatch, url, route, environ,
         monkeypatch.setenv(variable, value)
     store = NamedStore(url, route)
     with with_interfaces(*HOST):
-        found = await _choose_site(
+        found = await _choose_bind_addresses(
             None if "torch" in url else store, Settings(store=store, transport=transport)
         )
-    assert found.berths[0].address == expected
+    assert found.addresses[0].address == expected

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from aiocoll_transports.errors import TransportError
 from aiocoll_transports.net import connector
-from aiocoll_transports.net.addresses import Listing
-from aiocoll_transports.net.bind_address import Site
+from aiocoll_transports.net.addresses import PublishedAddress
+from aiocoll_transports.net.bind_address import BindAddresses
 from aiocoll_transports.net.card import Card
 from aiocoll_transports.net.connection import Connection
 from aiocoll_transports.net.connector import SocketConnector
@@ -54,8 +54,8 @@ class Member:
 
 @contextlib.asynccontextmanager
 async def members(*options, start=True, tls=None):
-    site, credentials = await Site.choose("127.0.0.1"), Credentials("secret", tls)
-    group = [Member(SocketConnector(site, credentials, **each)) for each in options]
+    bind, credentials = await BindAddresses.choose("127.0.0.1"), Credentials("secret", tls)
+    group = [Member(SocketConnector(bind, credentials, **each)) for each in options]
     try:
         for member in group if start else ():
             member.connector.introduce(other.connector.card for other in group)
@@ -71,7 +71,7 @@ async def members(*options, start=True, tls=None):
 
 def moved(member, port):
     card = member.connector.card
-    return replace(card, listings=(replace(card.listings[0], port=port),))
+    return replace(card, addresses=(replace(card.addresses[0], port=port),))
 
 
 async def assert_joined(a, b):
@@ -293,7 +293,9 @@ async def test_an_unforeseen_error_ends_the_dial_and_is_reported(monkeypatch):
     assert [type(error) for error in reports] == [ZeroDivisionError]
 
 
-CARD = Card(1, "host", "machine", "process", (Listing("::1", 80, "::1"),), "auto", Processors.of([0]))
+CARD = Card(
+    1, "host", "machine", "process", (PublishedAddress("::1", 80, "::1"),), "auto", Processors.of([0])
+)
 
 
 def test_card_round_trip():
@@ -307,10 +309,10 @@ def test_card_round_trip():
         {"id": 0},
         {"id": 2**63},
         {"id": True},
-        {"listings": [["::1", "80", "::1", "", 0, 0]]},
-        {"listings": [["::1", 80]]},
-        {"listings": [["\x1b[2J", 80, "::1"]]},
-        {"listings": []},
+        {"addresses": [["::1", "80", "::1", "", 0, 0]]},
+        {"addresses": [["::1", 80]]},
+        {"addresses": [["\x1b[2J", 80, "::1"]]},
+        {"addresses": []},
         {"host": "\x1b[2J"},
         {"host": "h" * 256},
         {"transport": "pigeon"},

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import aiocoll
-from aiocoll_transports.net.bind_address import Site
+from aiocoll_transports.net.bind_address import BindAddresses
 from aiocoll_transports.net.interfaces import list_interfaces
 from support.hosts import Cluster
 
@@ -221,19 +221,19 @@ def test_an_unreachable_rank_0_is_named_with_its_address_and_the_setting():
 
 
 async def survey():
-    return list_interfaces(), await Site.choose(None)
+    return list_interfaces(), await BindAddresses.choose(None)
 
 
 def test_the_survey_reads_the_kernels_tables():
     with Cluster(1, interfaces=3) as cluster:
         cluster.add_docker_bridge(0)
         cluster.configure(0, "link set eth0 down", "route add default via fd77:2::9")
-        interfaces, site = cluster.start(0, survey)()
+        interfaces, bind = cluster.start(0, survey)()
         error = run_job(cluster, [0], interface="ib0", fails=True)[0]["error"]
     assert [each.name for each in interfaces if each.is_real] == ["eth1", "eth2"]
-    assert [berth[:3] for berth in site.berths] == [
+    assert [local[:3] for local in bind.addresses] == [
         ("10.77.2.1", "eth2", "10.77.2.0/24"),
         ("fd77:2::1", "eth2", "fd77:2::/64"),
     ]
-    assert site.berths[0].speed == 10_000  # what every veth claims
+    assert bind.addresses[0].speed == 10_000  # what every veth claims
     assert re.search(r"'ib0' matches no .* eth0 \(10.77.0.1/24, down\), eth1 \(10.77.1.1/24, fd77", error)

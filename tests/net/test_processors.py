@@ -10,7 +10,7 @@ import pytest
 import aiocoll
 from aiocoll._collectives import regroup
 from aiocoll_transports.net import cgroups, connector
-from aiocoll_transports.net.addresses import Listing
+from aiocoll_transports.net.addresses import PublishedAddress
 from aiocoll_transports.net.card import Card, this_machine, this_process
 from aiocoll_transports.net.processors import Processors, are_crowded, scarce_quotas, take_turns
 from aiocoll_transports.reactor import reactor_for
@@ -62,8 +62,8 @@ def test_the_cards_of_the_most_joiners_fit_one_note():
     scattered = choose(range(1024), 512)
     assert on(scattered).mask == sum(1 << cpu for cpu in scattered)
     long_address = "2001:0db8:1111:2222:3333:4444:5555:6666"
-    listings = tuple(
-        Listing(address, 65535, address, subnet, lane, 400_000)
+    addresses = tuple(
+        PublishedAddress(address, 65535, address, subnet, lane, 400_000)
         for lane in range(8)
         for address, subnet in [
             ("198.51.100.200", "198.51.100.0/24"),
@@ -72,7 +72,7 @@ def test_the_cards_of_the_most_joiners_fit_one_note():
     )
     for cpus in scattered, choose(range(8192), 4096):
         card = Card(
-            2**63 - 1, this_machine(), this_machine(), this_process(), listings, "auto", on(cpus, quotas)
+            2**63 - 1, this_machine(), this_machine(), this_process(), addresses, "auto", on(cpus, quotas)
         )
         assert Card.parse(card.encode()) == card
         cards = (card.encode(),) * regroup.MOST_JOINERS

@@ -17,7 +17,7 @@ from aiocoll.cli._doctor.devices import gpus, locked_memory, rdma
 from aiocoll.cli._doctor.report import Finding, Host, Problem
 from aiocoll_transports.devices import kernels
 from aiocoll_transports.net import descriptors, interfaces
-from aiocoll_transports.net.bind_address import Site
+from aiocoll_transports.net.bind_address import BindAddresses
 from aiocoll_transports.net.processors import (
     Processors,
     count_cpus,
@@ -40,13 +40,16 @@ _OTHER_VARIABLES = ("AIOCOLL_LOCAL_RANK", "AIOCOLL_CFLAGS")
 
 
 async def examine(
-    settings: Settings, ranks: Sequence[int] = (), site: Site | None = None, near: Sequence[Processors] = ()
+    settings: Settings,
+    ranks: Sequence[int] = (),
+    bind: BindAddresses | None = None,
+    near: Sequence[Processors] = (),
 ) -> Host:
-    """In a job, this host has `ranks`, which listen at `site`. All ranks on its kernel may use `near`."""
+    """In a job, this host has `ranks`, which listen at `bind`. All ranks on its kernel may use `near`."""
     findings = [
         versions(),
         processor(near),
-        await network(settings, site),
+        await network(settings, bind),
         shared_memory(),
         rdma(settings),
         gpus(),
@@ -98,7 +101,7 @@ def processor(ranks: Sequence[Processors]) -> Finding:
     return finding
 
 
-async def network(settings: Settings, site: Site | None) -> Finding:
+async def network(settings: Settings, bind: BindAddresses | None) -> Finding:
     known = [each for each in interfaces.list_interfaces() if each.addresses]
     rows = [
         {
@@ -112,18 +115,18 @@ async def network(settings: Settings, site: Site | None) -> Finding:
     ]
     facts = {"interfaces": rows, "chosen": [], "reason": None}
     finding = Finding("interfaces", ", ".join(map(str, known)), facts)
-    in_job = site is not None
+    in_job = bind is not None
     try:
-        site = site or await Site.choose(None, settings.advertise, settings.interface)
+        bind = bind or await BindAddresses.choose(None, settings.advertise, settings.interface)
     except (OSError, ValueError) as error:
         mend = "set AIOCOLL_INTERFACE or AIOCOLL_ADVERTISE to one of this host's, or unset it"
         finding.problems.append(Problem("error", str(error), mend))
         return finding
-    chosen = [site.forwarded] if site.forwarded else [berth.address for berth in site.berths]
-    finding.facts |= {"chosen": chosen, "reason": site.reason}
-    finding.summary += f"; {'uses' if in_job else 'would use'} {' and '.join(chosen)}, from {site.reason}"
+    chosen = [bind.forwarded] if bind.forwarded else [local.address for local in bind.addresses]
+    finding.facts |= {"chosen": chosen, "reason": bind.reason}
+    finding.summary += f"; {'uses' if in_job else 'would use'} {' and '.join(chosen)}, from {bind.reason}"
     real = interfaces.by_promise(known)
-    used = [each for each in real if each.name in {berth.interface for berth in site.berths}]
+    used = [each for each in real if each.name in {local.interface for local in bind.addresses}]
     fastest = max(real, key=lambda each: each.speed, default=None)
     if not in_job and all(map(is_loopback, chosen)):
         mend = "for a job across hosts, bring up an interface and name it in AIOCOLL_INTERFACE"

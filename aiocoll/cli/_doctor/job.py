@@ -54,7 +54,7 @@ async def examine_job(settings: Settings) -> Report | None:
         peers = list(_partners(tried, ctx.rank))
 
         near = [card.processors for card in meeting.cards if card.shares_kernel(meeting.connector.card)]
-        examined = [await examine(settings, own, meeting._site, near)] if ctx.rank == own[0] else []
+        examined = [await examine(settings, own, meeting._bind, near)] if ctx.rank == own[0] else []
         hosts = await _gather(ctx, examined, list[Host])
         knocked = await _knock_at(meeting.cards, ctx.rank, peers) if len(by_host) > 1 else []
         routes = await _gather(ctx, knocked, list[_Route])

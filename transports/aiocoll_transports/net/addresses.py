@@ -10,17 +10,17 @@ from aiocoll_transports.net.record import Record
 from aiocoll_transports.net.sockets import TcpAddress
 from aiocoll_transports.protocol.wire.stripes import LANE_LIMIT
 
-MAX_LISTINGS = 2 * LANE_LIMIT
+MAX_ADDRESSES = 2 * LANE_LIMIT
 
 
-class Listing(Record, frozen=True):
+class PublishedAddress(Record, frozen=True):
     host: str
     port: Annotated[int, Meta(ge=1, le=65535)]
     inner: str
     """The address that is bound. Behind a NAT it is not `host`, and serves the same machine only."""
     subnet: str = ""
     lane: Annotated[int, Meta(ge=0, lt=LANE_LIMIT)] = 0
-    """Listings of one lane are alternatives. Traffic is striped over different lanes."""
+    """Addresses of one lane are alternatives. Traffic is striped over different lanes."""
     speed: Annotated[int, Meta(ge=0, le=MAX_SPEED)] = 0
     """In Mbit/s, or 0 if unknown."""
 
@@ -28,11 +28,13 @@ class Listing(Record, frozen=True):
     def tcp(self) -> TcpAddress:
         return TcpAddress(self.host, self.port)
 
-    def adjoins(self, other: "Listing") -> bool:
+    def adjoins(self, other: "PublishedAddress") -> bool:
         return bool(self.subnet) and self.subnet == other.subnet
 
 
-Listings: TypeAlias = Annotated[tuple[Listing, ...], Meta(min_length=1, max_length=MAX_LISTINGS)]
+PublishedAddresses: TypeAlias = Annotated[
+    tuple[PublishedAddress, ...], Meta(min_length=1, max_length=MAX_ADDRESSES)
+]
 
 
 class Path(NamedTuple):
@@ -44,14 +46,18 @@ class Path(NamedTuple):
     speed: int = 1
 
 
-def best_address(own: Sequence[Listing], theirs: Sequence[Listing], same_machine: bool) -> TcpAddress:
+def best_address(
+    own: Sequence[PublishedAddress], theirs: Sequence[PublishedAddress], same_machine: bool
+) -> TcpAddress:
     """The first that is on one of our subnets, or else of one of our families, or else the first."""
     if same_machine:
         return TcpAddress(theirs[0].inner, theirs[0].port)
     return _best_pair(own, theirs)[1].tcp
 
 
-def paths(own: Sequence[Listing], theirs: Sequence[Listing], same_machine: bool) -> list[Path]:
+def paths(
+    own: Sequence[PublishedAddress], theirs: Sequence[PublishedAddress], same_machine: bool
+) -> list[Path]:
     """One for each pair of lanes: those that share a subnet, or if none do, in the order given.
 
     The acceptor calls this with the dialler's arguments, and so agrees with it on the number and speeds.
@@ -84,19 +90,21 @@ def advice(reason: str) -> str:
     )
 
 
-def _lanes(listings: Sequence[Listing]) -> list[list[Listing]]:
-    lanes: dict[int, list[Listing]] = {}
-    for listing in listings:
-        lanes.setdefault(listing.lane, []).append(listing)
+def _lanes(addresses: Sequence[PublishedAddress]) -> list[list[PublishedAddress]]:
+    lanes: dict[int, list[PublishedAddress]] = {}
+    for address in addresses:
+        lanes.setdefault(address.lane, []).append(address)
     return list(lanes.values())
 
 
-def _best_pair(own: Sequence[Listing], theirs: Sequence[Listing]) -> tuple[Listing, Listing]:
+def _best_pair(
+    own: Sequence[PublishedAddress], theirs: Sequence[PublishedAddress]
+) -> tuple[PublishedAddress, PublishedAddress]:
     return min(
         ((near, far) for far in theirs for near in own),
         key=lambda pair: (not pair[0].adjoins(pair[1]), _is_ipv6(pair[0]) != _is_ipv6(pair[1])),
     )
 
 
-def _is_ipv6(listing: Listing) -> bool:
-    return ":" in listing.inner
+def _is_ipv6(address: PublishedAddress) -> bool:
+    return ":" in address.inner

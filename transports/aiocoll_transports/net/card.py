@@ -8,7 +8,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from aiocoll_transports.net.addresses import Listings, Path, paths
+from aiocoll_transports.net.addresses import Path, PublishedAddresses, paths
 from aiocoll_transports.net.processors import Processors
 from aiocoll_transports.net.record import Id, Record
 from aiocoll_transports.net.sockets import TcpAddress, UnixAddress
@@ -25,7 +25,7 @@ class Card(Record, frozen=True):
     machine: str
     """Equal for processes that share a running kernel and a network namespace."""
     process: str
-    listings: Listings
+    addresses: PublishedAddresses
     transport: Annotated[str, Meta(pattern=r"^(auto|tcp|shm|rdma)$")]
     processors: Processors
     reason: str = "the route to the store"
@@ -39,14 +39,14 @@ class Card(Record, frozen=True):
 
     @property
     def tcp(self) -> TcpAddress:
-        return self.listings[0].tcp
+        return self.addresses[0].tcp
 
     @property
     def unix(self) -> UnixAddress:
         return UnixAddress(f"aiocoll-{self.id:016x}")
 
     def paths_to(self, other: "Card") -> list[Path]:
-        return paths(self.listings, other.listings, self.machine == other.machine)
+        return paths(self.addresses, other.addresses, self.machine == other.machine)
 
     def shares_host(self, other: "Card") -> bool:
         return self.host == other.host and self.machine == other.machine

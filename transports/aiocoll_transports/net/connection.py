@@ -17,7 +17,7 @@ from collections.abc import Callable
 from typing import Self, TypeVar
 
 from aiocoll_transports.fork import close_in_children
-from aiocoll_transports.net.sockets import Address, Endpoint, endpoint_of, new_socket, resolve, tune
+from aiocoll_transports.net.sockets import Address, AddressInfo, address_info, new_socket, resolve, tune
 from aiocoll_transports.waiting import Backoff, DeadlineError, deadline
 
 T = TypeVar("T")
@@ -43,28 +43,28 @@ class Connection:
 
     @classmethod
     async def connect(cls, address: Address, liveness_timeout: float, source: str | None = None) -> Self:
-        """Connect to the first of the endpoints behind `address` that answers within the timeout."""
+        """Connect to the first of the infos behind `address` that answers within the timeout."""
         failures = []
-        for endpoint in await resolve(address):
+        for info in await resolve(address):
             try:
-                return await cls._connect(endpoint, liveness_timeout, source)
+                return await cls._connect(info, liveness_timeout, source)
             except OSError as error:
                 failures.append(error)
         raise failures[0]
 
     @classmethod
-    async def _connect(cls, endpoint: Endpoint, liveness_timeout: float, source: str | None) -> Self:
-        connection = cls(sock := new_socket(endpoint.family))
+    async def _connect(cls, info: AddressInfo, liveness_timeout: float, source: str | None) -> Self:
+        connection = cls(sock := new_socket(info.family))
         try:
             if source:
-                sock.bind(endpoint_of(source).sockaddr)
+                sock.bind(address_info(source).sockaddr)
             backoff = Backoff()
-            while (code := sock.connect_ex(endpoint.sockaddr)) == errno.EAGAIN:
+            while (code := sock.connect_ex(info.sockaddr)) == errno.EAGAIN:
                 await backoff.pause()  # A Unix listener whose backlog is full: alive, but busy.
             if code == errno.EINPROGRESS:
                 await connection._wait_connected(liveness_timeout)
                 code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-            if not code and sock.getsockname() == endpoint.sockaddr:
+            if not code and sock.getsockname() == info.sockaddr:
                 # TCP lets a socket that dials a free local port meet itself. Reset, to free the port.
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 code = errno.ECONNREFUSED

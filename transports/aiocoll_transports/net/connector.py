@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 from aiocoll_transports.errors import TransportError
 from aiocoll_transports.net import descriptors, handshake, links
 from aiocoll_transports.net.addresses import Path, advice
-from aiocoll_transports.net.bind_address import Site
+from aiocoll_transports.net.bind_address import BindAddresses
 from aiocoll_transports.net.card import Card, meet_over_rdma, this_machine, this_process
 from aiocoll_transports.net.connection import Connection
 from aiocoll_transports.net.credentials import Credentials
@@ -45,7 +45,7 @@ class SocketConnector:
 
     def __init__(
         self,
-        site: Site,
+        bind: BindAddresses,
         credentials: Credentials,
         *,
         transport: str = "auto",
@@ -71,7 +71,7 @@ class SocketConnector:
 
         machine = this_machine()
         with contextlib.ExitStack() as undo:
-            sockets, listings = site.listen()
+            sockets, addresses = bind.listen()
             for sock in sockets:
                 undo.enter_context(sock)
             self.card = Card(
@@ -79,10 +79,10 @@ class SocketConnector:
                 host or machine,
                 machine,
                 this_process(),
-                listings,
+                addresses,
                 transport,
                 these_processors(),
-                reason=site.reason,
+                reason=bind.reason,
                 rdma=bool(self._fabric.ports),
             )
             if transport != "tcp":

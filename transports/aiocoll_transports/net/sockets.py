@@ -18,7 +18,7 @@ _NOT_LOCAL = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 _LOOPBACK_NAMES = ("localhost", "localhost4", "localhost6", "ip6-localhost", "ip6-loopback")
 
 
-class Endpoint(NamedTuple):
+class AddressInfo(NamedTuple):
     """An address as the kernel takes it."""
 
     family: socket.AddressFamily
@@ -26,7 +26,7 @@ class Endpoint(NamedTuple):
 
     @property
     def host(self) -> str:
-        """Of a TCP endpoint. Unlike the first item of `sockaddr`, it keeps an IPv6 scope."""
+        """Of a TCP info. Unlike the first item of `sockaddr`, it keeps an IPv6 scope."""
         return socket.getnameinfo(self.sockaddr, socket.NI_NUMERICHOST | socket.NI_NUMERICSERV)[0]
 
 
@@ -47,8 +47,8 @@ class UnixAddress(NamedTuple):
         return f"@{self.name}"
 
     @property
-    def endpoint(self) -> Endpoint:
-        return Endpoint(socket.AF_UNIX, f"\0{self.name}")
+    def info(self) -> AddressInfo:
+        return AddressInfo(socket.AF_UNIX, f"\0{self.name}")
 
 
 Address = TcpAddress | UnixAddress
@@ -70,16 +70,16 @@ def is_name(host: str) -> bool:
     return False
 
 
-def endpoint_of(address: str, port: int = 0) -> Endpoint:
+def address_info(address: str, port: int = 0) -> AddressInfo:
     """For a numeric address."""
     found = socket.getaddrinfo(address.encode(), port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
-    return Endpoint(found[0][0], found[0][4])
+    return AddressInfo(found[0][0], found[0][4])
 
 
-async def resolve(address: Address) -> list[Endpoint]:
+async def resolve(address: Address) -> list[AddressInfo]:
     """What `address` stands for, IPv4 first. Only a host name costs a look-up."""
     if isinstance(address, UnixAddress):
-        return [address.endpoint]
+        return [address.info]
     try:
         host = address.host.encode("ascii" if address.host.isascii() else "idna")
     except UnicodeError:
@@ -88,20 +88,20 @@ async def resolve(address: Address) -> list[Endpoint]:
         found = socket.getaddrinfo(host, address.port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
     except socket.gaierror:
         found = await asyncio.get_running_loop().getaddrinfo(host, address.port, type=socket.SOCK_STREAM)
-    endpoints = dict.fromkeys(Endpoint(family, sockaddr) for family, _, _, _, sockaddr in found)
-    return sorted(endpoints, key=lambda endpoint: endpoint.family != socket.AF_INET)
+    infos = dict.fromkeys(AddressInfo(family, sockaddr) for family, _, _, _, sockaddr in found)
+    return sorted(infos, key=lambda info: info.family != socket.AF_INET)
 
 
 def new_socket(family: socket.AddressFamily) -> socket.socket:
     return close_in_children(socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
 
 
-def listen_on(endpoint: Endpoint) -> socket.socket:
-    sock = new_socket(endpoint.family)
+def listen_on(info: AddressInfo) -> socket.socket:
+    sock = new_socket(info.family)
     try:
         # The connections of a run that has just ended must not keep the next one off its port.
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        sock.bind(endpoint.sockaddr)
+        sock.bind(info.sockaddr)
         sock.listen(BACKLOG)
     except BaseException:
         sock.close()
@@ -109,10 +109,10 @@ def listen_on(endpoint: Endpoint) -> socket.socket:
     return sock
 
 
-def is_local(endpoint: Endpoint) -> bool:
+def is_local(info: AddressInfo) -> bool:
     try:
-        with new_socket(endpoint.family) as sock:
-            sock.bind(endpoint.sockaddr)
+        with new_socket(info.family) as sock:
+            sock.bind(info.sockaddr)
     except OSError as error:
         if error.errno not in _NOT_LOCAL:
             raise
@@ -120,11 +120,11 @@ def is_local(endpoint: Endpoint) -> bool:
     return True
 
 
-def listen_if_local(endpoints: list[Endpoint]) -> socket.socket | None:
-    """Listen on the first of `endpoints` that belongs to this host."""
-    for endpoint in endpoints:
+def listen_if_local(infos: list[AddressInfo]) -> socket.socket | None:
+    """Listen on the first of `infos` that belongs to this host."""
+    for info in infos:
         try:
-            return listen_on(endpoint)
+            return listen_on(info)
         except OSError as error:
             if error.errno not in _NOT_LOCAL:
                 raise
@@ -133,7 +133,7 @@ def listen_if_local(endpoints: list[Endpoint]) -> socket.socket | None:
 
 def local_address(sock: socket.socket) -> TcpAddress:
     sockaddr = sock.getsockname()
-    return TcpAddress(Endpoint(sock.family, sockaddr).host, sockaddr[1])
+    return TcpAddress(AddressInfo(sock.family, sockaddr).host, sockaddr[1])
 
 
 def tune(sock: socket.socket, liveness_timeout: float) -> None:
