@@ -19,7 +19,7 @@ _TEST = pytest.StashKey[Callable[..., Any]]()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Case:
+class _ContextParameter:
     """Stands in for `ctx` among a test's parameters until its ranks exist."""
 
     _size: int
@@ -113,7 +113,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
         return (yield)
 
 
-def _cases(*sizes: Any, network: Any = None, seeds: Any = None, **options: Any) -> list[_Case]:
+def _cases(*sizes: Any, network: Any = None, seeds: Any = None, **options: Any) -> list[_ContextParameter]:
     from aiocoll.testing import Network
 
     if len(sizes) == 1 and isinstance(sizes[0], Iterable):
@@ -127,7 +127,7 @@ def _cases(*sizes: Any, network: Any = None, seeds: Any = None, **options: Any) 
     if not isinstance(network, Network | None):
         raise TypeError(f"network={network!r:.80} must be an aiocoll.testing.Network")
     if seeds is None:
-        return [_Case(size, network and dataclasses.replace(network), options) for size in sizes]
+        return [_ContextParameter(size, network and dataclasses.replace(network), options) for size in sizes]
     chosen = range(seeds) if isinstance(seeds, int) else list(seeds) if isinstance(seeds, Iterable) else ()
     if not chosen:
         raise ValueError(
@@ -135,13 +135,15 @@ def _cases(*sizes: Any, network: Any = None, seeds: Any = None, **options: Any) 
         )
     network = network or Network()
     return [
-        _Case(size, dataclasses.replace(network, seed=seed), options) for size in sizes for seed in chosen
+        _ContextParameter(size, dataclasses.replace(network, seed=seed), options)
+        for size in sizes
+        for seed in chosen
     ]
 
 
-def _case_of(item: pytest.Item) -> _Case | None:
+def _case_of(item: pytest.Item) -> _ContextParameter | None:
     case = item.callspec.params.get("ctx") if hasattr(item, "callspec") else None
-    return case if isinstance(case, _Case) else None
+    return case if isinstance(case, _ContextParameter) else None
 
 
 def _rank_function(

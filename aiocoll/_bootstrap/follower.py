@@ -9,7 +9,7 @@ from aiocoll._bootstrap.messages import (
     Answer,
     Application,
     Invitation,
-    Refusal,
+    Rejection,
     Roster,
     parse_answer,
 )
@@ -94,7 +94,7 @@ class Follower:
         # The next attempt must not hide why the last one failed.
         if not self._trouble or str(address) not in self._trouble:
             self._trouble = f"it does not answer at {address}, its last known address{mend}"
-        hello = handshake.Hello(handshake.Purpose.RENDEZVOUS, card.id)
+        hello = handshake.DiallerHello(handshake.Purpose.RENDEZVOUS, card.id)
         connection = None
         try:
             connection = await handshake.dial(
@@ -115,7 +115,7 @@ class Follower:
         """The answer to the application, or None if the meeting was already over."""
         answer = await self._read_answer()
         self.close()
-        if isinstance(answer, Refusal):
+        if isinstance(answer, Rejection):
             raise RendezvousError(answer.reason)
         if not isinstance(answer, Roster):
             return None

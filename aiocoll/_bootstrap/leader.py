@@ -5,7 +5,7 @@ from typing import NoReturn
 
 from aiocoll._bootstrap.follower import Follower, LeaderLostError, apology_key, complaint_key
 from aiocoll._bootstrap.lobby import Applicant, Event, Lobby
-from aiocoll._bootstrap.messages import Application, Invitation, Refusal, Roster
+from aiocoll._bootstrap.messages import Application, Invitation, Rejection, Roster
 from aiocoll._bootstrap.validation import absentees, clash, misfit, stranded
 from aiocoll._stores.store import Store, StoreLostError
 from aiocoll_transports.errors import RendezvousError
@@ -54,7 +54,7 @@ class Leader:
                     self._accept(applicant)
         except RendezvousError as error:
             self._failure = error
-            await self._spread(Refusal(str(error)))
+            await self._spread(Rejection(str(error)))
             raise
         roster = Roster(random_id(), cards)
         self._lobby.answer(self._accepted.values(), roster)
@@ -67,7 +67,7 @@ class Leader:
         if self._failure:
             raise self._failure
         reason = self._absentees()
-        self._lobby.answer(self._accepted.values(), Refusal(f"{reason} (rank 0 has given up)"))
+        self._lobby.answer(self._accepted.values(), Rejection(f"{reason} (rank 0 has given up)"))
         await self._flush_briefly()
         raise RendezvousError(f"{preamble}: {reason}")
 
@@ -86,7 +86,7 @@ class Leader:
                 self._accept(applicant)
             elif self._accepted.get(rank) is applicant:
                 if event == Event.GIVING_UP:
-                    self._lobby.answer([applicant], Refusal(self._absentees()))
+                    self._lobby.answer([applicant], Rejection(self._absentees()))
                 del self._accepted[rank]
                 self._departed.add(rank)
 
@@ -102,9 +102,9 @@ class Leader:
     def _absentees(self) -> str:
         return absentees(self._own.size, [0, *self._accepted], self._departed)
 
-    async def _spread(self, refusal: Refusal) -> None:
+    async def _spread(self, rejection: Rejection) -> None:
         applicants = [*self._accepted.values(), *self._clashing]
-        self._lobby.answer(applicants, refusal)
+        self._lobby.answer(applicants, rejection)
         told = {0, *(applicant.application.rank for applicant in applicants)}
         size = max([self._own.size, *(applicant.application.size for applicant in applicants)])
         with contextlib.suppress(DeadlineError):
@@ -114,7 +114,7 @@ class Leader:
                     # A rank that was told and is back has made a new call, which is for the next leader.
                     if event == Event.ARRIVED and applicant.application.rank not in told:
                         told.add(applicant.application.rank)
-                        self._lobby.answer([applicant], refusal)
+                        self._lobby.answer([applicant], rejection)
         self._lobby.turn_away()
         await self._flush_briefly()
 

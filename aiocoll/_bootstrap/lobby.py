@@ -14,7 +14,7 @@ from aiocoll_transports.net.bind_address import BindAddresses
 from aiocoll_transports.net.card import this_machine
 from aiocoll_transports.net.connection import Connection
 from aiocoll_transports.net.credentials import Credentials
-from aiocoll_transports.net.handshake import Hello, Purpose, random_id
+from aiocoll_transports.net.handshake import DiallerHello, Purpose, random_id
 from aiocoll_transports.net.listener import Listener
 from aiocoll_transports.waiting import Tasks
 
@@ -69,7 +69,7 @@ class Lobby:
         await self._listener.wait_closed()
         await self._answers.wait()
 
-    async def _receive(self, connection: Connection, hello: Hello) -> None:
+    async def _receive(self, connection: Connection, hello: DiallerHello) -> None:
         if hello.purpose != Purpose.RENDEZVOUS:
             return
         if self._over:

@@ -54,7 +54,7 @@ class Roster(Record, frozen=True, tag=True):
     cards: tuple[Card, ...]
 
 
-class Refusal(Record, frozen=True, tag=True):
+class Rejection(Record, frozen=True, tag="Refusal"):
     """The follower will not be in a group, for this reason."""
 
     longest_text: ClassVar[int] = MAX_ANSWER
@@ -66,7 +66,7 @@ class TooLate(Record, frozen=True, tag=True):
     """This meeting is over; the follower should look in the store for the next."""
 
 
-Answer: TypeAlias = Roster | Refusal | TooLate
+Answer: TypeAlias = Roster | Rejection | TooLate
 
 
 def parse_answer(data: bytes) -> Answer:

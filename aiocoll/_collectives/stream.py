@@ -7,7 +7,7 @@ from typing import Self
 
 from aiocoll._collectives.arguments import check_rank
 from aiocoll._collectives.planner import Planner
-from aiocoll._collectives.stream_ends import End, Item, Receiver, Sender
+from aiocoll._collectives.stream_ends import Item, StreamEnd, StreamReceiver, StreamSender
 from aiocoll._engine.operation import Operation, Plan
 from aiocoll_transports.errors import AbortedError, AiocollError
 from aiocoll_transports.protocol.observe.wording import name_error
@@ -30,11 +30,11 @@ def broadcast_stream(
     signature = planner.signature(
         "broadcast_stream", root=root, algorithm=planner.asked_for("broadcast", algorithm)
     )
-    end: End
+    end: StreamEnd
     if planner.rank == root:
-        end = Sender(planner, root, algorithm, cuda_stream, items)
+        end = StreamSender(planner, root, algorithm, cuda_stream, items)
     elif items is None:
-        end = Receiver(planner, root, algorithm, cuda_stream, out, like)
+        end = StreamReceiver(planner, root, algorithm, cuda_stream, out, like)
     else:
         raise TypeError(
             f"items is for the root, rank {root}, but rank {planner.rank} gave a {type(items).__name__}; "
@@ -52,7 +52,7 @@ class Stream:
     """
 
     _planner: Planner
-    _end: End
+    _end: StreamEnd
     _operation: Operation[None]
     _entered = _taking = _complete = False
     _error: BaseException | None = None

@@ -41,7 +41,7 @@ _HUGE_PAGE = 2 * 1024 * 1024
 _EXHAUSTED = object()
 
 
-class End(ABC):
+class StreamEnd(ABC):
     def __init__(self, planner: Planner, root: int, algorithm: object, cuda_stream: object) -> None:
         self._planner, self._root, self._algorithm = planner, root, algorithm
         self._following = following_later(cuda_stream)
@@ -119,7 +119,7 @@ class _Batch:
         )
 
 
-class Sender(End):
+class StreamSender(StreamEnd):
     """An array has been copied or sent by the time the task gets it, so the source may reuse its memory."""
 
     def __init__(
@@ -206,7 +206,7 @@ def _not_items(items: object, root: int) -> TypeError:
     )
 
 
-class Receiver(End):
+class StreamReceiver(StreamEnd):
     def __init__(
         self, planner: Planner, root: int, algorithm: object, cuda_stream: object, out: object, like: object
     ) -> None:

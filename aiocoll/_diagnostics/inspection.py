@@ -30,7 +30,7 @@ VARIABLE = "_AIOCOLL_INSPECTOR"
 _MOST_PENDING = 256
 
 
-class Pending(msgspec.Struct):
+class PendingCall(msgspec.Struct):
     name: str
     signature: str
     place: tuple[bytes, int] | None
@@ -45,11 +45,11 @@ class ContextReport(msgspec.Struct):
     job_ranks: list[int | None]
     """What the launcher calls each member, where this rank knows that."""
     text: str
-    pending: list[Pending]
+    pending: list[PendingCall]
     next_numbers: list[tuple[bytes, int]]
 
 
-class Report(msgspec.Struct):
+class ProcessReport(msgspec.Struct):
     rank: int
     running: str
     """The main thread's line of the user's code, unless it is idle in an event loop."""
@@ -101,7 +101,7 @@ def _answer(sock: socket.socket, address: str) -> None:
             sock.sendall(msgspec.json.encode(_report(rank)) + b"\n")
 
 
-def _report(rank: int) -> Report:
+def _report(rank: int) -> ProcessReport:
     with _lock:
         runs, loops = list(_runs.items()), list(_loops)
     stack = _main_stack()
@@ -109,12 +109,12 @@ def _report(rank: int) -> Report:
     in_coroutine = any(frame.f_code.co_flags & inspect.CO_COROUTINE for frame in stack)
     awaiting = {_users_line(_suspended_stack(task)) for loop in loops for task in asyncio.all_tasks(loop)}
     contexts = [_context(run, scope) for scope, run in runs if not scope.closed]
-    return Report(rank, running, bool(running) and in_coroutine, sorted(awaiting - {""}), contexts)
+    return ProcessReport(rank, running, bool(running) and in_coroutine, sorted(awaiting - {""}), contexts)
 
 
 def _context(run: int, scope: Scope) -> ContextReport:
     pending = [
-        Pending(
+        PendingCall(
             wording.name_call(call),
             wording.show(call.signature),
             None if call.tag.startswith(MESSAGE) else (call.tag, call.sequence),

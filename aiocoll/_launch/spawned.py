@@ -36,7 +36,7 @@ class RemoteTraceback(Exception):
 
 
 @dataclass
-class Failure:
+class RankFailure:
     error: Any  # an exception once it has been unpickled
     traceback: str
     time: float  # on the monotonic clock, which a host's processes share
@@ -71,11 +71,11 @@ def run_ranks(
                 raise
         outcomes = {ended.rank: _read_outcome(reports[ended.rank], ended) for ended in exits}
 
-    failures = [outcome for outcome in outcomes.values() if isinstance(outcome, Failure)]
+    failures = [outcome for outcome in outcomes.values() if isinstance(outcome, RankFailure)]
     if failures and not return_exceptions:
         raise min(failures, key=lambda failure: (failure.is_consequence, failure.time)).error
     by_rank = [outcomes[rank] for rank in range(size)]
-    return [outcome.error if isinstance(outcome, Failure) else outcome for outcome in by_rank]
+    return [outcome.error if isinstance(outcome, RankFailure) else outcome for outcome in by_rank]
 
 
 def _memory_file() -> IO[bytes]:
@@ -112,18 +112,18 @@ def _read_outcome(report: IO[bytes], ended: Exit) -> object:
         outcome = pickle.load(report)
     except (EOFError, pickle.UnpicklingError):
         return _death(ended)
-    if not isinstance(outcome, Failure):
+    if not isinstance(outcome, RankFailure):
         return _death(ended) if ended.returncode else outcome
     outcome.error.__cause__ = RemoteTraceback(f"on rank {ended.rank}\n{outcome.traceback}".rstrip())
     outcome.error.add_note(f"Raised on rank {ended.rank}.")
     return outcome
 
 
-def _death(ended: Exit) -> Failure:
+def _death(ended: Exit) -> RankFailure:
     error = PeerLostError(f"{ended} before it had finished", [ended.rank])
     # A signal is nobody's answer to another rank's error, but an exit may be.
     when = -math.inf if ended.returncode < 0 and not ended.told_to_stop else math.inf
-    return Failure(error, "", when, is_consequence=ended.told_to_stop)
+    return RankFailure(error, "", when, is_consequence=ended.told_to_stop)
 
 
 def be_rank(call_descriptor: int, report_descriptor: int) -> None:
@@ -137,7 +137,9 @@ def be_rank(call_descriptor: int, report_descriptor: int) -> None:
             if reported is None and not isinstance(error, SystemExit):
                 reported = error
                 when, text = time.monotonic(), "".join(traceback.format_exception(error))
-                report.write(pickling.dumps(Failure(pickling.portable(error), text, when, _is_echo(error))))
+                report.write(
+                    pickling.dumps(RankFailure(pickling.portable(error), text, when, _is_echo(error)))
+                )
                 report.flush()
 
         async def main() -> object:

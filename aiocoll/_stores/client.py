@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from aiocoll._stores.store import Routed
-from aiocoll._stores.wire import Request, Verb, check_request
+from aiocoll._stores.wire import StoreRequest, Verb, check_request
 from aiocoll_transports.errors import ClosedError, RendezvousError
 from aiocoll_transports.net.sockets import TcpAddress, local_address, new_socket, reason_of, resolve
 from aiocoll_transports.waiting import Backoff, deadline, race
@@ -32,23 +32,23 @@ class StoreClient(Routed):
         self._closed = asyncio.Event()
 
     @abc.abstractmethod
-    async def _perform(self, request: Request) -> bytes | None:
+    async def _perform(self, request: StoreRequest) -> bytes | None:
         """What the key holds afterwards. For a `get` this may wait, or give None to be asked again."""
 
     async def set(self, key: str, value: bytes) -> None:
-        await self._call(Request(Verb.SET, key, value))
+        await self._call(StoreRequest(Verb.SET, key, value))
 
     async def get(self, key: str) -> bytes:
         backoff = Backoff()
-        while (value := await self._call(Request(Verb.GET, key))) is None:
+        while (value := await self._call(StoreRequest(Verb.GET, key))) is None:
             await backoff.pause()
         return value
 
     async def compare_set(self, key: str, expected: bytes | None, value: bytes) -> bytes | None:
-        return await self._call(Request(Verb.COMPARE_SET, key, value, expected))
+        return await self._call(StoreRequest(Verb.COMPARE_SET, key, value, expected))
 
     async def delete(self, key: str) -> None:
-        await self._call(Request(Verb.DELETE, key))
+        await self._call(StoreRequest(Verb.DELETE, key))
 
     def hang_up(self) -> None:
         """Close the connections that are not in use, if it keeps any. The next call makes a new one."""
@@ -56,7 +56,7 @@ class StoreClient(Routed):
     async def close(self) -> None:
         self._closed.set()
 
-    async def _call(self, request: Request) -> bytes | None:
+    async def _call(self, request: StoreRequest) -> bytes | None:
         check_request(request)
         self._check_open()
         held = await race(self._perform(request), self._until_closed())

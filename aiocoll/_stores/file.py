@@ -15,7 +15,7 @@ from pathlib import Path
 
 from aiocoll._stores.client import StoreClient
 from aiocoll._stores.serial_executor import SerialExecutor
-from aiocoll._stores.wire import MAX_VALUE, Request, Verb
+from aiocoll._stores.wire import MAX_VALUE, StoreRequest, Verb
 from aiocoll_transports.errors import RendezvousError
 from aiocoll_transports.net.sockets import reason_of
 from aiocoll_transports.waiting import Backoff
@@ -39,13 +39,13 @@ class FileStore(StoreClient):
         return self._directory.as_uri()
 
     async def route(self) -> None:
-        await self._reach(partial(self._perform, Request(Verb.GET, "")))
+        await self._reach(partial(self._perform, StoreRequest(Verb.GET, "")))
 
     async def close(self) -> None:
         await super().close()
         await self._executor.drain()
 
-    async def _perform(self, request: Request) -> bytes | None:
+    async def _perform(self, request: StoreRequest) -> bytes | None:
         backoff = Backoff()
         while True:
             try:
@@ -62,7 +62,7 @@ class FileStore(StoreClient):
                     ) from None
             await backoff.pause()
 
-    def _apply(self, request: Request) -> bytes | None:
+    def _apply(self, request: StoreRequest) -> bytes | None:
         verb, key, value, expected = request
         path = self._directory / f"aiocoll-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
         if verb == Verb.GET or (verb == Verb.COMPARE_SET and expected == value):

@@ -19,7 +19,7 @@ from typing import Any
 from aiocoll._stores import wire
 from aiocoll._stores.client import StoreClient
 from aiocoll._stores.table import Table
-from aiocoll._stores.wire import Reply, Request, Status, Verb
+from aiocoll._stores.wire import Status, StoreReply, StoreRequest, Verb
 from aiocoll_transports.errors import RendezvousError
 
 _REQUEST, _REPLY = 1, 2  # tags
@@ -37,10 +37,10 @@ class MpiStore(StoreClient):
 
     async def route(self) -> None:
         self.trouble = "some process has not started MPI"
-        await self._perform(Request(Verb.GET, ""))
+        await self._perform(StoreRequest(Verb.GET, ""))
         self.trouble = None
 
-    async def _perform(self, request: Request) -> bytes | None:
+    async def _perform(self, request: StoreRequest) -> bytes | None:
         with _starting:
             courier = _courier()
         reply = wire.parse_reply(await asyncio.wrap_future(courier.ask(wire.encode(request))))
@@ -130,7 +130,7 @@ class _Courier:
         if status.tag == _REPLY:
             self._unanswered.popleft().set_result(bytes(message))  # MPI keeps messages in order
         else:
-            reply = self._table.apply(wire.parse_request(bytes(message))) or Reply(Status.NOTHING)
+            reply = self._table.apply(wire.parse_request(bytes(message))) or StoreReply(Status.NOTHING)
             self._send(wire.encode(reply), status.source, _REPLY)
         return True
 

@@ -15,7 +15,7 @@ from typing import Any
 from aiocoll._stores.client import StoreClient, route_to
 from aiocoll._stores.redis_url import RedisServer
 from aiocoll._stores.store import StoreLostError
-from aiocoll._stores.wire import Request, Verb
+from aiocoll._stores.wire import StoreRequest, Verb
 from aiocoll_transports.errors import RendezvousError
 from aiocoll_transports.net.sockets import reason_of
 from aiocoll_transports.waiting import Tasks
@@ -105,7 +105,7 @@ class RedisStore(StoreClient):
         self._renewing.cancel()
         await self._renewing.wait()
 
-    async def _perform(self, request: Request) -> bytes | None:
+    async def _perform(self, request: StoreRequest) -> bytes | None:
         verb, key, value, expected = request
         if verb == Verb.GET:
             return await self._wait_for(key)

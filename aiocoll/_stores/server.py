@@ -16,7 +16,7 @@ from aiocoll_transports.fork import close_in_children
 from aiocoll_transports.net.bind_address import listen_as
 from aiocoll_transports.net.connection import Connection
 from aiocoll_transports.net.credentials import Credentials
-from aiocoll_transports.net.handshake import Hello, Purpose
+from aiocoll_transports.net.handshake import DiallerHello, Purpose
 from aiocoll_transports.net.listener import Listener
 from aiocoll_transports.net.sockets import (
     TcpAddress,
@@ -75,7 +75,7 @@ class StoreServer:
     def __repr__(self) -> str:
         return f"<StoreServer {self.url}>"
 
-    async def _serve(self, connection: Connection, hello: Hello) -> None:
+    async def _serve(self, connection: Connection, hello: DiallerHello) -> None:
         while hello.purpose == Purpose.STORE:
             request = wire.parse_request(await connection.read(wire.MAX_REQUEST))
             reply = self._table.apply(request)

@@ -3,7 +3,7 @@
 import asyncio
 
 from aiocoll._stores import wire
-from aiocoll._stores.wire import Reply, Request, Status, Verb
+from aiocoll._stores.wire import Status, StoreReply, StoreRequest, Verb
 
 _ENTRY_OVERHEAD = 128  # Bytes, so that a flood of empty values also fills the store.
 
@@ -15,7 +15,7 @@ class Table:
         self.waiting = 0
         self.used = 0
 
-    def apply(self, request: Request) -> Reply | None:
+    def apply(self, request: StoreRequest) -> StoreReply | None:
         """The reply, or None for a `get` that has to wait."""
         verb, key, value, expected = request
         held = self._values.get(key)
@@ -27,21 +27,21 @@ class Table:
             held = None
         elif verb == Verb.SET or held == expected:
             if not self._put(key, value):
-                return Reply(Status.FULL)
+                return StoreReply(Status.FULL)
             held = None if verb == Verb.SET else value
-        return Reply(Status.NOTHING) if held is None else Reply(Status.VALUE, held)
+        return StoreReply(Status.NOTHING) if held is None else StoreReply(Status.VALUE, held)
 
-    async def wait_for(self, key: str) -> Reply:
+    async def wait_for(self, key: str) -> StoreReply:
         if (held := self._values.get(key)) is not None:
-            return Reply(Status.VALUE, held)
+            return StoreReply(Status.VALUE, held)
         if self.waiting >= wire.MAX_WAITERS:
-            return Reply(Status.CROWDED)
+            return StoreReply(Status.CROWDED)
         waiter: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
         waiters = self._waiters.setdefault(key, set())
         waiters.add(waiter)
         self.waiting += 1
         try:
-            return Reply(Status.VALUE, await waiter)
+            return StoreReply(Status.VALUE, await waiter)
         finally:
             self.waiting -= 1
             waiters.remove(waiter)

@@ -3,7 +3,7 @@
 from aiocoll._stores import wire
 from aiocoll._stores.client import StoreClient
 from aiocoll._stores.store import StoreLostError
-from aiocoll._stores.wire import Request
+from aiocoll._stores.wire import StoreRequest
 from aiocoll_transports.errors import RendezvousError
 from aiocoll_transports.net import handshake
 from aiocoll_transports.net.connection import Connection
@@ -42,7 +42,7 @@ class TcpStore(StoreClient):
         await super().close()
         self.hang_up()
 
-    async def _perform(self, request: Request) -> bytes | None:
+    async def _perform(self, request: StoreRequest) -> bytes | None:
         connection = await self._take()
         try:
             await connection.write(wire.encode(request))
@@ -71,7 +71,7 @@ class TcpStore(StoreClient):
             connection.close()
 
     async def _dial(self) -> Connection:
-        hello = handshake.Hello(handshake.Purpose.STORE)
+        hello = handshake.DiallerHello(handshake.Purpose.STORE)
         try:
             return await handshake.dial(
                 self._address, wire.STORE_ID, hello, self._credentials, self._liveness_timeout

@@ -9,7 +9,7 @@ from typing import Any
 from aiocoll._integrations.torch.store import TorchStore
 from aiocoll._stores.client import StoreClient, route_to
 from aiocoll._stores.serial_executor import SerialExecutor
-from aiocoll._stores.wire import Request, Verb
+from aiocoll._stores.wire import StoreRequest, Verb
 from aiocoll_transports.errors import RendezvousError
 from aiocoll_transports.net.sockets import TcpAddress
 
@@ -43,7 +43,7 @@ class TorchrunStore(StoreClient):
         if self._client:
             self._client.release()
 
-    async def _perform(self, request: Request) -> bytes | None:
+    async def _perform(self, request: StoreRequest) -> bytes | None:
         if self._client is None:
             await self.route()
         assert self._client

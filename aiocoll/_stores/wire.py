@@ -44,14 +44,14 @@ _REFUSALS = {
 }
 
 
-class Request(NamedTuple):
+class StoreRequest(NamedTuple):
     verb: Verb
     key: str
     value: bytes = b""
     expected: bytes | None = None
 
 
-class Reply(NamedTuple):
+class StoreReply(NamedTuple):
     status: Status
     value: bytes = b""
 
@@ -62,7 +62,7 @@ class Reply(NamedTuple):
         return self.value if self.status == Status.VALUE else None
 
 
-def check_request(request: Request) -> None:
+def check_request(request: StoreRequest) -> None:
     """Raises TypeError or ValueError for what a store does not take."""
     _, key, value, expected = request
     if not isinstance(key, str):
@@ -76,19 +76,19 @@ def check_request(request: Request) -> None:
 encode = msgspec.msgpack.encode
 
 
-def parse_request(message: bytes) -> Request:
+def parse_request(message: bytes) -> StoreRequest:
     """Raises ProtocolError for anything but a request that `check_request` passes."""
     try:
-        request = msgspec.msgpack.decode(message, type=Request)
+        request = msgspec.msgpack.decode(message, type=StoreRequest)
         check_request(request)
     except ValueError as error:
         raise ProtocolError(f"malformed request: {error}") from None
     return request
 
 
-def parse_reply(message: bytes) -> Reply:
+def parse_reply(message: bytes) -> StoreReply:
     try:
-        return msgspec.msgpack.decode(message, type=Reply)
+        return msgspec.msgpack.decode(message, type=StoreReply)
     except ValueError as error:
         raise ProtocolError(f"malformed reply: {error}") from None
 

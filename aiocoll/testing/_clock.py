@@ -29,7 +29,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._order = itertools.count()
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._timers: list[tuple[float, int, asyncio.TimerHandle, Any, tuple[Any, ...], Context]] = []
-        super().__init__(_Selector(self._advance))
+        super().__init__(_VirtualSelector(self._advance))
 
     def time(self) -> float:
         return self.now
@@ -104,7 +104,7 @@ def _fire(timer: asyncio.TimerHandle, callback: Callable[..., object], args: tup
         callback(*args)
 
 
-class _Selector(selectors.SelectSelector):
+class _VirtualSelector(selectors.SelectSelector):
     """The base loop holds no timers, so it asks to wait for ever exactly when nothing is ready to run."""
 
     def __init__(self, advance: Callable[[bool], None]) -> None:

@@ -27,7 +27,7 @@ class Fabric(Hub):
         self.hosts = hosts
         self.liveness_timeout = liveness_timeout
         self.routes: dict[tuple[int, int], Route] = {}
-        self.blocked_dials: dict[tuple[int, int], tuple[asyncio.TimerHandle, _Connector]] = {}
+        self.blocked_dials: dict[tuple[int, int], tuple[asyncio.TimerHandle, _FabricConnector]] = {}
         self._measure = measure
         self._shuffle = shuffle
         self._buffering = buffering
@@ -36,7 +36,7 @@ class Fabric(Hub):
         self._sides: Mapping[int, int] = {}
 
     def connector(self, member: int) -> InprocConnector:
-        return _Connector(self, member)
+        return _FabricConnector(self, member)
 
     def round_trip(self, a: int, b: int) -> float:
         jitter = self._shuffle.delay() if self._shuffle else 0
@@ -74,7 +74,7 @@ class Fabric(Hub):
         return near, far
 
 
-class _Connector(InprocConnector):
+class _FabricConnector(InprocConnector):
     hub: Fabric
 
     def dial(self, member: int) -> None:

@@ -144,10 +144,10 @@ async def test_store_calls_are_constant_per_rank_and_no_key_stays(monkeypatch):
     assert not store.values
 
 
-@pytest.mark.parametrize("serves", [True, False])
+@pytest.mark.parametrize("is_embedded", [True, False])
 @on_both_loops
-async def test_name_is_reused_at_once(url, serves):
-    store = url if serves else DictStore()
+async def test_name_is_reused_at_once(url, is_embedded):
+    store = url if is_embedded else DictStore()
 
     async def rank(number):
         rosters = []
@@ -182,7 +182,7 @@ async def test_rank_0_takes_over_from_a_store_that_closes(accepted):
 
 
 @pytest.mark.parametrize(
-    "reply", [b"HTTP/1.0 400 Bad Request\r\n\r\n", b"", None], ids=["http", "hangs up", "mute"]
+    "reply", [b"HTTP/1.0 400 Bad StoreRequest\r\n\r\n", b"", None], ids=["http", "hangs up", "mute"]
 )
 @on_both_loops
 async def test_port_held_by_something_else(monkeypatch, reply):
@@ -289,11 +289,13 @@ async def test_timeout_lists_who_never_came(url, impatient):
     await all_fail("ranks 1, 3 never came", *tasks.values())
 
 
-@pytest.mark.parametrize("serves", [True, False])
+@pytest.mark.parametrize("is_embedded", [True, False])
 @on_both_loops
-async def test_rank_0_never_comes(url, serves):
+async def test_rank_0_never_comes(url, is_embedded):
     count_time_in_turns()
-    await all_fail("rank 0 never came", start(url if serves else DictStore(), 1, 2, connect_timeout=0.05))
+    await all_fail(
+        "rank 0 never came", start(url if is_embedded else DictStore(), 1, 2, connect_timeout=0.05)
+    )
 
 
 def test_absentees():
@@ -302,10 +304,10 @@ def test_absentees():
     assert absentees(200, range(0, 200, 2), []).endswith("97, 99, and 50 more never came")
 
 
-@pytest.mark.parametrize("serves", [True, False])
+@pytest.mark.parametrize("is_embedded", [True, False])
 @on_both_loops
-async def test_wrong_token_is_told_and_harms_nobody(url, serves):
-    store = url if serves else DictStore()
+async def test_wrong_token_is_told_and_harms_nobody(url, is_embedded):
+    store = url if is_embedded else DictStore()
     leading = start(store, 0, 2)
     await all_fail("wrong token", start(store, 1, 2, token="other"))
     await formed(leading, start(store, 1, 2))

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from aiocoll._diagnostics.inspection import ContextReport, Pending, Report
+from aiocoll._diagnostics.inspection import ContextReport, PendingCall, ProcessReport
 from aiocoll.cli._run.verdict import verdict
 from support.commands import AIOCOLL
 
@@ -148,11 +148,11 @@ def test_a_rank_that_never_connects_is_told_from_those_that_wait_for_it(tmp_path
 
 def report(rank, size, *pending, running=""):
     context = ContextReport((1, 0), rank, list(range(size)), "", list(pending), [])
-    return Report(rank, running, bool(running), [], [context])
+    return ProcessReport(rank, running, bool(running), [], [context])
 
 
 def test_a_long_chain_is_followed_to_its_end():
-    chain = [report(rank, 50, Pending("recv", "", None, 100 - rank, [rank + 1])) for rank in range(49)]
+    chain = [report(rank, 50, PendingCall("recv", "", None, 100 - rank, [rank + 1])) for rank in range(49)]
     clauses = verdict([*chain, report(49, 50, running="job.py:1")], {}).split("; ")
     assert clauses[0] == "rank 0 waits in recv for rank 1"
     assert clauses[-2:] == ["rank 48 waits in recv for rank 49", "rank 49 is running job.py:1"]
@@ -160,12 +160,12 @@ def test_a_long_chain_is_followed_to_its_end():
 
 
 def test_a_circle_is_told_once():
-    circle = [report(rank, 2, Pending("send", "", None, 2 - rank, [1 - rank])) for rank in range(2)]
+    circle = [report(rank, 2, PendingCall("send", "", None, 2 - rank, [1 - rank])) for rank in range(2)]
     assert verdict(circle, {}) == "rank 0 waits in send for rank 1; rank 1 waits in send for rank 0"
 
 
 def test_ranks_that_differ_and_ranks_elsewhere():
-    calls = [Pending(f"{name} #0", f"{name}()", (b"c", 0), 1, []) for name in ("barrier", "scan")]
+    calls = [PendingCall(f"{name} #0", f"{name}()", (b"c", 0), 1, []) for name in ("barrier", "scan")]
     assert verdict([report(rank, 5, call) for rank, call in enumerate(calls)], {2: "is stopped"}) == (
         "rank 0 waits in barrier #0; rank 1 waits in scan(); rank 2 is stopped; ranks 3-4 are on another host"
     )

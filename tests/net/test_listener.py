@@ -11,13 +11,13 @@ from aiocoll._settings import TlsFiles
 from aiocoll_transports.net import handshake, listener
 from aiocoll_transports.net.connection import Connection, ProtocolError
 from aiocoll_transports.net.credentials import Credentials
-from aiocoll_transports.net.handshake import CredentialsError, Hello, Purpose, StrangerError
+from aiocoll_transports.net.handshake import CredentialsError, DiallerHello, Purpose, StrangerError
 from support.clock import count_time_in_turns
 from support.net import listen_on_loopback, make_tls, no_descriptors, on_both_loops, until
 
 ID = 42
 BANNER = b"aiocoll%c\0\r\n\r\n" % handshake.VERSION
-HELLO = Hello(Purpose.TCP_DATA, member=1, run=2, ticket=3)
+HELLO = DiallerHello(Purpose.TCP_DATA, member=1, run=2, ticket=3)
 SECRET = Credentials("s3cret")
 
 

@@ -12,7 +12,7 @@ from aiocoll._stores import wire
 from aiocoll._stores.store import StoreLostError
 from aiocoll._stores.tcp import TcpStore
 from aiocoll._stores.url import open_store, split_url, tcp_address
-from aiocoll._stores.wire import Request, Verb
+from aiocoll._stores.wire import StoreRequest, Verb
 from aiocoll_transports.errors import ClosedError, RendezvousError
 from aiocoll_transports.net.connection import ProtocolError
 from aiocoll_transports.net.credentials import Credentials
@@ -142,7 +142,7 @@ def test_bad_argument(arguments, error):
         serve_store(**arguments)
 
 
-REQUESTS = st.builds(Request, st.sampled_from(Verb), st.text(), st.binary(), st.none() | st.binary())
+REQUESTS = st.builds(StoreRequest, st.sampled_from(Verb), st.text(), st.binary(), st.none() | st.binary())
 
 
 @settings(deadline=None)

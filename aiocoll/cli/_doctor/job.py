@@ -32,7 +32,7 @@ _OPEN_THE_WAY = (
 )
 
 
-class _Route(msgspec.Struct):
+class _PeerPath(msgspec.Struct):
     """From one rank to another."""
 
     ranks: tuple[int, int]
@@ -57,7 +57,7 @@ async def examine_job(settings: Settings) -> Report | None:
         examined = [await examine(settings, own, meeting._bind, near)] if ctx.rank == own[0] else []
         hosts = await _gather(ctx, examined, list[Host])
         knocked = await _knock_at(meeting.cards, ctx.rank, peers) if len(by_host) > 1 else []
-        routes = await _gather(ctx, knocked, list[_Route])
+        routes = await _gather(ctx, knocked, list[_PeerPath])
         blocked = await _tell_all(ctx, [route.ranks for route in routes if route.failure])
 
         pairs = {pair: _pair(pair) for pair in itertools.combinations(tried, 2) if ctx.rank in pair}
@@ -88,7 +88,7 @@ def _pair(ranks: tuple[int, int]) -> Finding:
     return Finding("ranks {} and {}".format(*ranks), "", {"ranks": ranks, "route": [], **trial.UNMEASURED})
 
 
-def _add_routes(pairs: list[Finding], routes: list[_Route]) -> None:
+def _add_routes(pairs: list[Finding], routes: list[_PeerPath]) -> None:
     by_ranks = {route.ranks: route for route in routes}
     for finding in pairs if routes else ():
         low, high = finding.facts["ranks"]
@@ -100,11 +100,11 @@ def _add_routes(pairs: list[Finding], routes: list[_Route]) -> None:
         ]
 
 
-async def _knock_at(cards: Sequence[Card], rank: int, peers: list[int]) -> list[_Route]:
+async def _knock_at(cards: Sequence[Card], rank: int, peers: list[int]) -> list[_PeerPath]:
     turn = asyncio.Semaphore(_KNOCKS_AT_ONCE)
 
-    async def try_route(peer: int) -> _Route:
-        route = _Route((rank, peer), [])
+    async def try_route(peer: int) -> _PeerPath:
+        route = _PeerPath((rank, peer), [])
         for path in cards[rank].paths_to(cards[peer]):
             source = path.source or cards[rank].address
             try:

@@ -14,7 +14,7 @@ import click
 import msgspec
 import psutil
 
-from aiocoll._diagnostics.inspection import VARIABLE, Report
+from aiocoll._diagnostics.inspection import VARIABLE, ProcessReport
 from aiocoll._launch.job import name_ending
 from aiocoll.cli._run.verdict import verdict
 from aiocoll_transports.protocol.observe.wording import name_ranks, printable
@@ -68,7 +68,7 @@ class Inspector:
                 return "has not connected"
         return f"gave no answer in {_ANSWER_TIME:g} s, as when a long computation holds the GIL"
 
-    def _ask(self) -> Iterator[Report]:
+    def _ask(self) -> Iterator[ProcessReport]:
         with contextlib.suppress(OSError):
             while True:
                 sock, _ = self._listener.accept()
@@ -88,10 +88,10 @@ class Inspector:
         for sock in self._sockets:
             sock.settimeout(max(0.01, due - time.monotonic()))
             with contextlib.suppress(OSError, ValueError), sock.makefile("rb") as answers:
-                yield msgspec.json.decode(answers.readline(), type=Report)
+                yield msgspec.json.decode(answers.readline(), type=ProcessReport)
 
 
-def _recorder(report: Report) -> Iterator[str]:
+def _recorder(report: ProcessReport) -> Iterator[str]:
     for context in report.contexts:
         title, *lines = context.text.split("\n")
         members = [rank for rank in context.job_ranks if rank is not None]

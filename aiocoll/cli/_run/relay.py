@@ -19,16 +19,16 @@ class _Destination:
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._mid_line: Stream | None = None
+        self._mid_line: RankOutput | None = None
 
-    def write(self, stream: "Stream", data: bytes) -> None:
+    def write(self, stream: "RankOutput", data: bytes) -> None:
         if self._mid_line is not stream:
             self.end_line()
             data = stream.prefix + data
         self._mid_line = None if data.endswith(b"\n") else stream
         self._write(data[:-1].replace(b"\n", b"\n" + stream.prefix) + data[-1:])
 
-    def end_line(self, only: "Stream | None" = None) -> None:
+    def end_line(self, only: "RankOutput | None" = None) -> None:
         if self._mid_line is not None and only in (None, self._mid_line):
             self._mid_line = None
             self._write(b"\n")
@@ -42,7 +42,7 @@ class _Destination:
                 select.select([], [self._descriptor], [])
 
 
-class Stream:
+class RankOutput:
     """One rank's standard output or error. `tail` is the last of what it wrote."""
 
     def __init__(self, pipe: IO[bytes], prefix: bytes, destination: _Destination) -> None:
@@ -91,12 +91,12 @@ class Relay:
         self._prefixes = (b"[%*d] " % (width, rank) if prefixed else b"" for rank in ranks)
         self._stdout = _Destination(1)
         self._stderr = self._stdout if os.path.sameopenfile(1, 2) else _Destination(2)
-        self._streams: list[Stream] = []
+        self._streams: list[RankOutput] = []
         self._selector = selectors.DefaultSelector()
         self._finished = os.eventfd(0)
         self._selector.register(self._finished, selectors.EVENT_READ)
         self._thread = threading.Thread(target=self._copy_all, name="aiocoll-output")
-        self.errors: list[Stream] = []
+        self.errors: list[RankOutput] = []
 
     def __enter__(self) -> Self:
         return self
@@ -111,8 +111,8 @@ class Relay:
     def add(self, stdout: IO[bytes], stderr: IO[bytes]) -> None:
         """Take over the next rank's pipes."""
         prefix = next(self._prefixes)
-        self.errors.append(Stream(stderr, prefix, self._stderr))
-        for stream in Stream(stdout, prefix, self._stdout), self.errors[-1]:
+        self.errors.append(RankOutput(stderr, prefix, self._stderr))
+        for stream in RankOutput(stdout, prefix, self._stdout), self.errors[-1]:
             self._streams.append(stream)
             self._selector.register(stream.pipe, selectors.EVENT_READ, stream)
 
@@ -132,7 +132,7 @@ class Relay:
                 if last_round or stream in ready or (stream.flush_at is not None and stream.flush_at <= now):
                     self._advance(stream, now, last_round)
 
-    def _advance(self, stream: Stream, now: float, last_round: bool) -> None:
+    def _advance(self, stream: RankOutput, now: float, last_round: bool) -> None:
         try:
             if stream.copy() and not last_round:
                 if stream.flush_at is not None and stream.flush_at <= now:

@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from aiocoll._diagnostics.inspection import ContextReport, Pending, Report
+from aiocoll._diagnostics.inspection import ContextReport, PendingCall, ProcessReport
 from aiocoll_transports.protocol.observe.wording import name_ranks, printable
 
 # What is said of one rank, as in ("has not called it", "is running train.py:58").
@@ -22,10 +22,10 @@ _LINES_SHOWN = 3
 class _Wait(NamedTuple):
     rank: int
     context: ContextReport
-    call: Pending
+    call: PendingCall
 
 
-def verdict(reports: Sequence[Report], silent: Mapping[int, str]) -> str:
+def verdict(reports: Sequence[ProcessReport], silent: Mapping[int, str]) -> str:
     """`silent` says of each rank that gave no report why not, as in "is stopped"."""
     clauses = _Inquiry(reports, silent).clauses()
     if len(clauses) > _FIRST_CLAUSES + _LAST_CLAUSES:
@@ -36,7 +36,7 @@ def verdict(reports: Sequence[Report], silent: Mapping[int, str]) -> str:
 class _Inquiry:
     """All ranks here are the launcher's, whatever a context calls them."""
 
-    def __init__(self, reports: Sequence[Report], silent: Mapping[int, str]) -> None:
+    def __init__(self, reports: Sequence[ProcessReport], silent: Mapping[int, str]) -> None:
         self._reports = {report.rank: report for report in reports}
         self._silent = silent
         self._groups: dict[tuple[int, int], dict[int, ContextReport]] = defaultdict(dict)

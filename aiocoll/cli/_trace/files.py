@@ -55,7 +55,7 @@ _decode_line = msgspec.json.Decoder(_ContextLine | _CallLine).decode
 @dataclass(eq=False)
 class Trace:
     header: _Header
-    calls: list["Call"] = field(default_factory=list)
+    calls: list["TracedCall"] = field(default_factory=list)
     contexts: dict[int, _ContextLine] = field(default_factory=dict)
     damaged_lines: int = 0
     offset: int = 0
@@ -63,7 +63,7 @@ class Trace:
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class TracedCall:
     trace: Trace
     context: _ContextLine
     start: int
@@ -106,14 +106,14 @@ def read(path: Path) -> Trace | None:
         if header is None:
             return None
         trace = Trace(header, offset=header.wall_ns - header.monotonic_ns)
-        calls: dict[tuple[int, int], Call] = {}
+        calls: dict[tuple[int, int], TracedCall] = {}
         for text in filter(bytes.strip, _lines(file, trace)):
             try:
                 line = _decode_line(text)
                 if isinstance(line, _ContextLine):
                     trace.contexts[line.number] = line
                 else:  # a call's end replaces the line that said it was waiting
-                    call = Call(
+                    call = TracedCall(
                         trace, trace.contexts[line.context], line.start, line.end, *line.name, line.failure
                     )
                     calls[line.start, line.context] = call

@@ -3,15 +3,15 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from aiocoll.cli._trace.files import Call, Trace
+from aiocoll.cli._trace.files import Trace, TracedCall
 
 # No rank can end one of these before every rank has started it.
 _SYNCHRONISING = ("allreduce", "barrier", "allgather", "alltoall", "reduce_scatter", "agree")
 
 
-def pair_up(traces: Sequence[Trace]) -> list[list[Call]]:
+def pair_up(traces: Sequence[Trace]) -> list[list[TracedCall]]:
     """For each collective call of one run, the part of each rank that has made it."""
-    parts: dict[object, list[Call]] = defaultdict(list)
+    parts: dict[object, list[TracedCall]] = defaultdict(list)
     for trace in traces:
         made: Counter[object] = Counter()
         for call in trace.calls:
@@ -26,7 +26,7 @@ def pair_up(traces: Sequence[Trace]) -> list[list[Call]]:
     return list(parts.values())
 
 
-def align(traces: Sequence[Trace], paired: Sequence[Sequence[Call]]) -> None:
+def align(traces: Sequence[Trace], paired: Sequence[Sequence[TracedCall]]) -> None:
     """Correct each wall clock where it has a rank end a call before another rank has started it."""
     bounds: dict[Trace, list[int]] = defaultdict(lambda: [-(2**80), 2**80])
     for reference, call in _against_reference(traces, paired):
@@ -44,8 +44,8 @@ def align(traces: Sequence[Trace], paired: Sequence[Sequence[Call]]) -> None:
 
 
 def _against_reference(
-    traces: Sequence[Trace], paired: Sequence[Sequence[Call]]
-) -> Iterator[tuple[Call, Call]]:
+    traces: Sequence[Trace], paired: Sequence[Sequence[TracedCall]]
+) -> Iterator[tuple[TracedCall, TracedCall]]:
     """Pairs of parts of one call. The first is from the longest trace, which sets the time."""
     longest = max(traces, key=lambda trace: len(trace.calls))
     for parts in paired:

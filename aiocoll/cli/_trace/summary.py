@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 
-from aiocoll.cli._trace.files import Call, Trace
+from aiocoll.cli._trace.files import Trace, TracedCall
 from aiocoll_transports.protocol.observe.wording import name_ranks
 
 
@@ -19,7 +19,7 @@ def title(traces: Sequence[Trace]) -> str:
     return f"group {header.group!r}, run {header.run}, {ranks}, begun {begun}"
 
 
-def findings(traces: Sequence[Trace], paired: Sequence[Sequence[Call]]) -> Iterator[str]:
+def findings(traces: Sequence[Trace], paired: Sequence[Sequence[TracedCall]]) -> Iterator[str]:
     yield from _times(traces)
     size = max((context.size for trace in traces for context in trace.contexts.values()), default=0)
     if len(traces) < size:
@@ -47,7 +47,7 @@ def _times(traces: Sequence[Trace]) -> Iterator[str]:
         yield f"{kind:18}{len(times) / ranks:10.0f}" + "".join(f" {figure:11.3f}" for figure in figures)
 
 
-def _stragglers(paired: Sequence[Sequence[Call]]) -> Iterator[str]:
+def _stragglers(paired: Sequence[Sequence[TracedCall]]) -> Iterator[str]:
     made: Counter[Trace] = Counter()
     last: Counter[Trace] = Counter()
     by_chance: dict[Trace, float] = defaultdict(float)
@@ -73,15 +73,15 @@ def _stragglers(paired: Sequence[Sequence[Call]]) -> Iterator[str]:
         yield f"rank {worst.header.rank} cost most: it was last {record(worst)}"
 
 
-def _messages(traces: Sequence[Trace]) -> list[list[Call]]:
+def _messages(traces: Sequence[Trace]) -> list[list[TracedCall]]:
     """Those that differ only in rank and time go together."""
-    alike: dict[str, list[Call]] = defaultdict(list)
+    alike: dict[str, list[TracedCall]] = defaultdict(list)
     for call in (call for trace in traces for call in trace.calls if call.is_message):
         alike[_name(call)].append(call)
     return list(alike.values())
 
 
-def _first_failure(traces: Sequence[Trace], paired: Sequence[Sequence[Call]]) -> Iterator[str]:
+def _first_failure(traces: Sequence[Trace], paired: Sequence[Sequence[TracedCall]]) -> Iterator[str]:
     failed = [(call, parts) for parts in paired for call in parts if call.failure and call.end]
     if failed:
         first, parts = min(failed, key=lambda each: (each[0].end or 0) + each[0].trace.offset)
@@ -89,7 +89,7 @@ def _first_failure(traces: Sequence[Trace], paired: Sequence[Sequence[Call]]) ->
         yield f"{_name(first)} failed on {ranks}: {first.failure}{_absent(traces, parts)}"
 
 
-def _first_unfinished(traces: Sequence[Trace], paired: Sequence[Sequence[Call]]) -> Iterator[str]:
+def _first_unfinished(traces: Sequence[Trace], paired: Sequence[Sequence[TracedCall]]) -> Iterator[str]:
     stuck = [(call, parts) for parts in paired for call in parts if call.end is None]
     if stuck:
         first, parts = min(stuck, key=lambda each: each[0].common_start)
@@ -97,7 +97,7 @@ def _first_unfinished(traces: Sequence[Trace], paired: Sequence[Sequence[Call]])
         yield f"{_name(first)} never ended on {ranks}{_absent(traces, parts)}"
 
 
-def _absent(traces: Sequence[Trace], parts: Sequence[Call]) -> str:
+def _absent(traces: Sequence[Trace], parts: Sequence[TracedCall]) -> str:
     """The members of the call's context whose files do not have it."""
     context = parts[0].context.context
     members = {trace for trace in traces if any(own.context == context for own in trace.contexts.values())}
@@ -105,9 +105,9 @@ def _absent(traces: Sequence[Trace], parts: Sequence[Call]) -> str:
     return f"; there is no trace of it on {name_ranks(absent)}" if absent and not parts[0].is_message else ""
 
 
-def _name(call: Call) -> str:
+def _name(call: TracedCall) -> str:
     return call.signature if call.tag == 0 else f"{call.signature} with tag {call.tag!r}"
 
 
-def _ranks(calls: Iterable[Call]) -> str:
+def _ranks(calls: Iterable[TracedCall]) -> str:
     return name_ranks({call.trace.header.rank for call in calls})

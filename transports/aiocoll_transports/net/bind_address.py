@@ -102,7 +102,7 @@ class BindAddresses(NamedTuple):
 
 
 def listen_as(name: str, infos: list[AddressInfo], selection: Selection | None = None) -> list[socket.socket]:
-    """Listen wherever others may look for `name`, which has `infos` here; nowhere if it is not ours."""
+    """Listen wherever others may look for `name`, which resolves to `infos` here; nowhere if it is not ours."""
     if not (first := listen_if_local(infos)):
         return []
     with contextlib.ExitStack() as undo:
@@ -156,9 +156,8 @@ def _find_addresses(
         if not _holder(route, known):  # Link-local, or one of the many loopback addresses.
             return (BindAddress(route),), "the route to the store"
     if chosen := _outward(allowed) if misled else by_promise(allowed)[:1]:
-        return _addresses_on(chosen), "the default route" if chosen[
-            0
-        ].default else f"a guess at {chosen[0].name}"
+        reason = "the default route" if chosen[0].default else f"a guess at {chosen[0].name}"
+        return _addresses_on(chosen), reason
     if selection and (by_promise(known) or not _holder(LOOPBACK, allowed)):
         raise selection.problem("it leaves no interface to use", known)
     return (BindAddress(route or LOOPBACK),), "the lack of any other interface"

@@ -43,7 +43,7 @@ class Connection:
 
     @classmethod
     async def connect(cls, address: Address, liveness_timeout: float, source: str | None = None) -> Self:
-        """Connect to the first of the infos behind `address` that answers within the timeout."""
+        """Connect to the first of the addresses behind `address` that answers within the timeout."""
         failures = []
         for info in await resolve(address):
             try:

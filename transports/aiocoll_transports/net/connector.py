@@ -23,8 +23,8 @@ from aiocoll_transports.net.bind_address import BindAddresses
 from aiocoll_transports.net.card import Card, meet_over_rdma, this_machine, this_process
 from aiocoll_transports.net.connection import Connection
 from aiocoll_transports.net.credentials import Credentials
-from aiocoll_transports.net.fabric import Fabric, NoRdmaError, RdmaOptions, make_link
-from aiocoll_transports.net.handshake import Hello, Purpose
+from aiocoll_transports.net.fabric import NoRdmaError, RdmaFabric, RdmaOptions, make_link
+from aiocoll_transports.net.handshake import DiallerHello, Purpose
 from aiocoll_transports.net.listener import Listener
 from aiocoll_transports.net.processors import these_processors
 from aiocoll_transports.net.sockets import EXHAUSTED, listen_on, reason_of, stop_keepalive
@@ -53,7 +53,7 @@ class SocketConnector:
         host: str | None = None,
         rdma: RdmaOptions | None = None,
     ) -> None:
-        self._fabric = Fabric(
+        self._fabric = RdmaFabric(
             rdma or RdmaOptions(), transport, bool(credentials.tls_client), liveness_timeout
         )
         self._credentials = credentials
@@ -87,7 +87,7 @@ class SocketConnector:
             )
             if transport != "tcp":
                 try:
-                    sockets.append(listen_on(self.card.unix.endpoint))
+                    sockets.append(listen_on(self.card.unix.info))
                 except OSError:
                     if transport == "shm":  # Under `auto`, peers that are refused here try TCP.
                         raise
@@ -260,7 +260,7 @@ class SocketConnector:
         self, peer: Card, purpose: Purpose, ticket: int, undo: contextlib.ExitStack, path: Path | None = None
     ) -> Connection:
         address, source = (path.target, path.source) if path else (peer.unix, None)
-        hello = Hello(purpose, self.card.id, self.run, ticket)
+        hello = DiallerHello(purpose, self.card.id, self.run, ticket)
         connection = await handshake.dial(
             address, peer.id, hello, self._credentials, self._liveness_timeout, source
         )
@@ -281,7 +281,7 @@ class SocketConnector:
 
     # The acceptor's side.
 
-    async def _answer(self, connection: Connection, hello: Hello) -> None:
+    async def _answer(self, connection: Connection, hello: DiallerHello) -> None:
         if hello.purpose == Purpose.TCP_SIDE:
             key = hello.member, hello.ticket
             self._sides[key] = connection
@@ -296,7 +296,7 @@ class SocketConnector:
         elif hello.purpose == Purpose.RDMA and await self._admit(connection, hello):
             await self._answer_rdma(connection, hello)
 
-    async def _answer_tcp(self, data: Connection, hello: Hello) -> None:
+    async def _answer_tcp(self, data: Connection, hello: DiallerHello) -> None:
         if not await self._admit(data, hello):
             return
         paths = self._cards[hello.member].paths_to(self.card)
@@ -305,7 +305,7 @@ class SocketConnector:
             data.write_now(_ACCEPTED)
             self._attach(hello.member, "tcp", _tcp_link([*(self._sides[key] for key in keys), data], paths))
 
-    async def _answer_shm(self, connection: Connection, hello: Hello) -> None:
+    async def _answer_shm(self, connection: Connection, hello: DiallerHello) -> None:
         fd = await connection.read_descriptor()
         with contextlib.ExitStack() as undo:
             if fd is not None:
@@ -327,7 +327,7 @@ class SocketConnector:
         connection.detach()
         self._attach(hello.member, "shm", link)
 
-    async def _answer_rdma(self, connection: Connection, hello: Hello) -> None:
+    async def _answer_rdma(self, connection: Connection, hello: DiallerHello) -> None:
         connection.write_now(_ACCEPTED)
         with contextlib.ExitStack() as undo:
             rails = await self._fabric.answer(connection, undo)
@@ -338,7 +338,7 @@ class SocketConnector:
             undo.pop_all()
         self._attach(hello.member, "rdma", link)
 
-    async def _admit(self, connection: Connection, hello: Hello) -> bool:
+    async def _admit(self, connection: Connection, hello: DiallerHello) -> bool:
         """Wait until a verdict can be given. Gives it if it is no; a yes holds until the caller yields."""
         member = hello.member
 

@@ -7,7 +7,7 @@ from typing import Protocol
 from aiocoll_transports.net.sockets import reason_of
 
 
-class TlsFiles(Protocol):
+class TlsPaths(Protocol):
     """Paths of PEM files: the authority that signed every rank, and this rank's certificate and key."""
 
     @property
@@ -21,7 +21,7 @@ class TlsFiles(Protocol):
 class Credentials:
     """Keeps only a keyed hash state, so that the token shows in no repr or dump of attributes."""
 
-    def __init__(self, token: str | None = None, tls: TlsFiles | None = None) -> None:
+    def __init__(self, token: str | None = None, tls: TlsPaths | None = None) -> None:
         self._keyed = hmac.new((token or "").encode(), digestmod="sha256")
         self.tls_client = _tls_context(ssl.PROTOCOL_TLS_CLIENT, tls) if tls else None
         self.tls_server = _tls_context(ssl.PROTOCOL_TLS_SERVER, tls) if tls else None
@@ -32,7 +32,7 @@ class Credentials:
         return mac.digest()
 
 
-def _tls_context(protocol: int, files: TlsFiles) -> ssl.SSLContext:
+def _tls_context(protocol: int, files: TlsPaths) -> ssl.SSLContext:
     context = ssl.SSLContext(protocol)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.check_hostname = False  # Ranks move between hosts; the authority's signature is what counts.

@@ -46,7 +46,7 @@ class RdmaOptions(NamedTuple):
     traffic_class: int = 0
 
 
-class Fabric:
+class RdmaFabric:
     def __init__(self, options: RdmaOptions, transport: str, tls: bool, liveness_timeout: float) -> None:
         """Raises TransportError if `transport` is "rdma" and that cannot be used."""
         self.ports: list[ports.Port] = []

@@ -51,7 +51,7 @@ class Purpose(enum.IntEnum):
     RDMA = 6
 
 
-class Hello(NamedTuple):
+class DiallerHello(NamedTuple):
     """What a dialler says of itself. Connections that belong together have the same `ticket`."""
 
     purpose: Purpose
@@ -76,7 +76,7 @@ def random_id() -> int:
 async def dial(
     address: Address,
     acceptor: int,
-    hello: Hello,
+    hello: DiallerHello,
     credentials: Credentials,
     liveness_timeout: float,
     source: str | None = None,
@@ -111,7 +111,7 @@ def challenge(connection: Connection, acceptor: int, credentials: Credentials) -
 
 async def accept(
     connection: Connection, said: bytes, credentials: Credentials, on_banner: Callable[[], None]
-) -> Hello:
+) -> DiallerHello:
     """The rest of the acceptor's side. Raises OSError unless the dialler proves the token."""
     if await connection.read_raw(_BANNER.size) != said[: _BANNER.size]:
         raise ProtocolError("the dialler speaks another protocol")
@@ -134,7 +134,7 @@ async def accept(
     if purpose not in list(Purpose):
         raise ProtocolError(f"unknown purpose {purpose}")
     connection.write_now(credentials.sign(b"acceptor" + transcript))
-    return Hello(Purpose(purpose), member, run, ticket)
+    return DiallerHello(Purpose(purpose), member, run, ticket)
 
 
 def _uses_tls(connection: Connection, credentials: Credentials) -> bool:
@@ -180,7 +180,7 @@ async def _hear_challenge(connection: Connection, acceptor: int, credentials: Cr
     return heard
 
 
-async def _prove(connection: Connection, heard: bytes, hello: Hello, credentials: Credentials) -> None:
+async def _prove(connection: Connection, heard: bytes, hello: DiallerHello, credentials: Credentials) -> None:
     _, version, tls, _ = _BANNER.unpack_from(heard)
     if version != VERSION:
         raise CredentialsError(

@@ -20,11 +20,11 @@ _ACCEPTS_PER_TURN = 16
 _FAIR_CHANCE = 1.0  # Seconds that are enough for a handshake whose dialler is paying attention.
 _PAUSE = 0.02
 
-Handler = Callable[[Connection, handshake.Hello], Awaitable[None]]
+Handler = Callable[[Connection, handshake.DiallerHello], Awaitable[None]]
 
 
 @dataclass
-class _Pending:
+class _Unverified:
     since: float
     silent: bool = True
 
@@ -51,7 +51,7 @@ class Listener:
         self._loop = asyncio.get_running_loop()
         self._tasks = Tasks()
         self._connections: set[Connection] = set()
-        self._pending: dict[Connection, _Pending] = {}  # Oldest first.
+        self._pending: dict[Connection, _Unverified] = {}  # Oldest first.
         self._paused: asyncio.TimerHandle | None = None
         self._resume()
 
@@ -121,10 +121,10 @@ class Listener:
             connection.close()
             return
         self._connections.add(connection)
-        pending = self._pending[connection] = _Pending(self._loop.time())
+        pending = self._pending[connection] = _Unverified(self._loop.time())
         self._tasks.spawn(self._serve(connection, said, pending))
 
-    async def _serve(self, connection: Connection, said: bytes, pending: _Pending) -> None:
+    async def _serve(self, connection: Connection, said: bytes, pending: _Unverified) -> None:
         def on_banner() -> None:
             pending.silent = False
 

@@ -26,7 +26,7 @@ class AddressInfo(NamedTuple):
 
     @property
     def host(self) -> str:
-        """Of a TCP info. Unlike the first item of `sockaddr`, it keeps an IPv6 scope."""
+        """Of a TCP address. Unlike the first item of `sockaddr`, it keeps an IPv6 scope."""
         return socket.getnameinfo(self.sockaddr, socket.NI_NUMERICHOST | socket.NI_NUMERICSERV)[0]
 
 
