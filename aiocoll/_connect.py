@@ -35,7 +35,7 @@ def connect(
     connect_timeout: Duration | None = None,
     **options: Unpack[Options],
 ) -> Opening[Context]:
-    """Meet the other ranks at `store`, and give a `Context`, by `await` or by `async with`.
+    """Meet the other ranks at `store`, and return a `Context`, by `await` or by `async with`.
 
     A setting left out comes from `AIOCOLL_<NAME>` in the environment, as `aiocoll run` sets it, then from
     the variables of torchrun, mpirun, srun or Kubernetes, or else has its default: `name="default"`,

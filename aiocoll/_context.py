@@ -42,7 +42,7 @@ Out = TypeVar("Out")
 class Context:
     """One rank's handle on a group. Get one from `connect`, and use it from that event loop only.
 
-    Each call starts at once and gives an `Operation`. Collectives with the same `tag` pair up across
+    Each call starts at once and returns an `Operation`. Collectives with the same `tag` pair up across
     ranks in the order of the calls. `timeout` is in seconds; None means the context's for a collective,
     and no limit for `send` and `recv`. A call that is cancelled, times out or is refused fails on the
     peers that wait for it too, and leaves the context usable.
@@ -171,7 +171,7 @@ class Context:
     ) -> Operation[Any]:
         """Reduce every rank's `buf`, element by element. All ranks get the same bits.
 
-        The result replaces `buf`, or goes to `out` and leaves `buf` as it was; that buffer is given back.
+        The result replaces `buf`, or goes to `out` and leaves `buf` as it was; that buffer is returned.
         `accumulate="float32"` keeps 16-bit floats in float32 until the end. `base` is for "bcube".
         """
         return self._collective(
@@ -193,7 +193,7 @@ class Context:
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Operation[Any]:
-        """As `allreduce` on the root. Elsewhere it gives None, and touches neither `buf` nor `out`."""
+        """As `allreduce` on the root. Elsewhere it returns None, and touches neither `buf` nor `out`."""
         return self._collective(
             reduce.reduce, tag, timeout, buf, root, op, out, accumulate, algorithm, stream=stream
         )
@@ -213,7 +213,7 @@ class Context:
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Operation[Any]:
-        """Reduce every rank's `buf`, and give this rank its `counts[rank]` rows of the result.
+        """Reduce every rank's `buf`, and return this rank its `counts[rank]` rows of the result.
 
         By default the rows are cut as `np.array_split` cuts. `buf` is unchanged unless `out` is a view of it.
         """
@@ -235,7 +235,7 @@ class Context:
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Operation[Any]:
-        """Replace `buf`, or fill `out`, with the reduction over ranks 0 to this one, and give it."""
+        """Replace `buf`, or fill `out`, with the reduction over ranks 0 to this one, and return it."""
         return self._collective(reduce.scan, tag, timeout, buf, op, out, accumulate, algorithm, stream=stream)
 
     @collective
@@ -251,7 +251,7 @@ class Context:
         algorithm: str = "auto",
         base: int | None = None,
     ) -> Operation[Any]:
-        """`allreduce` each array of a list, or of a dict by key, in place and in one call. Gives `arrays`."""
+        """`allreduce` each array of a list, or of a dict by key, in place, in one call. Returns `arrays`."""
         return self._collective(
             fused.allreduce_many, tag, timeout, arrays, op, accumulate, algorithm, base, stream=stream
         )
@@ -276,7 +276,7 @@ class Context:
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Operation[Buffer]:
-        """Fill every rank's `buf` with the root's, and give `buf`."""
+        """Fill every rank's `buf` with the root's, and return `buf`."""
         return self._collective(spread.broadcast, tag, timeout, buf, root, algorithm, stream=stream)
 
     @collective
@@ -290,7 +290,7 @@ class Context:
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Operation[Any]:
-        """`broadcast` each array of a list, or of a dict by key, in one call. Gives `arrays`."""
+        """`broadcast` each array of a list, or of a dict by key, in one call. Returns `arrays`."""
         return self._collective(fused.broadcast_many, tag, timeout, arrays, root, algorithm, stream=stream)
 
     @collective
@@ -333,7 +333,7 @@ class Context:
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Operation[Any]:
-        """Give every rank's `buf`, as an array of shape `(size, *buf.shape)`.
+        """Return every rank's `buf`, as an array of shape `(size, *buf.shape)`.
 
         `out` may also be flat, joined along the first axis, or a list of arrays, and may contain `buf`.
         """
@@ -352,7 +352,7 @@ class Context:
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Operation[Any]:
-        """As `allgather` on the root. Elsewhere it gives None, and does not touch `out`."""
+        """As `allgather` on the root. Elsewhere it returns None, and does not touch `out`."""
         return self._collective(gather.gather, tag, timeout, buf, root, out, algorithm, stream=stream)
 
     @collective
@@ -368,7 +368,7 @@ class Context:
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Operation[Any]:
-        """Give row `rank` of the root's `buf`, of shape `(size, …)`.
+        """Return row `rank` of the root's `buf`, of shape `(size, …)`.
 
         Other ranks pass None, and get an array of `like`'s kind unless they pass `out`.
         """
@@ -386,7 +386,7 @@ class Context:
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Operation[Any]:
-        """Send row `j` of `buf` to rank `j`, and give what came, a row for each rank. `out` may be `buf`."""
+        """Send row `j` of `buf` to rank `j`, and return what came, a row from each. `out` may be `buf`."""
         return self._collective(gather.alltoall, tag, timeout, buf, out, algorithm, stream=stream)
 
     @collective
@@ -400,7 +400,7 @@ class Context:
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Operation[Ragged]:
-        """Give every rank's rows, end to end, and how many each had. `out` may have rows to spare."""
+        """Return every rank's rows, end to end, and how many each had. `out` may have rows to spare."""
         return self._collective(ragged.allgatherv, tag, timeout, buf, out, algorithm, stream=stream)
 
     @collective
@@ -415,7 +415,7 @@ class Context:
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Operation[Ragged | None]:
-        """As `allgatherv` on the root. Elsewhere it gives None, and does not touch `out`."""
+        """As `allgatherv` on the root. Elsewhere it returns None, and does not touch `out`."""
         return self._collective(ragged.gatherv, tag, timeout, buf, root, out, algorithm, stream=stream)
 
     @collective
@@ -432,7 +432,7 @@ class Context:
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Operation[Any]:
-        """Give this rank's `counts[rank]` rows of the root's `buf`.
+        """Return this rank's `counts[rank]` rows of the root's `buf`.
 
         Other ranks pass None for both. `out` may have rows to spare; else the result is of `like`'s kind.
         """
@@ -452,7 +452,7 @@ class Context:
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Operation[Ragged]:
-        """Send `counts[j]` rows of `buf` to rank `j`, and give what came. `out` may have rows to spare."""
+        """Send `counts[j]` rows of `buf` to rank `j`, and return what came. `out` may have rows to spare."""
         return self._collective(ragged.alltoallv, tag, timeout, buf, counts, out, algorithm, stream=stream)
 
     @collective
@@ -466,7 +466,7 @@ class Context:
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Operation[Any]:
-        """Give the root's `obj`, as `codec` decodes it on every rank. Encoded, it may take 256 MiB."""
+        """Return the root's `obj`, as `codec` decodes it on every rank. Encoded, it may take 256 MiB."""
         return self._collective(objects.broadcast_object, tag, timeout, obj, root, codec, algorithm)
 
     @collective
@@ -479,7 +479,7 @@ class Context:
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Operation[list[Any]]:
-        """Give a list of every rank's `obj`, as `codec` decodes it. Encoded, each may take 256 MiB."""
+        """Return a list of every rank's `obj`, as `codec` decodes it. Encoded, each may take 256 MiB."""
         return self._collective(objects.allgather_object, tag, timeout, obj, codec, algorithm)
 
     # Messages
@@ -533,7 +533,7 @@ class Context:
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Operation[Self | None]:
-        """Give a new context of the ranks that passed this `color`, ordered by `key` and then by rank.
+        """Return a new context of the ranks that passed this `color`, ordered by `key` and then by rank.
 
         Every rank calls; one that passes None gets None. The new context is closed on its own.
         If the call is cancelled, members that have the context already see this rank leave it.
@@ -545,7 +545,7 @@ class Context:
     def subgroup(
         self, ranks: Iterable[int], *, tag: Tag = 0, timeout: Timeout = None, algorithm: str = "auto"
     ) -> Operation[Self]:
-        """Give a new context of `ranks`, numbered in that order. Only they call, each with the same list.
+        """Return a new context of `ranks`, numbered in that order. Only they call, each with the same list.
 
         Calls for the same ranks and tag pair up in order, apart from this context's other calls.
         """
@@ -555,7 +555,7 @@ class Context:
 
     @refused_by(lambda self, call: self._voter.refuse(call))
     def agree(self, flag: object = True, tag: Tag = 0, *, timeout: Timeout = None) -> Operation[bool]:
-        """Give every survivor the same answer: true only if every member passed a true `flag`.
+        """Return every survivor the same answer: true only if every member passed a true `flag`.
 
         It fails this tag's unfinished collectives and lines up their order again, so agree before
         retrying a call that may have failed on some ranks only.
@@ -566,7 +566,7 @@ class Context:
     def shrink(
         self, exclude: Iterable[int] = (), quorum: bool = True, *, timeout: Timeout = None
     ) -> Operation[Self]:
-        """Give a new context of the survivors, in their order, without the ranks in `exclude`.
+        """Return a new context of the survivors, in their order, without the ranks in `exclude`.
 
         Ranks that are unreachable but not known to have exited may be alive. With `quorum`, the
         survivors must outnumber those, or all raise `PeerLostError`, as an excluded rank does.
@@ -582,7 +582,7 @@ class Context:
         *,
         timeout: Timeout = None,
     ) -> Operation[Self]:
-        """Give a new context of the survivors, followed by processes that call `connect(join=True)`.
+        """Return a new context of the survivors, followed by processes that call `connect(join=True)`.
 
         Waits until `min` of those are there, and admits up to `max`. They are found through `store`,
         by default the one at which the group met.

@@ -26,7 +26,7 @@ from aiocoll_transports.errors import AbortedError, ClosedError, PeerLostError
 __all__ = ["connect", "context", "disconnect", "run"]
 
 _HOW = "aiocoll.dask.connect(client)"
-_MEND = "disconnect, and connect anew"
+_FIX = "disconnect, and connect anew"
 _PLUGIN = "aiocoll"
 
 # In a client's process: the workers of each group that it has formed, by rank.
@@ -36,7 +36,7 @@ _groups: weakref.WeakKeyDictionary[Any, dict[str, list[str]]] = weakref.WeakKeyD
 def connect(
     client: Any, workers: Sequence[str] | None = None, *, name: str = "default", **connect_options: Any
 ) -> Any:
-    """Form a group of `workers` (addresses or names; by default all), and give their addresses by rank.
+    """Form a group of `workers` (addresses or names; by default all), and return their addresses by rank.
 
     The contexts live on the workers' own loops. If one fails, none is left with a context.
     """
@@ -44,7 +44,7 @@ def connect(
 
 
 def run(client: Any, fn: Callable[..., Awaitable[Any]], *args: Any, name: str = "default") -> Any:
-    """Run `await fn(ctx, *args)` on every worker of the group `name`, and give the results by rank.
+    """Run `await fn(ctx, *args)` on every worker of the group `name`, and return the results by rank.
 
     If it raises on one, that worker's context is aborted, so that the others do not wait for it.
     """
@@ -97,7 +97,7 @@ async def _run(client: Any, step: Step, name: str) -> list[Any]:
 
 
 def _lost(ranks: list[int]) -> PeerLostError:
-    return PeerLostError(f"the workers of ranks {ranks} have left the cluster; {_MEND}", ranks)
+    return PeerLostError(f"the workers of ranks {ranks} have left the cluster; {_FIX}", ranks)
 
 
 async def _disconnect(client: Any, name: str) -> None:
@@ -126,9 +126,7 @@ async def _perform(step: Step, dask_worker: Any) -> Any:
 async def _call(state: WorkerState, fn: Callable[..., Awaitable[Any]], args: Sequence[Any], name: str) -> Any:
     ctx = state.context(name, _HOW)
     if ctx._scope.closed:
-        raise ClosedError(
-            f"the context of rank {ctx.rank} is closed, as after a function has raised; {_MEND}"
-        )
+        raise ClosedError(f"the context of rank {ctx.rank} is closed, as after a function has raised; {_FIX}")
     try:
         if not inspect.isawaitable(running := fn(ctx, *args)):
             raise TypeError(f"the {type(running).__name__} that fn gave cannot be awaited; use `async def`")

@@ -40,13 +40,13 @@ def iterations_for(nbytes, scale):
 
 
 def run_heat(name, ranks, transport, plan):
-    """Run the plan once, and give the slowest rank's seconds for each of its cells."""
+    """Run the plan once, and return the slowest rank's seconds for each of its cells."""
     by_rank = run_program("rank.py", name, ranks, transport, plan)
     return [max(seconds) for seconds in zip(*by_rank, strict=True)]
 
 
 def run_program(program, name, ranks, transport, plan):
-    """Run a program that ends in `rank.start` as the ranks of a contender, and give their results."""
+    """Run a program that ends in `rank.start` as the ranks of a contender, and return their results."""
     with tempfile.TemporaryDirectory() as temporary, contextlib.ExitStack() as stack:
         folder = Path(temporary)
         (folder / "plan.json").write_text(json.dumps(plan))

@@ -25,7 +25,7 @@ PROMPT, WANTED = "My favorite programming language is", " Python"
 
 
 async def take_version(ctx, items=None):
-    """Take part in one stream. Gives all its arrays, or None unless every rank has them all."""
+    """Take part in one stream. Returns all its arrays, or None unless every rank has them all."""
     try:
         async with ctx.broadcast_stream(items) as stream:
             weights = {name: array async for name, array in stream}

@@ -58,11 +58,11 @@ def declarations(call: ast.FunctionDef | ast.AsyncFunctionDef) -> Iterator[str]:
         yield "".join(f"    @{name}\n" for name in kept)
         yield f"    def {call.name}({ast.unparse(call.args)}) -> {result}:{body}\n"
         return
-    for wait, default, gives in ("True", ast.Constant(...), result), ("False", None, f"Future[{result}]"):
+    for wait, default, returns in ("True", ast.Constant(...), result), ("False", None, f"Future[{result}]"):
         args = copy.deepcopy(call.args)
         args.kwonlyargs.append(ast.arg("wait", ast.Name(f"Literal[{wait}]")))
         args.kw_defaults.append(default)
-        yield f"    @overload\n    def {call.name}({ast.unparse(args)}) -> {gives}:{body}\n"
+        yield f"    @overload\n    def {call.name}({ast.unparse(args)}) -> {returns}:{body}\n"
 
 
 def write() -> None:

@@ -90,10 +90,10 @@ class Follower:
             await self._complain(invitation)
         card = self._application.card
         address = invitation.address_for(card)
-        mend = "" if card.machine == invitation.machine else f"; {advice(invitation.reason)}"
+        fix = "" if card.machine == invitation.machine else f"; {advice(invitation.reason)}"
         # The next attempt must not hide why the last one failed.
         if not self._trouble or str(address) not in self._trouble:
-            self._trouble = f"it does not answer at {address}, its last known address{mend}"
+            self._trouble = f"it does not answer at {address}, its last known address{fix}"
         hello = handshake.DiallerHello(handshake.Purpose.RENDEZVOUS, card.id)
         connection = None
         try:
@@ -105,7 +105,7 @@ class Follower:
         except handshake.CredentialsError as error:
             raise RendezvousError(f"cannot meet rank 0 at {address}: {reason_of(error)}") from None
         except OSError as error:
-            self._trouble = f"its last known address, {address}, gives: {reason_of(error)}{mend}"
+            self._trouble = f"its last known address, {address}, gives: {reason_of(error)}{fix}"
         finally:
             if connection:
                 connection.close()

@@ -239,8 +239,8 @@ def _no_store(store: StoreClient, settings: Settings) -> RendezvousError:
 
 def _cannot_listen(error: OSError, settings: Settings) -> RendezvousError:
     suspect = settings.advertise and error.errno != errno.EADDRINUSE
-    mend = f"; check advertise={settings.advertise!r:.80}" if suspect else ""
-    return RendezvousError(f"rank {settings.rank} cannot listen for its peers: {reason_of(error)}{mend}")
+    fix = f"; check advertise={settings.advertise!r:.80}" if suspect else ""
+    return RendezvousError(f"rank {settings.rank} cannot listen for its peers: {reason_of(error)}{fix}")
 
 
 def _warn_if_spread(cards: tuple[Card, ...]) -> None:

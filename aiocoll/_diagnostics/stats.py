@@ -1,4 +1,4 @@
-"""What `Context.stats` gives."""
+"""What `Context.stats` returns."""
 
 from collections import Counter
 from dataclasses import dataclass

@@ -37,7 +37,7 @@ class Attempt:
 
 
 class WorkerState:
-    """What a member keeps between the driver's calls. `address` gives the one that its engine uses."""
+    """What a member keeps between the driver's calls. `address` returns the one that its engine uses."""
 
     def __init__(self, address: Callable[[], str]) -> None:
         self.contexts: dict[str, Context] = {}
@@ -150,7 +150,7 @@ async def on_all(members: Sequence[Remote], step: Step) -> None:
 
 
 def _check(name: str, options: dict[str, Any]) -> float:
-    """Refuse bad settings in the driver, and give the time allowed. Paths are for the members to check."""
+    """Refuse bad settings in the driver, and return the time allowed. Paths are for the members to check."""
     settings = local_settings(
         1, {k: v for k, v in options.items() if k not in ("store", "tls", "trace")} | {"name": name}
     )

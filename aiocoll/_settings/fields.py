@@ -1,6 +1,6 @@
 """Every setting of a context: its type, default and meaning."""
 
-# ruff: noqa: RUF009  (`_setting` gives a `field`, not a shared default)
+# ruff: noqa: RUF009  (`_setting` returns a `field`, not a shared default)
 
 import os
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Each takes a setting as it was typed and the name to blame, and gives the checked value."""
+"""Each takes a setting as it was typed and the name to blame, and returns the checked value."""
 
 import ipaddress
 import math

@@ -19,7 +19,7 @@ _DIAL_TIMEOUT = 5.0
 
 
 class StoreClient(Routed):
-    """A store that was opened from a URL. `str` gives that URL, with no password in it."""
+    """A store that was opened from a URL. `str` returns that URL, with no password in it."""
 
     advice: str
     """What to check if it is never reached."""

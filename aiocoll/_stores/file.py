@@ -52,13 +52,13 @@ class FileStore(StoreClient):
                 return await self._executor.run(partial(self._apply, request))
             except OSError as error:
                 if error.errno not in _TRY_AGAIN:
-                    mend = (
+                    fix = (
                         "its file system must support flock (on Lustre, mount it with -o flock)"
                         if error.errno in _NO_LOCKS
                         else "give a directory that every rank can create and write to"
                     )
                     raise RendezvousError(
-                        f"cannot use the store at {self}: {reason_of(error)}; {mend}"
+                        f"cannot use the store at {self}: {reason_of(error)}; {fix}"
                     ) from None
             await backoff.pause()
 

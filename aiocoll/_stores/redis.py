@@ -174,7 +174,7 @@ class RedisStore(StoreClient):
             raise OSError(self._quote(error)) from None
 
     async def _connect(self, connection: Any) -> None:
-        """Raises OSError for what may mend by itself."""
+        """Raises OSError for what may pass by itself."""
         try:
             await connection.connect()
         except self._errors.AuthenticationError:
@@ -189,8 +189,8 @@ class RedisStore(StoreClient):
                 ) from None
             raise OSError(self._quote(error)) from None
 
-    def _refusal(self, error: BaseException, mend: str) -> RendezvousError:
-        return RendezvousError(f"cannot use the store at {self}: {self._quote(error)}; {mend}")
+    def _refusal(self, error: BaseException, fix: str) -> RendezvousError:
+        return RendezvousError(f"cannot use the store at {self}: {self._quote(error)}; {fix}")
 
     def _quote(self, error: BaseException) -> str:
         """A server that does not know a command repeats its arguments, be they a password."""

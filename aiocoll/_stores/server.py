@@ -117,7 +117,7 @@ def serve_with(settings: _settings.Settings, host: str = "127.0.0.1", port: int 
 
 
 async def _start(address: TcpAddress, credentials: Credentials, liveness_timeout: float) -> StoreServer:
-    mend = "give an address of this host"
+    fix = "give an address of this host"
     try:
         if sockets := listen_as(address.host, await resolve(address)):
             return StoreServer._on(sockets, credentials, liveness_timeout)
@@ -125,8 +125,8 @@ async def _start(address: TcpAddress, credentials: Credentials, liveness_timeout
     except OSError as error:
         reason = reason_of(error)
         if not isinstance(error, socket.gaierror):
-            mend = "choose another port, or port=0 for any free one"
-    raise RendezvousError(f"cannot serve a store on {address}: {reason}; {mend}")
+            fix = "choose another port, or port=0 for any free one"
+    raise RendezvousError(f"cannot serve a store on {address}: {reason}; {fix}")
 
 
 def store_holds(port: int) -> bool:

@@ -27,7 +27,7 @@ class Store(Protocol):
 
 
 class Routed(abc.ABC):
-    """The base of a store that knows the way to its server. `str` gives a URL with its host."""
+    """The base of a store that knows the way to its server. `str` returns a URL with its host."""
 
     @abc.abstractmethod
     async def route(self) -> str | None:

@@ -10,7 +10,7 @@ from aiocoll_transports.inproc.connector import Hub, InprocConnector
 
 
 class Fabric(Hub):
-    """`measure(src, dst, on_one_host)` gives a route's latency and bandwidth."""
+    """`measure(src, dst, on_one_host)` returns a route's latency and bandwidth."""
 
     def __init__(
         self,

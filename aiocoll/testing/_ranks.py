@@ -23,7 +23,7 @@ async def run_ranks(
     return_exceptions: bool = False,
     **connect_options: Any,
 ) -> list[Any]:
-    """Run `await fn(ctx)` for each rank of a new `local_group`, side by side, and give the results by rank.
+    """Run `await fn(ctx)` for each rank of a new `local_group`, side by side, and return the results by rank.
 
     As in a process of its own, a rank's context closes when its `fn` ends. The first error cancels the
     other ranks and is raised; with `return_exceptions` they go on, and each error stands in for a result.

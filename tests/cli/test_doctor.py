@@ -72,7 +72,7 @@ def test_a_bad_variable_is_reported_with_the_rest():
     done = aiocoll_command("doctor", env=os.environ | {"AIOCOLL_TRANSPORT": "tpc"})
     assert (done.returncode, done.stderr) == (1, "")
     assert "error:       AIOCOLL_TRANSPORT='tpc' is not a transport" in done.stdout
-    assert "mend:        choose from auto" in done.stdout
+    assert "fix:         choose from auto" in done.stdout
     assert "shared memory  works" in done.stdout
 
 
@@ -98,7 +98,7 @@ def test_misspelt_variables_are_pointed_out_and_secrets_kept():
     with mock.patch.dict(os.environ, given, clear=True):
         finding = host.variables()
     assert finding.facts == {"variables": {"AIOCOLL_NAME": r"a\udc80", "AIOCOLL_TOKEN": None}}
-    assert [problem.mend for problem in finding.problems] == [
+    assert [problem.fix for problem in finding.problems] == [
         f"if you meant AIOCOLL_{name}, rename it" for name in ("TIMEOUT", "TOKEN")
     ]
     assert b"hush" not in msgspec.json.encode(finding)
@@ -111,7 +111,7 @@ def test_text_from_other_hosts_stays_text():
         [r"\x1b]0;x\x07,", "ranks", "0-1"],
         ["GPUs", r"a\nb"],
         ["warning:", r"\x1b[2J"],
-        ["mend:", "[bold]"],
+        ["fix:", "[bold]"],
         [],
         ["0", "errors,", "1", "warning"],
     ]
@@ -132,18 +132,18 @@ async def test_a_faster_interface_is_pointed_out():
     with with_interfaces(slow, fast), mock.patch.object(host, "is_loopback", return_value=False):
         unasked, asked = [await host.network(settings(interface=name), None) for name in ("", "eth0")]
     assert (unasked.facts["chosen"], unasked.facts["reason"]) == (["127.0.1.1"], "the default route")
-    assert the_problem(unasked, "warning").mend.endswith("AIOCOLL_INTERFACE=ib0")
+    assert the_problem(unasked, "warning").fix.endswith("AIOCOLL_INTERFACE=ib0")
     assert asked.problems == []
 
 
 def test_limits_and_sandboxes():
     with mock.patch("resource.getrlimit", return_value=(1024, 4096)):
         assert host.open_files(4).problems == []
-        assert "ulimit -n 4096" in the_problem(host.open_files(1024), "warning").mend
+        assert "ulimit -n 4096" in the_problem(host.open_files(1024), "warning").fix
     with mock.patch(
         "aiocoll_transports.shm.memfd.create", side_effect=OSError(errno.EPERM, "Operation not permitted")
     ):
-        assert "memfd_create" in the_problem(host.shared_memory(), "warning").mend
+        assert "memfd_create" in the_problem(host.shared_memory(), "warning").fix
 
 
 def test_processors_are_judged_as_a_job_judges_them(monkeypatch):
@@ -173,8 +173,8 @@ def test_rdma_ports_in_a_mock_sysfs(tmp_path, monkeypatch):
     files = {"link_layer": "InfiniBand", "state": "2: INIT", "rate": "200 Gb/sec", "gids/0": "fe80::1"}
     for name, text in files.items():
         (port / name).write_text(text)
-    assert "opensm" in the_problem(devices.rdma(settings()), "warning").mend
-    assert "ulimit -l" in the_problem(devices.locked_memory(), "warning").mend
+    assert "opensm" in the_problem(devices.rdma(settings()), "warning").fix
+    assert "ulimit -l" in the_problem(devices.locked_memory(), "warning").fix
 
     (port / "state").write_text("4: ACTIVE")
     with mock.patch.object(
@@ -182,7 +182,7 @@ def test_rdma_ports_in_a_mock_sysfs(tmp_path, monkeypatch):
     ):
         summary = devices.rdma(settings()).summary
         assert summary == "mlx5_0:1 (InfiniBand, 200 Gbit/s, active); would use mlx5_0:1"
-        assert the_problem(devices.rdma(settings()), "warning").mend == "get it"
+        assert the_problem(devices.rdma(settings()), "warning").fix == "get it"
 
 
 def test_gpus_of_a_mock_runtime(tmp_path, monkeypatch):
@@ -190,7 +190,7 @@ def test_gpus_of_a_mock_runtime(tmp_path, monkeypatch):
     with mock.patch.object(devices.driver, "load", side_effect=DeviceError("no CuPy; install it")):
         assert devices.gpus().problems == []
         devices.NVIDIA_DEVICE.touch()
-        assert the_problem(devices.gpus(), "warning").mend == "install it"
+        assert the_problem(devices.gpus(), "warning").fix == "install it"
 
     gpu = {"name": b"H100", "major": 9, "minor": 0, "totalGlobalMem": 80 << 30}
     runtime = SimpleNamespace(getDeviceCount=lambda: 1, getDeviceProperties=lambda _: gpu)
@@ -230,7 +230,7 @@ def test_ranks_with_different_settings_are_told_so():
     problem = the_problem(everyone, "error")
     assert (done.returncode, pair.problems) == (1, [])
     assert "chunk_size" in problem.text
-    assert "same settings" in problem.mend
+    assert "same settings" in problem.fix
 
 
 @pytest.mark.parametrize("hosts", range(2, 10))
@@ -256,7 +256,7 @@ def doctor_with(variables):
 
 
 def doctor_across(cluster, hosts, **more):
-    """A rank on each of `hosts`, started with torch's variables. Gives each one's status and output."""
+    """A rank on each of `hosts`, started with torch's variables. Returns each one's status and output."""
     shared = {"MASTER_ADDR": cluster.address(0), "MASTER_PORT": "29500", "WORLD_SIZE": str(len(hosts))}
     shared |= {"AIOCOLL_TOKEN": "test", "AIOCOLL_CONNECT_TIMEOUT": "40", **more}
     started = [cluster.start(on, doctor_with, shared | {"RANK": str(rank)}) for rank, on in enumerate(hosts)]

@@ -27,7 +27,7 @@ aiocoll.run(main())
 
 @contextlib.contextmanager
 def stuck_job(folder, ranks, body, before=""):
-    """Gives a function that asks for the recorders and the verdict. `body` starts on line 7 of job.py."""
+    """Returns a function that asks for the recorders and the verdict. `body` starts on line 7 of job.py."""
     (folder / "job.py").write_text(JOB.format(textwrap.indent(body, 8 * " "), before))
     command = [*AIOCOLL, "run", "-n", str(ranks), "--keep-going", "--grace", "0.1", "job.py"]
     with subprocess.Popen(
@@ -51,7 +51,7 @@ def stuck_job(folder, ranks, body, before=""):
 
 
 def settles_on(ask, expected):
-    """Asks until the ranks have reached the places where they stay, and gives the recorders."""
+    """Asks until the ranks have reached the places where they stay, and returns the recorders."""
     deadline = time.monotonic() + 40
     recorders, said = ask()
     while said != expected and time.monotonic() < deadline:

@@ -25,7 +25,7 @@ def shifted(call, length=4):
 
 
 async def outcomes(*calls):
-    """What each rank's call gives or raises. The context must work afterwards."""
+    """What each rank's call returns or raises. The context must work afterwards."""
 
     async def rank(ctx):
         try:

@@ -94,7 +94,7 @@ def test_killed_rank_is_named_and_a_stuck_one_is_stopped():
     assert caught.value.ranks == [1]
 
 
-def test_return_exceptions_gives_every_outcome():
+def test_return_exceptions_returns_every_outcome():
     async def differ(ctx):
         if ctx.rank == 1:
             sys.exit(3)

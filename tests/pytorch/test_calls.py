@@ -1,4 +1,4 @@
-"""Each call of torch.distributed gives what it gives on Gloo, or where Gloo lacks it, what it should."""
+"""Each call of torch.distributed returns what it returns on Gloo, or where Gloo lacks it, what it should."""
 
 import functools
 import itertools
@@ -26,7 +26,7 @@ def gloo():
 
 
 def as_on_gloo(function):
-    """`function(group, rank, size, make)` gives the same on both, and on ours with any strides."""
+    """`function(group, rank, size, make)` returns the same on both, and on ours with any strides."""
 
     @functools.wraps(function)
     def compare():

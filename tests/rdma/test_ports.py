@@ -82,7 +82,7 @@ def test_a_container_takes_the_device_that_it_was_given(add_port):
 
 
 @pytest.mark.parametrize(
-    ("port", "options", "mend"),
+    ("port", "options", "fix"),
     [
         (None, {}, "no RDMA device; load the adapter's driver"),
         ({"state": "1: DOWN"}, {}, "mlx5_0:1 is down; check its cable"),
@@ -99,10 +99,10 @@ def test_a_container_takes_the_device_that_it_was_given(add_port):
     ],
 )
 @pytest.mark.usefixtures("_no_pyverbs")
-async def test_what_is_missing_is_named_with_its_mend(add_port, port, options, mend):
+async def test_what_is_missing_is_named_with_its_fix(add_port, port, options, fix):
     if port is not None:
         add_port("mlx5_0:1", **port)
-    with pytest.raises(aiocoll.TransportError, match=mend):
+    with pytest.raises(aiocoll.TransportError, match=fix):
         await connect(**options)
 
 

@@ -160,7 +160,7 @@ def damaged_requests(draw):
 
 @settings(deadline=None, max_examples=300)
 @given(st.binary() | damaged_requests())
-def test_parser_refuses_or_gives_a_request(message):
+def test_parser_refuses_or_returns_a_request(message):
     with contextlib.suppress(ProtocolError):
         request = wire.parse_request(message)
         assert wire.parse_request(wire.encode(request)) == request

@@ -285,7 +285,7 @@ REPLICATED = {"allreduce", "reduce_scatter", "broadcast"}
 
 
 async def check(ctx, *cases):
-    """Gives how many cases it checked."""
+    """Returns how many cases it checked."""
     for case in cases:
         rank = Rank(ctx, case)
         try:

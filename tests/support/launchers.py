@@ -20,7 +20,7 @@ def need(package):
 
 @contextlib.contextmanager
 def running(cluster, host, *command, **variables):
-    """Starts `command`, and gives a way to wait for its output. Nothing that it starts stays."""
+    """Starts `command`, and returns a way to wait for its output. Nothing that it starts stays."""
     path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
     with (
         tempfile.TemporaryFile("w+") as output,

@@ -50,7 +50,7 @@ class MemoryStore:
 
 @contextlib.contextmanager
 def redis_server(*options, port=None, tls=None):
-    """Gives the port of a real server on loopback."""
+    """Returns the port of a real server on loopback."""
     pytest.importorskip("redis")
     if not shutil.which("redis-server"):
         pytest.skip("redis-server is not installed")

@@ -35,7 +35,7 @@ def run_ranks(function, size, *args):
 
 
 def failures(checks):
-    """Runs each check on this rank, and gives the traceback of each by name, empty if it passed."""
+    """Runs each check on this rank, and returns the traceback of each by name, empty if it passed."""
     found = {}
     for check in checks:
         try:

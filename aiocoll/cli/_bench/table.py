@@ -25,7 +25,7 @@ _COLUMNS = (
 
 @contextlib.contextmanager
 def table(title: str, length: int) -> Iterator[Callable[[Row], None]]:
-    """Print the headings, and give a function that prints one of `length` rows."""
+    """Print the headings, and return a function that prints one of `length` rows."""
     click.echo(f"# {title}")
     click.echo("#" + " ".join(heading.rjust(width) for heading, _, width, *_ in _COLUMNS))
     click.echo("#" + " ".join(unit.rjust(width) for _, unit, width, *_ in _COLUMNS).rstrip())

@@ -41,8 +41,8 @@ def locked_memory() -> Finding:
         return Finding("locked memory", "unlimited", {"limit_bytes": None})
     finding = Finding("locked memory", f"limit {limit // 1024:.0f} KiB", {"limit_bytes": limit})
     if limit < _AMPLE_LOCKED_MEMORY and ports.list_ports():
-        mend = "run `ulimit -l unlimited` first, or give Docker --ulimit memlock=-1"
-        finding.problems.append(Problem("warning", "RDMA cannot register large buffers", mend))
+        fix = "run `ulimit -l unlimited` first, or give Docker --ulimit memlock=-1"
+        finding.problems.append(Problem("warning", "RDMA cannot register large buffers", fix))
     return finding
 
 

@@ -119,8 +119,8 @@ async def network(settings: Settings, bind: BindAddresses | None) -> Finding:
     try:
         bind = bind or await BindAddresses.choose(None, settings.advertise, settings.interface)
     except (OSError, ValueError) as error:
-        mend = "set AIOCOLL_INTERFACE or AIOCOLL_ADVERTISE to one of this host's, or unset it"
-        finding.problems.append(Problem("error", str(error), mend))
+        fix = "set AIOCOLL_INTERFACE or AIOCOLL_ADVERTISE to one of this host's, or unset it"
+        finding.problems.append(Problem("error", str(error), fix))
         return finding
     chosen = [bind.forwarded] if bind.forwarded else [local.address for local in bind.addresses]
     finding.facts |= {"chosen": chosen, "reason": bind.reason}
@@ -129,12 +129,12 @@ async def network(settings: Settings, bind: BindAddresses | None) -> Finding:
     used = [each for each in real if each.name in {local.interface for local in bind.addresses}]
     fastest = max(real, key=lambda each: each.speed, default=None)
     if not in_job and all(map(is_loopback, chosen)):
-        mend = "for a job across hosts, bring up an interface and name it in AIOCOLL_INTERFACE"
-        finding.problems.append(Problem("warning", "other hosts cannot reach a loopback address", mend))
+        fix = "for a job across hosts, bring up an interface and name it in AIOCOLL_INTERFACE"
+        finding.problems.append(Problem("warning", "other hosts cannot reach a loopback address", fix))
     elif fastest and used and not settings.interface and 0 < max(each.speed for each in used) < fastest.speed:
         text = f"{used[0].name} has {used[0].speed} Mbit/s, and {fastest.name} has {fastest.speed}"
-        mend = f"if the other hosts are on its network, set AIOCOLL_INTERFACE={fastest.name}"
-        finding.problems.append(Problem("warning", text, mend))
+        fix = f"if the other hosts are on its network, set AIOCOLL_INTERFACE={fastest.name}"
+        finding.problems.append(Problem("warning", text, fix))
     return finding
 
 
@@ -143,8 +143,8 @@ def shared_memory() -> Finding:
         Segment.create().close()
     except OSError as error:
         forbidden = error.errno in (errno.EPERM, errno.EACCES, errno.ENOSYS)
-        mend = "let the sandbox allow memfd_create" if forbidden else "free some memory and descriptors"
-        problem = Problem("warning", f"ranks of this host must use TCP: {error.strerror}", mend)
+        fix = "let the sandbox allow memfd_create" if forbidden else "free some memory and descriptors"
+        problem = Problem("warning", f"ranks of this host must use TCP: {error.strerror}", fix)
         return Finding("shared memory", "does not work", {"works": False, "bytes_per_pair": None}, [problem])
     summary = f"works, with {SEGMENT_SIZE / 2**20:.1f} MiB for each linked pair and none of /dev/shm"
     return Finding("shared memory", summary, {"works": True, "bytes_per_pair": SEGMENT_SIZE})
@@ -176,9 +176,9 @@ def variables() -> Finding:
     for name in given:
         if name not in (*_SETTINGS, *_OTHER_VARIABLES):
             close = difflib.get_close_matches(name.upper(), _SETTINGS, n=1, cutoff=0.8)
-            mend = f"if you meant {close[0]}, rename it" if close else "unset it"
+            fix = f"if you meant {close[0]}, rename it" if close else "unset it"
             finding.problems.append(
-                Problem("warning", f"{printable(name)} is no setting, and is ignored", mend)
+                Problem("warning", f"{printable(name)} is no setting, and is ignored", fix)
             )
     try:
         resolve()

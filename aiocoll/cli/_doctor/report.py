@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, Literal, Self
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from aiocoll_transports.protocol.observe.wording import name_ranks, printable
 
@@ -14,13 +14,13 @@ class Problem(Struct):
     severity: Severity
     """An error stops jobs. With a warning they run, but may be slow or lack something."""
     text: str
-    mend: str
+    fix: str = field(name="mend")
 
     @classmethod
     def worded(cls, severity: Severity, message: object, otherwise: str = "") -> Self:
-        """From one of aiocoll's own messages, which give the mend after a semicolon."""
-        text, _, mend = str(message).partition("; ")
-        return cls(severity, text, mend or otherwise)
+        """From one of aiocoll's own messages, which give the fix after a semicolon."""
+        text, _, fix = str(message).partition("; ")
+        return cls(severity, text, fix or otherwise)
 
 
 class Finding(Struct):
@@ -62,5 +62,5 @@ def _section(title: str, findings: list[Finding]) -> Iterator[str]:
         yield f"  {finding.topic:<14} {finding.summary}"
         for problem in finding.problems:
             yield f"    {problem.severity + ':':<12} {problem.text}"
-            yield f"    {'mend:':<12} {problem.mend}"
+            yield f"    {'fix:':<12} {problem.fix}"
     yield ""

@@ -93,6 +93,6 @@ def self_test(transport: str) -> Finding:
             timeout=_SELF_TEST_TIMEOUT,
         )
     except (aiocoll.AiocollError, OSError, ValueError) as error:
-        problem = Problem.worded("error", error, "mend what is reported above, and try again")
+        problem = Problem.worded("error", error, "fix what is reported above, and try again")
         return Finding("self-test", f"{transport} failed", UNMEASURED | {"transport": transport}, [problem])
     return finding

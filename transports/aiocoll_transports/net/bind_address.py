@@ -102,7 +102,7 @@ class BindAddresses(NamedTuple):
 
 
 def listen_as(name: str, infos: list[AddressInfo], selection: Selection | None = None) -> list[socket.socket]:
-    """Listen wherever others may look for `name`, which resolves to `infos` here; nowhere if it is not ours."""
+    """Listen wherever others may look for `name`, which is `infos` here; nowhere if it is not ours."""
     if not (first := listen_if_local(infos)):
         return []
     with contextlib.ExitStack() as undo:

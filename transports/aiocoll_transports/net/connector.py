@@ -339,7 +339,7 @@ class SocketConnector:
         self._attach(hello.member, "rdma", link)
 
     async def _admit(self, connection: Connection, hello: DiallerHello) -> bool:
-        """Wait until a verdict can be given. Gives it if it is no; a yes holds until the caller yields."""
+        """Wait until a verdict can be given. Returns it if it is no; a yes holds until the caller yields."""
         member = hello.member
 
         def can_decide() -> bool:
