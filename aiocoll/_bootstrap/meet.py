@@ -24,8 +24,8 @@ from aiocoll._bootstrap.messages import Application, Roster
 from aiocoll._settings import Settings
 from aiocoll._stores.client import StoreClient
 from aiocoll._stores.embedded import EmbeddedStore
+from aiocoll._stores.schemes import open_store
 from aiocoll._stores.store import Routed, Store
-from aiocoll._stores.url import open_store
 from aiocoll_transports.errors import RendezvousError
 from aiocoll_transports.net.bind_address import LOOPBACK, BindAddresses
 from aiocoll_transports.net.card import Card, meet_over_rdma

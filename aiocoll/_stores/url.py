@@ -3,17 +3,11 @@
 import ipaddress
 import os
 import re
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from aiocoll._settings import Settings
 from aiocoll._settings.readers import unquoted
-from aiocoll._stores.client import StoreClient
-from aiocoll._stores.embedded import EmbeddedStore
-from aiocoll_transports.net.credentials import Credentials
 from aiocoll_transports.net.sockets import TcpAddress
 
 MAX_URL = 8192
@@ -22,8 +16,6 @@ _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]*)\]|(?P<name>[^\s:\[\]]*))\s*(
 _HOST_NAME = re.compile(r"[\w.-]{1,253}")
 _SCHEME = r"(?i)([a-z][a-z0-9+.-]*)\s*://|(file|mpi|rediss?|tcp):(?![0-9])|(mpi)$"
 _HARMLESS = r"(?:\[[\w:.%]*\]|[\w.-]+)(?::[0-9]{1,5}(?![^/?]))?(?:/[0-9]*(?![^/?]))?[:/?]?|:?"
-
-Opener = Callable[[Credentials, Settings], StoreClient]
 
 
 class StoreUrl(NamedTuple):
@@ -97,55 +89,3 @@ def file_directory(url: StoreUrl) -> Path:
     if "\0" in path or not re.match(r"[/~]|\.\.?(/|$)", path):
         raise url.problem("names no directory; write file:///shared/dir, with three slashes, or file://./dir")
     return Path(os.path.abspath(os.path.expanduser(path)))
-
-
-# Each imports its store when it is first used, which keeps `import aiocoll` light.
-def _tcp(url: StoreUrl) -> Opener:
-    return partial(EmbeddedStore, tcp_address(url))
-
-
-def _file(url: StoreUrl) -> Opener:
-    from aiocoll._stores.file import FileStore
-
-    directory = file_directory(url)
-    return lambda credentials, settings: FileStore(directory)
-
-
-def _redis(url: StoreUrl) -> Opener:
-    from aiocoll._stores.redis import RedisStore
-    from aiocoll._stores.redis_url import redis_server
-
-    server = redis_server(url)
-    return lambda credentials, settings: RedisStore(server, settings.liveness_timeout)
-
-
-def _mpi(url: StoreUrl) -> Opener:
-    from aiocoll._stores.mpi import MpiStore
-
-    if url.rest.strip("/"):
-        raise url.problem("takes nothing after mpi://; tell groups apart by name=")
-    return lambda credentials, settings: MpiStore()
-
-
-def _torch(url: StoreUrl) -> Opener:
-    from aiocoll._stores.torchrun import TorchrunStore
-
-    address = tcp_address(url)
-    return lambda credentials, settings: TorchrunStore(address, settings.liveness_timeout)
-
-
-SCHEMES = {"tcp": _tcp, "file": _file, "redis": _redis, "rediss": _redis, "mpi": _mpi, "torch": _torch}
-
-
-def parse_url(text: str) -> Opener:
-    """A way to open the store that `text` names. Raises ValueError for a bad URL."""
-    url = split_url(text)
-    if url.scheme not in SCHEMES:
-        known = ", ".join(f"{scheme}://" for scheme in SCHEMES)
-        raise url.problem(f"has an unknown scheme; use {known} or a Store object")
-    return SCHEMES[url.scheme](url)
-
-
-def open_store(text: str, credentials: Credentials, settings: Settings) -> StoreClient:
-    """The store that `text` names, not yet connected."""
-    return parse_url(text)(credentials, settings)

@@ -9,9 +9,10 @@ from aiocoll import Store, serve_store
 from aiocoll._bootstrap.meet import key_of
 from aiocoll._settings import Settings
 from aiocoll._stores import wire
+from aiocoll._stores.schemes import open_store
 from aiocoll._stores.store import StoreLostError
 from aiocoll._stores.tcp import TcpStore
-from aiocoll._stores.url import open_store, split_url, tcp_address
+from aiocoll._stores.url import split_url, tcp_address
 from aiocoll._stores.wire import StoreRequest, Verb
 from aiocoll_transports.errors import ClosedError, RendezvousError
 from aiocoll_transports.net.connection import ProtocolError

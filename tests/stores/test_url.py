@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aiocoll._stores.redis_url import redis_server
-from aiocoll._stores.url import file_directory, parse_url, split_url
+from aiocoll._stores.schemes import parse_url
+from aiocoll._stores.url import file_directory, split_url
 
 SPELLINGS = ["{}", "  {}\r\n", "{}/", '"{}"', "'{}/' ", "\ufeff{}", "\u00a0{}\t"]
 

@@ -16,7 +16,7 @@ import aiocoll
 from aiocoll._bootstrap import leader
 from aiocoll._bootstrap.meet import key_of
 from aiocoll._settings import Settings
-from aiocoll._stores.url import open_store
+from aiocoll._stores.schemes import open_store
 from aiocoll_transports.net.credentials import Credentials
 from support.clock import count_time_in_turns
 from support.net import free_port

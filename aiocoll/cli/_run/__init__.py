@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import click
 
 from aiocoll._launch.job import Exit, Job, Node
-from aiocoll._stores.url import parse_url, split_url
+from aiocoll._stores.schemes import parse_url
+from aiocoll._stores.url import split_url
 from aiocoll.cli._run import blame
 from aiocoll.cli._run.inspector import Inspector
 from aiocoll.cli._run.relay import Relay
