@@ -16,14 +16,19 @@ def forbidden_pairs():
     for contract in tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]:
         if contract["type"] == "forbidden":
             yield from itertools.product(contract["source_modules"], contract["forbidden_modules"])
-            continue
-        above = []
-        for layer in contract["layers"]:
-            members = re.findall(r"[\w.]+", layer)
-            yield from itertools.product(members, above)
-            if "|" in layer:
-                yield from itertools.permutations(members, 2)
-            above += members
+        elif contract["type"] == "layers":
+            for container in contract["containers"]:
+                yield from upward_pairs(container, contract["layers"])
+
+
+def upward_pairs(container, layers):
+    above = []
+    for layer in layers:
+        members = [f"{container}.{name}" for name in re.findall(r"\w+", layer)]
+        yield from itertools.product(members, above)
+        if "|" in layer:
+            yield from itertools.permutations(members, 2)
+        above += members
 
 
 def imports(module, source):
