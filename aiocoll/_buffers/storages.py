@@ -41,6 +41,8 @@ def hold(storage: Any) -> object:
         if not storage.resizable():
             custody = _custodies.get(storage)
             return storage, custody and custody()
+        if storage.is_shared():  # A loan of it would look private, so torch would copy it to share it again.
+            return storage
         if (nbytes := storage.nbytes()) and hasattr(storage, "_swap_data_ptr_"):  # which an older torch lacks
             return _Custody(storage, nbytes)
         return storage

@@ -168,6 +168,18 @@ async def test_memory_that_a_tensor_leaves_stays_alive_for_the_call(move):
     await run_ranks(rank, 1)
 
 
+async def test_a_shared_tensor_can_be_passed_to_another_process_during_its_call():
+    async def rank(ctx):
+        tensor = torch.ones(4).share_memory_()
+        address, reducing = tensor.data_ptr(), ctx.allreduce(tensor)
+        assert tensor.is_shared()
+        tensor.share_memory_()  # as a queue of torch.multiprocessing does
+        await reducing
+        assert (tensor.tolist(), tensor.data_ptr()) == ([2.0] * 4, address)
+
+    await run_ranks(rank, 2)
+
+
 async def test_a_tensor_that_has_outgrown_its_storage_is_refused():
     async def rank(ctx):
         tensor = torch.ones(4, 4)
