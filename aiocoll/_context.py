@@ -21,8 +21,10 @@ from aiocoll._collectives.split import Splitter
 from aiocoll._collectives.stream import Stream, broadcast_stream
 from aiocoll._collectives.sweep import Sweeper
 from aiocoll._diagnostics.stats import Stats, take_stats
-from aiocoll._engine.operation import Operation, Plan, Starter
-from aiocoll._engine.plans import repeatable
+from aiocoll._engine.operation import Operation
+from aiocoll._engine.plans import Invocation
+from aiocoll._engine.executor import Executor
+from aiocoll._engine.entry import cached_collective, cached_message
 from aiocoll._gpu.buffers import following
 from aiocoll._gpu.gateway import Gateway
 from aiocoll._member import Member
@@ -51,7 +53,7 @@ class Context:
     _member: Member
     _scope: Scope
     _gateway: Gateway
-    _starter: Starter
+    _executor: Executor
     _planner: Planner
     _sweeper: Sweeper
     _splitter: Splitter[Self]
@@ -76,17 +78,17 @@ class Context:
         hosts = tuple([host_numbers.setdefault(member.hosts[peer], len(host_numbers)) for peer in members])
         self._member = member
         self._scope = member.endpoint.open_scope(context_id, members, settings.timeout)
-        self._gateway = Gateway(member.station, member.endpoint)
-        self._scope.detour = self._gateway.detour
+        self._gateway = Gateway(member.station, self._scope)
+        self._scope.devices, self._scope.pool = self._gateway, member.pool
         chunk_size = member.chunk_size(members)
-        self._starter = Starter(self._scope, member.pool, self._gateway, self.rank, hosts, chunk_size)
-        self._planner = Planner(self.rank, hosts, member.are_crowded(members), chunk_size, self._starter)
+        self._executor = Executor(self._scope, self._gateway, self.rank, hosts, chunk_size)
+        self._planner = Planner(self.rank, hosts, member.are_crowded(members), chunk_size, self._executor)
         member.observe(self._scope)
-        self._sweeper = Sweeper(self._scope, self._starter)
+        self._sweeper = Sweeper(self._scope, self._executor)
         create = partial(cls._create, member)
         self._splitter = Splitter(member, self._scope, self._planner, create)
-        self._voter = Voter(self._scope, self._starter)
-        self._regrouper = Regrouper(member, self._scope, self._starter, self._voter, create)
+        self._voter = Voter(self._scope, self._executor)
+        self._regrouper = Regrouper(member, self._scope, self._executor, self._voter, create)
         self._parent_ranks = parent_ranks
         return self
 
@@ -154,7 +156,7 @@ class Context:
         base: int | None = ...,
     ) -> Operation[Out]: ...
 
-    @repeatable
+    @cached_collective
     @collective
     def allreduce(
         self,
@@ -178,7 +180,7 @@ class Context:
             reduce.allreduce, tag, timeout, buf, op, out, accumulate, algorithm, base, stream=stream
         )
 
-    @repeatable
+    @cached_collective
     @collective
     def reduce(
         self,
@@ -198,7 +200,7 @@ class Context:
             reduce.reduce, tag, timeout, buf, root, op, out, accumulate, algorithm, stream=stream
         )
 
-    @repeatable
+    @cached_collective
     @collective
     def reduce_scatter(
         self,
@@ -221,7 +223,7 @@ class Context:
             reduce.reduce_scatter, tag, timeout, buf, op, counts, out, accumulate, algorithm, stream=stream
         )
 
-    @repeatable
+    @cached_collective
     @collective
     def scan(
         self,
@@ -258,13 +260,13 @@ class Context:
 
     # Collectives that only move data. Pieces are cut along the first axis, and counts are in rows.
 
-    @repeatable
+    @cached_collective
     @collective
     def barrier(self, *, tag: Tag = 0, timeout: Timeout = None, algorithm: str = "auto") -> Operation[None]:
         """Wait until every rank has made this call."""
         return self._collective(spread.barrier, tag, timeout, algorithm)
 
-    @repeatable
+    @cached_collective
     @collective
     def broadcast(
         self,
@@ -321,7 +323,7 @@ class Context:
         )
         return result
 
-    @repeatable
+    @cached_collective
     @collective
     def allgather(
         self,
@@ -339,7 +341,7 @@ class Context:
         """
         return self._collective(gather.allgather, tag, timeout, buf, out, algorithm, stream=stream)
 
-    @repeatable
+    @cached_collective
     @collective
     def gather(
         self,
@@ -374,7 +376,7 @@ class Context:
         """
         return self._collective(spread.scatter, tag, timeout, buf, root, out, like, algorithm, stream=stream)
 
-    @repeatable
+    @cached_collective
     @collective
     def alltoall(
         self,
@@ -484,12 +486,14 @@ class Context:
 
     # Messages
 
+    @cached_message
     def send(
         self, buf: object, dst: int, *, stream: object = None, tag: Tag = 0, timeout: Timeout = None
     ) -> Operation[None]:
         """Send `buf` to rank `dst`. Ends once `buf` may be reused, which may be only after the `recv`."""
         return self._message(messages.send, tag, timeout, buf, dst, stream=stream)
 
+    @cached_message
     def recv(
         self,
         buf: object = None,
@@ -628,19 +632,19 @@ class Context:
     # Starting a call
 
     def _collective(
-        self, plan_call: Callable[..., Plan], tag: Tag, timeout: Timeout, *args: object, stream: object = None
+        self, plan_call: Callable[..., Invocation], tag: Tag, timeout: Timeout, *args: object, stream: object = None
     ) -> Operation[Any]:
         encoded, seconds = encode_tag(COLLECTIVE, tag), check_timeout(timeout)
-        return self._starter.start(encoded, seconds, self._plan(plan_call, args, stream))
+        return self._executor.start(encoded, seconds, self._plan(plan_call, args, stream))
 
     def _message(
-        self, plan_call: Callable[..., Plan], tag: Tag, timeout: Timeout, *args: object, stream: object
+        self, plan_call: Callable[..., Invocation], tag: Tag, timeout: Timeout, *args: object, stream: object
     ) -> Operation[Any]:
-        self._starter.check_usable()
+        self._executor.check_usable()
         encoded, seconds = encode_tag(MESSAGE, tag), check_timeout(timeout)
-        return self._starter.start(encoded, seconds, self._plan(plan_call, args, stream))
+        return self._executor.start(encoded, seconds, self._plan(plan_call, args, stream))
 
-    def _plan(self, plan_call: Callable[..., Plan], args: tuple[object, ...], stream: object) -> Plan:
+    def _plan(self, plan_call: Callable[..., Invocation], args: tuple[object, ...], stream: object) -> Invocation:
         try:
             if stream is None:
                 return plan_call(self._planner, *args)

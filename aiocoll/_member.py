@@ -54,6 +54,7 @@ class Member:
         self._deferred_closes: set[asyncio.Task[None]] = set()
         call_in_children(self.endpoint.disown)
         self._tracer: Tracer | None = None
+        self.endpoint.reactor.wish_for_thread(self.endpoint, settings.progress == "auto")
         connector.start(self.endpoint)
 
     def observe(self, scope: Scope) -> None:

@@ -35,7 +35,7 @@ from aiocoll_transports.net.descriptors import shortage
 from aiocoll_transports.net.fabric import RdmaOptions
 from aiocoll_transports.net.processors import are_crowded, scarce_quotas, take_turns
 from aiocoll_transports.net.sockets import reason_of
-from aiocoll_transports.reactor import Reactor
+from aiocoll_transports.engine.reactor import Reactor
 from aiocoll_transports.waiting import DeadlineError, deadline
 
 _MAX_PLAIN_NAME = 200

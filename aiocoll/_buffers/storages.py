@@ -10,6 +10,8 @@ import threading
 import weakref
 from typing import Any
 
+from aiocoll._engine.arrays import set_storage_holder
+
 
 class _Custody:
     __slots__ = ("__weakref__", "address", "storage", "vault")
@@ -46,3 +48,6 @@ def hold(storage: Any) -> object:
         if (nbytes := storage.nbytes()) and hasattr(storage, "_swap_data_ptr_"):  # which an older torch lacks
             return _Custody(storage, nbytes)
         return storage
+
+
+set_storage_holder(hold)

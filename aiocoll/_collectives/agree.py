@@ -9,7 +9,9 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, TypeVar
 
 from aiocoll._collectives.refusals import Refused, valid_tag
-from aiocoll._engine.operation import Operation, Plan, Starter
+from aiocoll._engine.operation import Operation
+from aiocoll._engine.plans import Invocation
+from aiocoll._engine.executor import Executor
 from aiocoll.algorithms import Group
 from aiocoll_transports.errors import MismatchError, PeerLostError
 from aiocoll_transports.protocol.faults.agreement import Agreement, Decide
@@ -24,9 +26,9 @@ _YES, _NO, _OUT_OF_STEP = b"y", b"n", b"?"
 class Voter:
     """Takes this rank's part in the agreements of one context."""
 
-    def __init__(self, scope: Scope, starter: Starter) -> None:
+    def __init__(self, scope: Scope, executor: Executor) -> None:
         self._scope = scope
-        self._starter = starter
+        self._executor = executor
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def agree(self, flag: bool, tag: int | str, timeout: float | None) -> Operation[bool]:
@@ -58,7 +60,7 @@ class Voter:
 
     async def outcome(self, call: str, agreement: Agreement, vote: bytes, decide: Decide) -> bytes:
         outcome = await agreement.run(vote, decide)
-        self._starter.check_usable()
+        self._executor.check_usable()
         if outcome is None:
             others = (rank for rank in range(self._scope.size) if rank != self._scope.rank)
             raise PeerLostError(
@@ -76,7 +78,7 @@ class Voter:
         """Start `take_part` in the tag's next agreement. Its event is set if nobody waits any more."""
         scope = self._scope
         unwanted = asyncio.Event()
-        agreement = scope.agreements.open(tag, scope.lane(tag).next_sequence)
+        agreement = scope.agreements.open(tag, scope.next_sequence(tag))
         task = self._start_task(take_part(agreement, unwanted))
 
         async def wait(group: Group) -> _Result:
@@ -87,7 +89,7 @@ class Voter:
             unwanted.set()
             task.add_done_callback(_drop_result)
 
-        return self._starter.start(tag, timeout, Plan(call, wait, discard=discard))
+        return self._executor.start(tag, timeout, Invocation(call, wait, discard=discard))
 
     async def wait_closed(self) -> None:
         if self._tasks and not self._scope.endpoint.forked:

@@ -19,7 +19,7 @@ from aiocoll._collectives.reduce import reduce_in_place
 from aiocoll._collectives.replicas import Replicas
 from aiocoll._collectives.spread import broadcast_array
 from aiocoll._collectives.staging import copy, on_gpu, steps
-from aiocoll._engine.operation import Plan
+from aiocoll._engine.plans import Invocation
 from aiocoll._gpu.work import Work
 from aiocoll.algorithms import Group, Span
 
@@ -37,7 +37,7 @@ _Transfer: TypeAlias = Callable[[Group, Array], Awaitable[None]]
 
 def allreduce_many(
     planner: Planner, arrays: object, op: object, accumulate: object, algorithm: object, base: object
-) -> Plan:
+) -> Invocation:
     bundle = _Bundle(planner, arrays, sends=True, receives=True)
     bundle.check_apart()
     reductions = {dtype: check_mixed_reduction(op, dtype, accumulate) for dtype in bundle.layout.types}
@@ -59,10 +59,10 @@ def allreduce_many(
             group._reducing(reduction.reducer), chosen, reduction, [array], [array], group.size
         )
 
-    return Plan(signature, bundle.run, transfer, result=bundle.result)
+    return Invocation(signature, bundle.run, transfer, result=bundle.result)
 
 
-def broadcast_many(planner: Planner, arrays: object, root: object, algorithm: object) -> Plan:
+def broadcast_many(planner: Planner, arrays: object, root: object, algorithm: object) -> Invocation:
     root = check_rank(root, "root", planner.size)
     bundle = _Bundle(planner, arrays, sends=planner.rank == root, receives=planner.rank != root)
     signature = planner.signature(
@@ -72,7 +72,7 @@ def broadcast_many(planner: Planner, arrays: object, root: object, algorithm: ob
     def transfer(group: Group, array: Array) -> Awaitable[None]:
         return broadcast_array(group, planner.choose("broadcast", algorithm, array.nbytes), array, root)
 
-    return Plan(signature, bundle.run, transfer, result=bundle.result)
+    return Invocation(signature, bundle.run, transfer, result=bundle.result)
 
 
 class _Bundle:

@@ -1,7 +1,7 @@
 """Calls in which a rank gets a piece of the same shape from every rank."""
 
-from collections.abc import Coroutine
-from typing import Any
+import math
+from functools import partial
 
 from aiocoll._buffers import check_lasting, kind_of, view
 from aiocoll._collectives.arguments import (
@@ -11,72 +11,83 @@ from aiocoll._collectives.arguments import (
     check_within_or_apart,
     misfit,
     output_view,
+    overlap,
+    same_elements,
     view_by_rank,
 )
 from aiocoll._collectives.planner import Planner
-from aiocoll._collectives.plans import plan_filling
+from aiocoll._collectives.plans import Shape, are_plain, filling
 from aiocoll._collectives.staging import contiguous, copy, spare, workspace
-from aiocoll._engine.operation import Plan
+from aiocoll._engine.plans import Invocation
 from aiocoll.algorithms import Group, Span
 from aiocoll.algorithms._selection import Algorithm
 
 
-def allgather(planner: Planner, buf: object, out: object, algorithm: object) -> Plan:
+def allgather(planner: Planner, buf: object, out: object, algorithm: object) -> Invocation:
     source = view(buf, "buf", writable=False)
     target, result = _stack(planner.size, buf, source, out)
-    chosen, signature = planner.prepare("allgather", algorithm, source.nbytes * planner.size, source)
+    choice = planner.prepare("allgather", algorithm, source, source.itemsize * planner.size)
+    chosen, counts = choice.algorithm, [source.size] * planner.size
     if isinstance(target, list):
-        return Plan(signature, _allgather_apart, chosen, source, target, result=result)
-    run, counts = chosen.run, [source.size] * planner.size
-    return plan_filling(
-        result,
-        signature,
-        allgather_array,
-        *(chosen, source, target, counts),
-        routine=lambda group, src, dst: run(group, src, counts, dst),
-    )
+        return Invocation(choice.signature, _allgather_apart, chosen, source, target, result=result)
+    if are_plain(source, target, result=result):
+        if not overlap(source, target):
+            plan = choice.plan(partial(_allgather_body, chosen), fit=partial(_fit_stack, planner.size))
+            return plan.on(source, target, result=result)
+        if same_elements(source, target[planner.rank, ...]):
+            return choice.plan(partial(_from_own_piece, chosen)).on(target, result=result)
+    return filling(result, choice.signature, allgather_array, chosen, source, target, counts)
 
 
-def gather(planner: Planner, buf: object, root: object, out: object, algorithm: object) -> Plan:
+def gather(planner: Planner, buf: object, root: object, out: object, algorithm: object) -> Invocation:
     root = check_rank(root, "root", planner.size)
     source = view(buf, "buf", writable=False)
-    chosen, signature = planner.prepare("gather", algorithm, source.nbytes * planner.size, source, root=root)
-    run = chosen.run
-
-    def routine(group: Group, src: Span, dst: Span | None = None) -> Coroutine[Any, Any, None]:
-        return run(
-            group, src, dst.split(group.size) if dst is not None and group.rank == root else None, root
-        )
-
+    choice = planner.prepare("gather", algorithm, source, source.itemsize * planner.size, root=root)
+    chosen, signature = choice.algorithm, choice.signature
+    body = partial(_gather_body, chosen, root)
     if planner.rank != root:
-        return Plan(signature, contribute, chosen, source, root, routine=routine)
+        if are_plain(source):
+            return choice.plan(body).on(source)
+        return Invocation(signature, contribute, chosen, source, root)
     target, result = _stack(planner.size, buf, source, out)
     if isinstance(target, list):
-        return Plan(signature, _gather_apart, chosen, source, target, result=result)
-    args = chosen, source, target, [source.size] * planner.size
-    return plan_filling(result, signature, gather_array, *args, routine=routine)
+        return Invocation(signature, _gather_apart, chosen, source, target, result=result)
+    if are_plain(source, target, result=result) and not overlap(source, target):
+        return choice.plan(body, fit=partial(_fit_stack, planner.size)).on(source, target, result=result)
+    return filling(result, signature, gather_array, chosen, source, target, [source.size] * planner.size)
 
 
-def alltoall(planner: Planner, buf: object, out: object, algorithm: object) -> Plan:
+def alltoall(planner: Planner, buf: object, out: object, algorithm: object) -> Invocation:
     source = view_by_rank(buf, planner.size, "alltoallv")
     if out is None:
         (target, out), in_use = kind_of(buf).new(source.shape, source.dtype), False
     else:
         target = _as_stack(out, source[0, ...], planner.size)
         in_use = check_within_or_apart(source, target)
-    chosen, signature = planner.prepare("alltoall", algorithm, source.nbytes, source)
-    run, counts = chosen.run, [source.size // planner.size] * planner.size
-    return plan_filling(
-        out,
-        signature,
-        alltoall_array,
-        *(chosen, source, counts, target, counts, in_use),
-        routine=lambda group, src, dst: run(group, src.cut(counts), dst.cut(counts)),
-    )
+    choice = planner.prepare("alltoall", algorithm, source, source.itemsize)
+    chosen, counts = choice.algorithm, [source.size // planner.size] * planner.size
+    if are_plain(source, target, result=out) and not in_use:
+        plan = choice.plan(partial(_alltoall_body, chosen), fit=partial(_fit_rows, planner.size))
+        return plan.on(source, target, result=out)
+    return filling(out, choice.signature, alltoall_array, chosen, source, counts, target, counts, in_use)
+
+
+def _stack_shapes(size: int, piece: Shape) -> list[Shape]:
+    """With a row for each rank, flat, or the pieces joined along their first axis."""
+    joined = [(size * piece[0], *piece[1:])] if piece else []
+    return [(size, *piece), (size * math.prod(piece),), *joined]
+
+
+def _fit_stack(size: int, piece: Shape, out: Shape | None) -> tuple[Shape, tuple[()]] | None:
+    return ((size, *piece), ()) if out is None or out in _stack_shapes(size, piece) else None
+
+
+def _fit_rows(size: int, shape: Shape, out: Shape | None) -> tuple[Shape, tuple[()]] | None:
+    return _fit_stack(size, shape[1:], out) if shape[:1] == (size,) else None
 
 
 def _stack(size: int, buf: object, source: Array, out: object) -> tuple[Array | list[Array], object]:
-    """Where `size` pieces like `source` go, and what the call gives."""
+    """Where `size` pieces like `source` go, and what the call returns."""
     if out is None:
         return kind_of(buf).new((size, *source.shape), source.dtype)
     if not isinstance(out, list | tuple):
@@ -97,15 +108,35 @@ def _stack(size: int, buf: object, source: Array, out: object) -> tuple[Array | 
 
 
 def _as_stack(out: object, piece: Array, size: int) -> Array:
-    """`out` with a row for each rank. It may be flat, or the pieces joined along their first axis."""
+    """`out` with a row for each rank."""
     target, shape = view(out, "out", writable=True), (size, *piece.shape)
-    if target.dtype == piece.dtype:
-        if target.shape == shape:
-            return target
-        joined = (size * len(piece), *piece.shape[1:]) if piece.ndim else None
-        if target.shape in ((size * piece.size,), joined):
-            return target.reshape(shape)  # only splits an axis, so it is a view whatever the strides
-    raise misfit(target, piece.dtype, shape)
+    if target.dtype != piece.dtype or target.shape not in _stack_shapes(size, piece.shape):
+        raise misfit(target, piece.dtype, shape)
+    return target.reshape(shape)  # at most splits an axis, so it is a view whatever the strides
+
+
+# Bodies
+
+
+async def _allgather_body(algorithm: Algorithm, group: Group, src: Span, dst: Span) -> None:
+    await algorithm.run(group, src, [len(src)] * group.size, dst)
+
+
+async def _from_own_piece(algorithm: Algorithm, group: Group, whole: Span) -> None:
+    await _allgather_body(algorithm, group, whole.split(group.size)[group.rank], whole)
+
+
+async def _gather_body(
+    algorithm: Algorithm, root: int, group: Group, src: Span, dst: Span | None = None
+) -> None:
+    await algorithm.run(group, src, None if dst is None else dst.split(group.size), root)
+
+
+async def _alltoall_body(algorithm: Algorithm, group: Group, src: Span, dst: Span) -> None:
+    await algorithm.run(group, src.split(group.size), dst.split(group.size))
+
+
+# Staging, and pieces of different lengths
 
 
 async def allgather_array(

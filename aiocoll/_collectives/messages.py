@@ -10,15 +10,16 @@ import numpy as np
 from aiocoll._buffers import Kind, check_like, describe, made, parse, view
 from aiocoll._collectives.arguments import Array, check_rank
 from aiocoll._collectives.planner import Planner
+from aiocoll._collectives.plans import are_plain, plan_for
 from aiocoll._collectives.staging import contiguous, copy, on_gpu, spare
-from aiocoll._engine.operation import Plan
-from aiocoll._gpu import fetching
+from aiocoll._engine.plans import Invocation
+from aiocoll._gpu import fetching, transfer
 from aiocoll._gpu.port import Port
 from aiocoll._gpu.work import Work
 from aiocoll.algorithms import Group, Span
 from aiocoll_transports.devices.memory import STEP_BYTES
 from aiocoll_transports.errors import TransportError
-from aiocoll_transports.protocol.matching.call import Receive
+from aiocoll_transports.protocol.matching.call import Claim
 from aiocoll_transports.protocol.wire.channel import SIGNATURE_LIMIT
 
 
@@ -28,23 +29,42 @@ class Message(NamedTuple):
     src: int
 
 
-def send(planner: Planner, buf: object, dst: object) -> Plan:
+def send(planner: Planner, buf: object, dst: object) -> Invocation:
     array = view(buf, "buf", writable=False)
-    return Plan(_signature(array, "buf"), _send, array, check_rank(dst, "dst", planner.size))
+    signature, peer = _signature(array, "buf"), check_rank(dst, "dst", planner.size)
+    if are_plain(array):
+        body = partial(_send_body, peer)
+        return plan_for(array, signature, body, is_recordable=True, variant=("send", peer)).on(array)
+    return Invocation(signature, _staged_send, array, peer)
 
 
-def recv(planner: Planner, buf: object, src: object, like: object) -> Plan:
-    return Plan("", _Reception(planner, buf, "buf", src, check_like(like)).run)
+def recv(planner: Planner, buf: object, src: object, like: object) -> Invocation:
+    reception = _Reception(planner, buf, "buf", src, check_like(like))
+    target, signature, peer = reception.target, reception.signature, reception.src
+    if target is None or signature is None or not are_plain(target):
+        return Invocation("", reception.run, receives=True, expects=signature)
+    body, variant = partial(_recv_body, peer), ("recv", peer)
+    plan = plan_for(target, signature, body, is_recordable=True, variant=variant, message_type=Message)
+    return plan.on(target, result=buf)
 
 
 def sendrecv(
     planner: Planner, sendbuf: object, dst: object, recvbuf: object, src: object, like: object
-) -> Plan:
+) -> Invocation:
     array = view(sendbuf, "sendbuf", writable=False)
     dst = check_rank(dst, "dst", planner.size)
     reception = _Reception(planner, recvbuf, "recvbuf", src, check_like(like, sendbuf))
     reception.in_use = reception.target is not None and np.may_share_memory(array, reception.target)
-    return Plan(_signature(array, "sendbuf"), reception.run, array, dst)
+    signature = _signature(array, "sendbuf")
+    return Invocation(signature, reception.run, array, dst, receives=True, expects=reception.signature)
+
+
+async def _send_body(dst: int, group: Group, data: Span) -> None:
+    await group.send(dst, data)
+
+
+async def _recv_body(src: int | None, group: Group, room: Span) -> None:
+    await group._take(src, room)
 
 
 def _signature(array: Array, argument: str) -> str:
@@ -77,7 +97,7 @@ async def _send_a_copy(port: Port, array: Array, dst: int) -> None:
     await sent
 
 
-async def _send(group: Group, data: Array, dst: int) -> None:
+async def _staged_send(group: Group, data: Array, dst: int) -> None:
     await _post(group, data, dst)
 
 
@@ -88,22 +108,21 @@ class _Reception:
         self.target: Array | None = None
         self.work: Array | None = None
         self.in_use = False
-        self.signature: bytes | None = None
+        self.signature: str | None = None
         if buf is not None:
             self.target = view(buf, argument, writable=True)
-            self.signature = _signature(self.target, argument).encode(errors="backslashreplace")
+            self.signature = _signature(self.target, argument)
 
     async def run(self, group: Group, outgoing: Array | None = None, dst: int = 0) -> Message:
         sent = None if outgoing is None else _post(group, outgoing, dst)
+        claim = None
         if type(self.target) is np.ndarray:
-            received = group._take(self.src, self._host_landing(self.target), self.signature, None)
+            await _recv_body(self.src, group, self._host_landing(self.target))
         else:
-            received = group._take(self.src, None, self.signature, partial(self._landing, group))
-        await received
-        src = group._source_of(received) if self.src is None else self.src
+            await (claim := group._claim(self.src))
+            await self._accept(group, claim)
+        src = group._sender(claim)
         assert self.target is not None
-        if received.claimed:
-            await self._fetch(Work(group), src, received, self.target)
         if sent is not None:
             await sent
         if self.work is not None:
@@ -116,21 +135,28 @@ class _Reception:
         self.work = target if is_free else np.empty(target.shape, target.dtype)
         return Span.of(self.work)
 
-    def _landing(self, group: Group, signature: bytes, nbytes: int, may_claim: bool) -> Span | None:
-        if self.target is None:
-            self.target, self.buf = self._allocate(signature, nbytes)
-        if type(self.target) is np.ndarray:
-            return self._host_landing(self.target)
-        if may_claim:
-            return None
-        self.work = Work(group).host_room(self.target)
-        return Span.of(self.work)
-
-    async def _fetch(self, work: Work, src: int, claimed: Receive, target: Array) -> None:
+    async def _accept(self, group: Group, claim: Claim) -> None:
+        """The message is known now: find it room, and have its bytes come by the way that suits both ends."""
+        work, src = Work(group), group._sender(claim)
+        try:
+            if self.target is None:
+                self.target, self.buf = self._allocate(claim.signature, claim.nbytes)
+            target = self.target
+            is_pulled = claim.is_indirect or (
+                on_gpu(target) and claim.is_offer and transfer.may_pull(work, src, claim.nbytes)
+            )
+            if not on_gpu(target):
+                self._host_landing(target)
+            elif not is_pulled:
+                self.work = work.host_room(target)
+        except Exception as error:
+            group._refuse(claim, error)
+            raise
         if self.work is None and self.in_use:
             await work.prepare(target)
-            self.work = spare(work.group, target, target.shape, target.dtype)
-        await fetching.fetch(work, src, claimed, target if self.work is None else self.work)
+            self.work = spare(group, target, target.shape, target.dtype)
+        room = target if self.work is None else self.work
+        await (fetching.fetch(work, src, claim, room) if is_pulled else claim.accept(Span.of(room)))
 
     def _allocate(self, signature: bytes, nbytes: int) -> tuple[Array, Any]:
         try:

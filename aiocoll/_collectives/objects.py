@@ -10,7 +10,7 @@ from aiocoll._collectives.arguments import Array, check_rank
 from aiocoll._collectives.gather import allgather_array
 from aiocoll._collectives.planner import Planner
 from aiocoll._collectives.ragged import allgather_numbers, check_claims
-from aiocoll._engine.operation import Plan
+from aiocoll._engine.plans import Invocation
 from aiocoll.algorithms import Group, Span
 from aiocoll_transports.devices.memory import STEP_BYTES, steps
 
@@ -40,20 +40,20 @@ class _Encoded(NamedTuple):
         return whole
 
 
-def broadcast_object(planner: Planner, obj: object, root: object, codec: Codec, algorithm: object) -> Plan:
+def broadcast_object(planner: Planner, obj: object, root: object, codec: Codec, algorithm: object) -> Invocation:
     root = check_rank(root, "root", planner.size)
     signature = planner.signature(
         "broadcast_object", root=root, codec=_name(codec), algorithm=planner.asked_for("broadcast", algorithm)
     )
     payload = _encode(obj, codec) if planner.rank == root else None
-    return Plan(signature, _broadcast_object, planner, payload, root, codec, algorithm)
+    return Invocation(signature, _broadcast_object, planner, payload, root, codec, algorithm)
 
 
-def allgather_object(planner: Planner, obj: object, codec: Codec, algorithm: object) -> Plan:
+def allgather_object(planner: Planner, obj: object, codec: Codec, algorithm: object) -> Invocation:
     signature = planner.signature(
         "allgather_object", codec=_name(codec), algorithm=planner.asked_for("allgather", algorithm)
     )
-    return Plan(signature, _allgather_object, planner, _encode(obj, codec), codec, algorithm)
+    return Invocation(signature, _allgather_object, planner, _encode(obj, codec), codec, algorithm)
 
 
 async def share_bytes(

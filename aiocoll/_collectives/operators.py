@@ -8,10 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from aiocoll._collectives.arguments import Array
-from aiocoll._collectives.staging import on_gpu, steps
 from aiocoll._gpu.work import Work
-from aiocoll.algorithms import Group
+from aiocoll.algorithms import Group, Span
 from aiocoll_transports.devices import kernels
 from aiocoll_transports.devices.dtypes import is_packed, type_name
 from aiocoll_transports.devices.span import Reducer
@@ -32,16 +30,14 @@ class Reduction(NamedTuple):
     """That type's name, where it is not the buffer's."""
     averages: bool
 
-    async def finish(self, group: Group, total: Array, contributions: int) -> None:
-        """Turn the contiguous reduction of so many buffers into the result."""
+    async def finish(self, group: Group, total: Span, contributions: int) -> None:
+        """Turn the reduction of so many buffers into the result."""
         if not self.averages or contributions < 2:
             return
-        if on_gpu(total):
-            await Work(group).divide(total.reshape(-1), contributions)
-            return
-        for (part,) in steps(total.reshape(-1)):
-            kernels.divide(part, contributions)
-            await group._breathe()
+        if total._is_on_gpu:
+            await Work(group).divide(total._elements, contributions)
+        else:
+            await group._convert(total, total, kernels.find_division(self.dtype), contributions)
 
 
 def check_reduction(op: object, dtype: np.dtype[Any], accumulate: Any = None) -> Reduction:

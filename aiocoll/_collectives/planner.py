@@ -1,31 +1,54 @@
 """What planning a call needs to know of its context."""
 
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from aiocoll._buffers.descriptions import describe
 from aiocoll._collectives.arguments import Array
-from aiocoll._engine.operation import Starter
+from aiocoll._collectives.plans import plan_for
+from aiocoll._engine.executor import Executor
+from aiocoll._engine.plans import Plan
 from aiocoll._settings import CHUNK_SIZE
-from aiocoll.algorithms._selection import Algorithm, Situation, choose
+from aiocoll.algorithms._selection import Algorithm, Situation, choose, sizes_like
 
 _LONGEST_PART = 400
 _ANSWERS_KEPT = 1024
 
 
+class Choice(NamedTuple):
+    algorithm: Algorithm
+    signature: str
+    collective: str
+    array: Array
+    element_bytes: int
+
+    def plan(self, body: Callable[..., object], **options: Any) -> Plan:
+        """It serves arrays of other shapes too, as long as they would get the same algorithm."""
+        unit = max(self.element_bytes, 1)
+        least, most = sizes_like(self.collective, self.array.size * unit)
+        return plan_for(
+            self.array,
+            self.signature,
+            body,
+            counts=range(-(-least // unit), most // unit + 1),
+            is_recordable=self.algorithm.is_recordable,
+            **options,
+        )
+
+
 class Planner:
     def __init__(
-        self, rank: int, hosts: tuple[int, ...], crowded: bool, chunk_size: int, starter: Starter
+        self, rank: int, hosts: tuple[int, ...], crowded: bool, chunk_size: int, executor: Executor
     ) -> None:
         self.rank = rank
         self.size = len(hosts)
         self.hosts = hosts
         self.chunk_size = chunk_size
-        self.starter = starter
+        self.executor = executor
         self._choose_anew = partial(_choose, Situation(0, self.size, max(hosts) + 1, crowded))
         self._choose_again = lru_cache(_ANSWERS_KEPT)(self._choose_anew)
 
@@ -39,15 +62,17 @@ class Planner:
         self,
         collective: str,
         algorithm: object,
-        nbytes: int,
         array: Array,
+        element_bytes: int,
         base: object = None,
         **settings: Hashable,
-    ) -> tuple[Algorithm, str]:
-        """The algorithm and the signature for a call on `array`, whose shape all ranks share."""
+    ) -> Choice:
+        """For a call on `array`, whose shape all ranks share. Each element counts for `element_bytes`."""
+        nbytes = array.size * element_bytes
         chosen = self.choose(collective, algorithm, nbytes, base)
         settings["algorithm"] = chosen.name
-        return chosen, _sign_for_array(self.chunk_size, collective, array.dtype, array.shape, **settings)
+        signature = _sign_for_array(self.chunk_size, collective, array.dtype, array.shape, **settings)
+        return Choice(chosen, signature, collective, array, element_bytes)
 
     def asked_for(self, collective: str, algorithm: object, base: object = None) -> str:
         """`algorithm`, checked, for the signature of a call that chooses later or more than once."""

@@ -21,7 +21,7 @@ from aiocoll._collectives.arguments import (
 from aiocoll._collectives.gather import allgather_array, alltoall_array, contribute, gather_array
 from aiocoll._collectives.planner import Planner
 from aiocoll._collectives.staging import on_gpu
-from aiocoll._engine.operation import Plan
+from aiocoll._engine.plans import Invocation
 from aiocoll.algorithms import Group, Span
 from aiocoll.algorithms._selection import Algorithm
 from aiocoll_transports.devices.dtypes import same_type
@@ -94,11 +94,11 @@ async def allgather_numbers(group: Group, planner: Planner, *numbers: int) -> Ar
     return table
 
 
-def allgatherv(planner: Planner, buf: object, out: object, algorithm: object) -> Plan:
+def allgatherv(planner: Planner, buf: object, out: object, algorithm: object) -> Invocation:
     source = view_of_rows(buf)
     rows, _ = _rows_like(buf, source, out)
     name = planner.asked_for("allgather", algorithm)
-    return Plan(
+    return Invocation(
         planner.signature("allgatherv", _operand(source), algorithm=name),
         _allgatherv,
         planner,
@@ -108,22 +108,22 @@ def allgatherv(planner: Planner, buf: object, out: object, algorithm: object) ->
     )
 
 
-def gatherv(planner: Planner, buf: object, root: object, out: object, algorithm: object) -> Plan:
+def gatherv(planner: Planner, buf: object, root: object, out: object, algorithm: object) -> Invocation:
     root = check_rank(root, "root", planner.size)
     source = view_of_rows(buf)
     chosen = planner.choose("gather", algorithm, 0)
     signature = planner.signature("gatherv", _operand(source), root=root, algorithm=chosen.name)
     if planner.rank != root:
-        return Plan(signature, _contribute_rows, chosen, source, root)
-    return Plan(signature, _gatherv, chosen, source, _rows_like(buf, source, out)[0])
+        return Invocation(signature, _contribute_rows, chosen, source, root)
+    return Invocation(signature, _gatherv, chosen, source, _rows_like(buf, source, out)[0])
 
 
-def alltoallv(planner: Planner, buf: object, counts: object, out: object, algorithm: object) -> Plan:
+def alltoallv(planner: Planner, buf: object, counts: object, out: object, algorithm: object) -> Invocation:
     source = view_of_rows(buf)
     sent = check_counts(counts, planner.size, len(source))
     chosen = planner.choose("alltoall", algorithm, 0)
     signature = planner.signature("alltoallv", _operand(source), algorithm=chosen.name)
-    return Plan(signature, _alltoallv, chosen, source, sent, *_rows_like(buf, source, out))
+    return Invocation(signature, _alltoallv, chosen, source, sent, *_rows_like(buf, source, out))
 
 
 def _operand(source: Array) -> str:

@@ -1,6 +1,8 @@
 """Calls that reduce. `sources` and `targets` are lists for the sake of `Replicas`."""
 
+import math
 from collections.abc import Sequence
+from functools import partial
 
 from aiocoll._buffers import Unmade, kind_of, made, view
 from aiocoll._collectives.arguments import (
@@ -16,16 +18,17 @@ from aiocoll._collectives.arguments import (
     view_of_rows,
 )
 from aiocoll._collectives.operators import Reduction, check_reduction
-from aiocoll._collectives.planner import Planner
-from aiocoll._collectives.plans import plan_filling
+from aiocoll._collectives.planner import Choice, Planner
+from aiocoll._collectives.plans import Shape, are_plain, filling
 from aiocoll._collectives.replicas import Replicas, replica_views
 from aiocoll._collectives.staging import contiguous, copy, copy_to_all, on_gpu, steps, workspace
-from aiocoll._engine.operation import Plan
+from aiocoll._engine.plans import Invocation
 from aiocoll._gpu import nccl
 from aiocoll._gpu.work import Work
 from aiocoll.algorithms import Group, Span
 from aiocoll.algorithms._blocks import block_size
 from aiocoll.algorithms._presets import PRESETS
+from aiocoll.algorithms._registry import Body
 from aiocoll.algorithms._selection import Algorithm
 from aiocoll_transports.devices.memory import STEP_BYTES
 
@@ -38,55 +41,38 @@ def allreduce(
     accumulate: object,
     algorithm: object,
     base: object,
-) -> Plan:
+) -> Invocation:
     sources = replica_views(buf, "buf", writable=out is None)
     targets = _targets(sources, out)
     reduction = check_reduction(op, sources[0].dtype, accumulate)
-    chosen, signature = _prepare(planner, "allreduce", algorithm, reduction, sources, base)
-    return _plan_in_place(
-        signature, chosen, reduction, sources, targets, planner.size, buf if out is None else out
-    )
+    choice = _prepare(planner, "allreduce", algorithm, reduction, sources, base)
+    return _in_place(choice, reduction, sources, targets, planner.size, buf if out is None else out)
 
 
 def scan(
     planner: Planner, buf: object, op: object, out: object, accumulate: object, algorithm: object
-) -> Plan:
+) -> Invocation:
     sources = [view(buf, "buf", writable=out is None)]
     targets = _targets(sources, out)
     reduction = check_reduction(op, sources[0].dtype, accumulate)
-    chosen, signature = _prepare(planner, "scan", algorithm, reduction, sources)
-    return _plan_in_place(
-        signature, chosen, reduction, sources, targets, planner.rank + 1, buf if out is None else out
-    )
+    choice = _prepare(planner, "scan", algorithm, reduction, sources)
+    return _in_place(choice, reduction, sources, targets, planner.rank + 1, buf if out is None else out)
 
 
-def _plan_in_place(
-    signature: str,
-    algorithm: Algorithm,
+def _in_place(
+    choice: Choice,
     reduction: Reduction,
     sources: list[Array],
     targets: list[Array],
     ranks: int,
     result: object,
-) -> Plan:
-    async def routine(group: Group, buf: Span, out: Span | None = None) -> None:
-        if out is not None:
-            await group.local(out, buf)
-            buf = out
-        await algorithm.run(group, buf)
-        if reduction.averages:
-            await reduction.finish(group, buf._elements, ranks)
-
-    is_bare = targets is sources and not reduction.averages
-    repeated = algorithm.run if is_bare else routine
-    return Plan(
-        signature,
-        reduce_in_place,
-        *(algorithm, reduction, sources, targets, ranks),
-        reducer=reduction.reducer,
-        result=result,
-        routine=None if reduction.accumulate or algorithm.name in PRESETS else repeated,
-    )
+) -> Invocation:
+    chosen, reducer = choice.algorithm, reduction.reducer
+    if _need_no_staging(reduction, sources, targets) and chosen.name not in PRESETS:
+        plan = choice.plan(partial(_in_place_body, chosen, reduction, ranks), reducer=reducer)
+        return plan.on(*_distinct(sources, targets), result=result)
+    args = chosen, reduction, sources, targets, ranks
+    return Invocation(choice.signature, reduce_in_place, *args, reducer=reducer, result=result)
 
 
 def reduce(
@@ -97,28 +83,19 @@ def reduce(
     out: object,
     accumulate: object,
     algorithm: object,
-) -> Plan:
+) -> Invocation:
     root = check_rank(root, "root", planner.size)
     is_root = planner.rank == root
     sources = [view(buf, "buf", writable=is_root and out is None)]
     targets = _targets(sources, out) if is_root else []
     reduction = check_reduction(op, sources[0].dtype, accumulate)
-    chosen, signature = _prepare(planner, "reduce", algorithm, reduction, sources, root=root)
-
-    async def routine(group: Group, src: Span, dst: Span | None = None) -> None:
-        total = src if dst is None else dst
-        await chosen.run(group, src, total if is_root else None, root)
-        if is_root and reduction.averages:
-            await reduction.finish(group, total._elements, group.size)
-
-    return Plan(
-        signature,
-        _reduce,
-        *(chosen, reduction, sources[0], targets, root),
-        reducer=reduction.reducer,
-        result=None if not is_root else buf if out is None else out,
-        routine=None if reduction.accumulate else routine,
-    )
+    choice = _prepare(planner, "reduce", algorithm, reduction, sources, root=root)
+    body = partial(_reduce_body, choice.algorithm, reduction, root)
+    reducer, result = reduction.reducer, None if not is_root else buf if out is None else out
+    if _need_no_staging(reduction, sources, targets):
+        return choice.plan(body, reducer=reducer).on(*_distinct(sources, targets), result=result)
+    args = body, reduction, sources[0], targets
+    return Invocation(choice.signature, _staged_reduce, *args, reducer=reducer, result=result)
 
 
 def reduce_scatter(
@@ -129,18 +106,17 @@ def reduce_scatter(
     out: object,
     accumulate: object,
     algorithm: object,
-) -> Plan:
+) -> Invocation:
     sources = replica_views(buf, "buf", writable=False)
     first = view_of_rows(sources[0])
-    each, longer = divmod(len(first), planner.size)
-    even = (each + 1,) * longer + (each,) * (planner.size - longer)
+    even = _even_rows(len(first), planner.size)
     rows = even if counts is None else check_counts(counts, planner.size, len(first))
     shape = (rows[planner.rank], *first.shape[1:])
-    in_use = False
+    is_aliased = in_use = False
     if out is not None:
         targets = _outputs(out, first, shape)
         aliased = [check_within_or_apart(source, target) for target in targets for source in sources]
-        if aliased[0]:
+        if is_aliased := aliased[0]:
             start = sum(rows[: planner.rank])
             in_use = not same_elements(first[start : start + shape[0]], targets[0])
     elif isinstance(buf, Replicas):
@@ -153,24 +129,45 @@ def reduce_scatter(
         target, out = kind_of(buf).new(shape, first.dtype)
         targets = [target]
     reduction = check_reduction(op, first.dtype, accumulate)
-    chosen, signature = _prepare(
+    choice = _prepare(
         planner, "reduce_scatter", algorithm, reduction, sources, counts=None if rows == even else rows
     )
-    elements = in_elements(rows, first)
+    elements, reducer = in_elements(rows, first), reduction.reducer
+    body = partial(_reduce_scatter_body, choice.algorithm, reduction, planner.size * len(sources))
+    if in_use or not (_need_no_staging(reduction, sources, targets) and are_plain(result=out)):
+        args = body, reduction, sources, elements, targets, in_use
+        return filling(out, choice.signature, _staged_reduce_scatter, *args, reducer=reducer)
+    if is_aliased:
+        plan = choice.plan(partial(_into_own_piece, body), reducer=reducer)
+        return plan.on(first, result=out, args=[elements])
+    plan = choice.plan(body, reducer=reducer, fit=partial(_fit_even_piece, planner.rank, planner.size))
+    return plan.on(first, targets[0], result=out, args=[elements])
 
-    async def routine(group: Group, src: Span, dst: Span) -> None:
-        await chosen.run(group, src, elements, dst)
-        if reduction.averages:
-            await reduction.finish(group, dst._elements, group.size)
 
-    return plan_filling(
-        out,
-        signature,
-        _reduce_scatter,
-        *(chosen, reduction, sources, elements, targets, in_use),
-        reducer=reduction.reducer,
-        routine=None if reduction.accumulate else routine,
-    )
+def _even_rows(rows: int, size: int) -> tuple[int, ...]:
+    each, longer = divmod(rows, size)
+    return (each + 1,) * longer + (each,) * (size - longer)
+
+
+def _fit_even_piece(
+    rank: int, size: int, shape: Shape, out: Shape | None
+) -> tuple[Shape, tuple[list[int]]] | None:
+    if not shape:
+        return None
+    rows = _even_rows(shape[0], size)
+    piece, row = (rows[rank], *shape[1:]), math.prod(shape[1:])
+    return (piece, ([count * row for count in rows],)) if out in (None, piece) else None
+
+
+def _need_no_staging(reduction: Reduction, sources: list[Array], targets: list[Array]) -> bool:
+    is_single = len(sources) == 1 and len(targets) <= 1
+    return is_single and not reduction.accumulate and are_plain(*sources, *targets)
+
+
+def _distinct(sources: list[Array], targets: list[Array]) -> list[Array]:
+    if targets and (targets is sources or overlap(sources[0], targets[0])):
+        return targets
+    return sources + targets
 
 
 def _prepare(
@@ -182,12 +179,12 @@ def _prepare(
     base: object = None,
     root: int | None = None,
     counts: tuple[int, ...] | None = None,
-) -> tuple[Algorithm, str]:
+) -> Choice:
     return planner.prepare(
         collective,
         algorithm,
-        sources[0].size * reduction.dtype.itemsize,
         sources[0],
+        reduction.dtype.itemsize,
         base,
         root=root,
         op=reduction.name,
@@ -218,6 +215,54 @@ def _targets(sources: list[Array], out: object) -> list[Array]:
     return targets
 
 
+# Bodies
+
+
+async def _in_place_body(
+    algorithm: Algorithm,
+    reduction: Reduction,
+    contributions: int,
+    group: Group,
+    buf: Span,
+    out: Span | None = None,
+) -> None:
+    if out is not None:
+        await group.local(out, buf)
+        buf = out
+    await algorithm.run(group, buf)
+    if reduction.averages:
+        await reduction.finish(group, buf, contributions)
+
+
+async def _reduce_body(
+    algorithm: Algorithm, reduction: Reduction, root: int, group: Group, src: Span, dst: Span | None = None
+) -> None:
+    total = None if group.rank != root else src if dst is None else dst
+    await algorithm.run(group, src, total, root)
+    if total is not None:
+        await reduction.finish(group, total, group.size)
+
+
+async def _reduce_scatter_body(
+    algorithm: Algorithm,
+    reduction: Reduction,
+    contributions: int,
+    group: Group,
+    src: Span,
+    dst: Span,
+    counts: list[int],
+) -> None:
+    await algorithm.run(group, src, counts, dst)
+    await reduction.finish(group, dst, contributions)
+
+
+async def _into_own_piece(body: Body, group: Group, src: Span, counts: list[int]) -> None:
+    await body(group, src, src.cut(counts)[group.rank], counts)
+
+
+# Staging
+
+
 async def reduce_in_place(
     group: Group,
     algorithm: Algorithm,
@@ -237,8 +282,8 @@ async def reduce_in_place(
         else:
             work = workspace(group, outputs[0], reduction.dtype)
             await _combine(group, work, inputs)
-        await algorithm.run(group, Span.of(work))
-        await _deliver(group, reduction, work, ranks * count, outputs)
+        await _in_place_body(algorithm, reduction, ranks * count, group, Span.of(work))
+        await copy_to_all(group, outputs, work)
 
     if preset and preset.pipelined:
         # A block for each of the three stages keeps the GPUs and the network busy at once.
@@ -247,22 +292,22 @@ async def reduce_in_place(
         await reduce_block([*sources, *targets])
 
 
-async def _reduce(
-    group: Group, algorithm: Algorithm, reduction: Reduction, source: Array, targets: list[Array], root: int
+async def _staged_reduce(
+    group: Group, body: Body, reduction: Reduction, source: Array, targets: list[Array]
 ) -> None:
     src = await contiguous(group, source, reduction.dtype)
     if not targets:
-        await algorithm.run(group, src, None, root)
+        await body(group, src)
         return
     work = workspace(group, targets[0], reduction.dtype)
     dst = Span.of(work)
-    await algorithm.run(group, dst if dst._overlaps(src) else src, dst, root)
-    await _deliver(group, reduction, work, group.size, targets)
+    await body(group, dst if dst._overlaps(src) else src, dst)
+    await copy_to_all(group, targets, work)
 
 
-async def _reduce_scatter(
+async def _staged_reduce_scatter(
     group: Group,
-    algorithm: Algorithm,
+    body: Body,
     reduction: Reduction,
     sources: list[Array],
     counts: list[int],
@@ -272,8 +317,8 @@ async def _reduce_scatter(
     total = workspace(group, sources[0], reduction.dtype, in_use=len(sources) > 1)
     await _combine(group, total, sources)
     work = workspace(group, targets[0], reduction.dtype, in_use=in_use)
-    await algorithm.run(group, Span.of(total), counts, Span.of(work))
-    await _deliver(group, reduction, work, group.size * len(sources), targets)
+    await body(group, Span.of(total), Span.of(work), counts)
+    await copy_to_all(group, targets, work)
 
 
 async def _combine(group: Group, total: Array, sources: Sequence[Array]) -> None:
@@ -300,11 +345,3 @@ async def _combine_on_host(work: Work, reduction: Reduction, sources: Sequence[A
         await work.all(copy(work.group, *pair) for pair in zip(copies, pieces, strict=True))
         await _combine(work.group, part, copies)
     return total
-
-
-async def _deliver(
-    group: Group, reduction: Reduction, total: Array, contributions: int, targets: Sequence[Array]
-) -> None:
-    if reduction.averages:
-        await reduction.finish(group, total, contributions)
-    await copy_to_all(group, targets, total)

@@ -40,12 +40,12 @@ def refused_by(take_place: Callable[[Any, Refused], None]) -> Callable[[_Method]
         @functools.wraps(method)
         def call(ctx: Any, /, *args: Any, **kwargs: Any) -> Any:
             try:
-                ctx._starter.check_usable()
+                ctx._executor.check_usable()
                 return method(ctx, *args, **kwargs)
             except BaseException as error:
                 if not vars(error).pop("_took_its_place", False):
                     refused = Refused(method.__name__, args, kwargs, error)
-                    ctx._starter.before_next_call(functools.partial(take_place, ctx, refused))
+                    ctx._executor.before_next_call(functools.partial(take_place, ctx, refused))
                 raise
 
         vars(call)["_take_place"] = take_place  # for the blocking API, which has refusals of its own

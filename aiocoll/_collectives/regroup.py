@@ -14,7 +14,8 @@ from aiocoll._collectives.agree import Voter
 from aiocoll._collectives.arguments import check_rank, check_timeout
 from aiocoll._collectives.refusals import Refused
 from aiocoll._collectives.split import Create, Made
-from aiocoll._engine.operation import Operation, Starter
+from aiocoll._engine.operation import Operation
+from aiocoll._engine.executor import Executor
 from aiocoll._member import Member
 from aiocoll._settings import Duration, resolve
 from aiocoll._stores.store import Store
@@ -88,11 +89,11 @@ class Regrouper(Generic[Made]):
     """Runs the `shrink` and `grow` of one context."""
 
     def __init__(
-        self, member: Member, scope: Scope, starter: Starter, voter: Voter, create: Create[Made]
+        self, member: Member, scope: Scope, executor: Executor, voter: Voter, create: Create[Made]
     ) -> None:
         self._member = member
         self._scope = scope
-        self._starter = starter
+        self._executor = executor
         self._voter = voter
         self._create = create
 
@@ -159,7 +160,7 @@ class Regrouper(Generic[Made]):
                 members += [card.id for card in cards]
                 if door is not None:
                     door.admit(meeting.roster(members))
-        self._starter.check_usable()
+        self._executor.check_usable()
         made = self._create(outcome.context, members, outcome.survivors + (None,) * len(outcome.joiners))
         scope = made._scope
         for step in 1, -1:  # close the ring again, so that every death has a witness

@@ -17,7 +17,8 @@ from aiocoll._collectives.planner import Planner
 from aiocoll._collectives.ragged import allgather_numbers
 from aiocoll._collectives.refusals import Refused, valid_tag
 from aiocoll._collectives.sweep import Sweeper
-from aiocoll._engine.operation import Operation, Plan
+from aiocoll._engine.operation import Operation
+from aiocoll._engine.plans import Invocation
 from aiocoll._member import Member
 from aiocoll._settings import Duration
 from aiocoll.algorithms import Group
@@ -35,7 +36,7 @@ class Derived(Protocol):
     _sweeper: Sweeper
 
     def _collective(
-        self, plan_call: Callable[..., Plan], tag: int | str, timeout: Duration | None, *args: object
+        self, plan_call: Callable[..., Invocation], tag: int | str, timeout: Duration | None, *args: object
     ) -> Operation[Any]: ...
 
     def _abandon(self) -> None: ...
@@ -133,7 +134,7 @@ def split(
     fresh: int,
     derive: Callable[[int, Sequence[int]], Derived],
     call: Sequence[str] = ("split",),
-) -> Plan:
+) -> Invocation:
     """`fresh` is a number that this member has never given before. `call` is a name and its operands."""
     shade = _check_color(color)
     place = planner.rank if key is None else _check_key(key)
@@ -154,14 +155,14 @@ def split(
         for context in made:
             context._abandon()
 
-    return Plan(planner.signature(*call, algorithm=barrier.name), run, discard=discard)
+    return Invocation(planner.signature(*call, algorithm=barrier.name), run, discard=discard)
 
 
-def subgroup(planner: Planner, members: str, algorithm: object, made: Derived) -> Plan:
+def subgroup(planner: Planner, members: str, algorithm: object, made: Derived) -> Invocation:
     """The first call of the new context, whose `planner` this is."""
     barrier = planner.choose("barrier", algorithm, 0)
     signature = planner.signature("subgroup", members, algorithm=barrier.name)
-    return Plan(signature, barrier.run, result=made, discard=made._abandon)
+    return Invocation(signature, barrier.run, result=made, discard=made._abandon)
 
 
 def check_members(ranks: Any, rank: int, size: int) -> tuple[int, ...]:

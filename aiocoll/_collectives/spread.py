@@ -19,32 +19,32 @@ from aiocoll._collectives.arguments import (
 )
 from aiocoll._collectives.objects import share_bytes
 from aiocoll._collectives.planner import Planner
-from aiocoll._collectives.plans import plan_filling
+from aiocoll._collectives.plans import are_plain, filling
 from aiocoll._collectives.ragged import Rows, check_claims
 from aiocoll._collectives.replicas import Replicas, replica_views
 from aiocoll._collectives.staging import contiguous, copy, copy_to_all, workspace
-from aiocoll._engine.operation import Plan
+from aiocoll._engine.plans import Invocation, Plan
 from aiocoll.algorithms import Group, Span
 from aiocoll.algorithms._selection import Algorithm
 from aiocoll_transports.devices.dtypes import same_type
 from aiocoll_transports.errors import TransportError
 
 
-def barrier(planner: Planner, algorithm: object) -> Plan:
+def barrier(planner: Planner, algorithm: object) -> Invocation:
     chosen = planner.choose("barrier", algorithm, 0)
-    return Plan(planner.signature("barrier", algorithm=chosen.name), chosen.run, routine=chosen.run)
+    signature = planner.signature("barrier", algorithm=chosen.name)
+    return Plan(signature, chosen.run, is_recordable=chosen.is_recordable).on()
 
 
-def broadcast(planner: Planner, buf: object, root: object, algorithm: object) -> Plan:
+def broadcast(planner: Planner, buf: object, root: object, algorithm: object) -> Invocation:
     root = check_rank(root, "root", planner.size)
     written = planner.rank != root or (isinstance(buf, Replicas) and len(buf) > 1)
     first, *others = replica_views(buf, "buf", writable=written)
-    chosen, signature = planner.prepare("broadcast", algorithm, first.nbytes, first, root=root)
-    run = chosen.run
-    args = chosen, first, root, *others
-    return Plan(
-        signature, broadcast_array, *args, result=buf, routine=lambda group, span: run(group, span, root)
-    )
+    choice = planner.prepare("broadcast", algorithm, first, first.itemsize, root=root)
+    run = choice.algorithm.run
+    if not others and are_plain(first):
+        return choice.plan(lambda group, span: run(group, span, root)).on(first, result=buf)
+    return Invocation(choice.signature, broadcast_array, choice.algorithm, first, root, *others, result=buf)
 
 
 async def broadcast_array(
@@ -62,35 +62,35 @@ async def broadcast_array(
 
 def scatter(
     planner: Planner, buf: object, root: object, out: object, like: object, algorithm: object
-) -> Plan:
+) -> Invocation:
     call = _Scatter(planner, root, out, check_like(like, buf), algorithm)
     signature = planner.signature("scatter", root=call.root, algorithm=call.algorithm.name)
     if planner.rank != call.root:
         _check_absent("buf", buf, planner.rank, call.root)
-        return Plan(signature, call.receive_row)
+        return Invocation(signature, call.receive_row)
     source = view_by_rank(buf, planner.size, "scatterv")
     if out is None:
         target, result = call.kind.new(source.shape[1:], source.dtype)
     else:
         target, result = output_view(out, source.dtype, source.shape[1:]), out
-    return plan_filling(
+    return filling(
         result, signature, call.send, source, None, target, check_within_or_apart(source, target)
     )
 
 
 def scatterv(
     planner: Planner, buf: object, counts: object, root: object, out: object, like: object, algorithm: object
-) -> Plan:
+) -> Invocation:
     call = _Scatter(planner, root, out, check_like(like, buf), algorithm)
     signature = planner.signature("scatterv", root=call.root, algorithm=call.algorithm.name)
     if planner.rank != call.root:
         _check_absent("buf", buf, planner.rank, call.root)
         _check_absent("counts", counts, planner.rank, call.root)
-        return Plan(signature, call.receive_rows)
+        return Invocation(signature, call.receive_rows)
     source = view_of_rows(buf)
     rows = check_counts(counts, planner.size, len(source))
     target, result = Rows(source.dtype, source.shape[1:], out, call.kind).take(rows[call.root])
-    return plan_filling(
+    return filling(
         result, signature, call.send, source, rows, target, check_within_or_apart(source, target)
     )
 

@@ -8,7 +8,8 @@ from typing import Self
 from aiocoll._collectives.arguments import check_rank
 from aiocoll._collectives.planner import Planner
 from aiocoll._collectives.stream_ends import Item, StreamEnd, StreamReceiver, StreamSender
-from aiocoll._engine.operation import Operation, Plan
+from aiocoll._engine.operation import Operation
+from aiocoll._engine.plans import Invocation
 from aiocoll_transports.errors import AbortedError, AiocollError
 from aiocoll_transports.protocol.observe.wording import name_error
 
@@ -25,7 +26,7 @@ def broadcast_stream(
     like: object,
     cuda_stream: object,
     algorithm: object,
-) -> Plan:
+) -> Invocation:
     root = check_rank(root, "root", planner.size)
     signature = planner.signature(
         "broadcast_stream", root=root, algorithm=planner.asked_for("broadcast", algorithm)
@@ -41,7 +42,7 @@ def broadcast_stream(
             "pass None here, and any arrays to fill as out="
         )
     stream._planner, stream._end = planner, end
-    return Plan(signature, end.run, discard=end.fail)
+    return Invocation(signature, end.run, discard=end.fail)
 
 
 class Stream:
@@ -113,7 +114,7 @@ class Stream:
             self._next_turn = time.monotonic() + _TURN_EVERY
         try:
             if not self._operation.done():
-                self._planner.starter.check_usable()
+                self._planner.executor.check_usable()
             item = await self._end.take()
             if item is None:
                 await self._operation

@@ -9,7 +9,8 @@ import contextlib
 
 import numpy as np
 
-from aiocoll._engine.operation import Plan, Starter
+from aiocoll._engine.plans import Invocation
+from aiocoll._engine.executor import Executor
 from aiocoll.algorithms import Group, Span
 from aiocoll.algorithms._barrier import dissemination
 from aiocoll.algorithms._doubling import allreduce
@@ -27,12 +28,12 @@ _MOST_BYTES = _MOST_TAGS * 260
 
 
 class Sweeper:
-    def __init__(self, scope: Scope, starter: Starter) -> None:
+    def __init__(self, scope: Scope, executor: Executor) -> None:
         self._scope = scope
-        self._starter = starter
+        self._executor = executor
         self._owed = 0
         self._task: asyncio.Task[None] | None = None
-        scope.sweep_due = self._on_due
+        scope.on_sweep_due = self._on_due
 
     async def wait_closed(self) -> None:
         """After the context has closed, which fails a sweep under way."""
@@ -52,8 +53,8 @@ class Sweeper:
         with contextlib.suppress(AiocollError):
             while self._owed:
                 await scope.endpoint.ping(scope.linked_channels())
-                self._starter.check_usable()
-                await self._starter.start(_TAG, None, Plan("sweep", self._sweep, reducer=minimum))
+                self._executor.check_usable()
+                await self._executor.start(_TAG, None, Invocation("sweep", self._sweep, reducer=minimum))
                 self._owed -= 1
 
     async def _sweep(self, group: Group) -> None:

@@ -125,7 +125,7 @@ def _context(run: int, scope: Scope) -> ContextReport:
         if not call.over
     ]
     job_ranks = [_job_ranks[scope.endpoint].get(channel.member) for channel in scope.channels]
-    numbers = [(tag, lane.next_sequence) for tag, lane in list(scope.lanes.items())]
+    numbers = [(tag, number) for tag, number in scope.lanes().items() if not tag.startswith(MESSAGE)]
     text = recorder.describe(scope)
     return ContextReport((run, scope.context), scope.rank, job_ranks, text, pending, numbers)
 

@@ -45,16 +45,15 @@ def take_stats(scope: Scope, gpu_routes: dict[Channel, Counter[str]]) -> Stats:
             bytes_received=tally.bytes_received,
         )
         for kind, tally in scope.tallies.items()
+        if tally.calls
     }
     peers = {}
     sent, received = Counter[str](), Counter[str]()
-    for channel, tally in scope.peer_tallies.items():
-        peers[scope.ranks[channel]] = Traffic(
-            bytes_sent=tally.bytes_sent, bytes_received=tally.bytes_received
-        )
+    for channel, (bytes_sent, bytes_received) in scope.traffic().items():
+        peers[scope.ranks[channel]] = Traffic(bytes_sent=bytes_sent, bytes_received=bytes_received)
         transport = scope.endpoint.transport_to(channel.member)
-        sent[transport] += tally.bytes_sent
-        received[transport] += tally.bytes_received
+        sent[transport] += bytes_sent
+        received[transport] += bytes_received
     return Stats(
         calls=sum(stats.calls for stats in collectives.values()) + len(scope.unretired_calls()),
         failures=sum(stats.failures for stats in collectives.values()),

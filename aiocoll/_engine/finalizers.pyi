@@ -1,6 +1,6 @@
 from collections.abc import Callable
 
-from aiocoll_transports.reactor import Reactor
+from aiocoll_transports.engine.reactor import Reactor
 
 def in_collector() -> bool: ...
 def defer_if_unsafe(reactor: Reactor, action: Callable[..., object], *args: object) -> bool: ...

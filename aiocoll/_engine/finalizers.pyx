@@ -6,7 +6,8 @@ from contextlib import suppress
 
 from cpython.pythread cimport PyThread_get_thread_ident
 
-from aiocoll_transports.reactor cimport Reactor
+from aiocoll_transports.engine.core cimport engine_is_held_here
+from aiocoll_transports.engine.reactor cimport Reactor
 
 # The thread on which the garbage collector is running, or zero. It runs on one at a time.
 cdef unsigned long collector = 0
@@ -29,7 +30,7 @@ def in_collector():
 def defer_if_unsafe(Reactor reactor not None, action, *args):
     """If the reactor's work may be half done, leave `action` to its loop's next turn, and return true."""
     loop = reactor.loop
-    if not (reactor.driving or in_collector() or (loop.is_running() and _get_running_loop() is not loop)):
+    if not (reactor.driving or engine_is_held_here(&reactor.engine) or in_collector() or (loop.is_running() and _get_running_loop() is not loop)):
         return False
     with suppress(RuntimeError):  # the loop is closed, and its contexts with it
         loop.call_soon_threadsafe(action, *args)

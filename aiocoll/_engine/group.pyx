@@ -7,11 +7,12 @@ from types import CoroutineType
 
 cimport cython
 from cpython.ref cimport Py_DECREF, PyObject
-from libc.string cimport memmove
+from libc.string cimport memset
 
-from aiocoll_transports.protocol.wire.frames cimport MAX_EAGER
-from aiocoll_transports.protocol.matching.call cimport Receive
-from aiocoll_transports.reactor cimport Reactor
+from aiocoll_transports.devices.kernels cimport Kernel
+from aiocoll_transports.engine.core cimport *
+from aiocoll_transports.engine.reactor cimport Reactor
+from aiocoll_transports.protocol.matching.call cimport Claim, Step
 
 from aiocoll_transports.devices.dtypes import same_type
 from aiocoll_transports.devices.memory import DeviceArray
@@ -26,9 +27,7 @@ cdef extern from "Python.h":
 
 cdef enum:
     LOCAL_STEP_BYTES = 256 * 1024
-    # A strand's number is its path from the main strand, in digits of this base.
-    STRAND_BASE = 16
-    MOST_NESTING = 8
+    MOST_AT_ONCE = 15
 
 
 class Abandoned(BaseException):
@@ -64,42 +63,47 @@ cdef class Group:
         cdef Py_ssize_t elements = like.count if count is None else count
         if elements < 0:
             raise ValueError(f"count={count} is negative; scratch takes a number of elements")
+        if self.recording is not None:
+            return self.recording.scratch(like, elements)
         return self.devices.scratch(self, like, elements) if on_gpu(like) else self.pool.take(like, elements)
 
     def send(self, Py_ssize_t peer, Span src not None):
         """Send `src`. Done when it may be overwritten."""
-        if on_gpu(src) or self.devices.deferred:
+        if on_gpu(src) or defers_sends(self):
             return self.devices.send(self, peer, src)
         return self.post_send(peer, src)
 
     def recv(self, Py_ssize_t peer, Span dst not None, Span combine=None):
         """Receive into `dst`; with `combine`, set `dst` to the reduction of it and what comes."""
+        cdef step_t step = new_step(STEP_RECEIVE)
+        check_operands(self, dst, dst, combine)
         if on_gpu(dst) or on_gpu(combine):
-            check_operands(self, dst, dst, combine)
             return self.devices.recv(self, peer, dst, combine)
-        return self.post_receive(peer, dst, combine, None)
+        return self.post_receive(&step, None, peer, dst, combine)
 
     def exchange(self, Py_ssize_t to, Span src not None, Py_ssize_t frm, Span dst not None, Span combine=None):
         """`send` and `recv` at once. The spans may overlap: no byte is overwritten before it is sent."""
-        if on_gpu(src) or on_gpu(dst) or on_gpu(combine) or self.devices.deferred:
-            check_operands(self, dst, dst, combine)
+        cdef step_t step = new_step(STEP_EXCHANGE)
+        check_operands(self, dst, dst, combine)
+        if on_gpu(src) or on_gpu(dst) or on_gpu(combine) or defers_sends(self):
             return self.devices.exchange(self, to, src, frm, dst, combine)
-        cdef Waitable sent = self.post_send(to, src)
-        if sent.pending and src.overlaps(dst):
-            return self.post_receive(frm, dst, combine, sent)
-        cdef Waitable received = self.post_receive(frm, dst, combine, None)
-        received.adopt(sent)
-        return received
+        step.to, step.src, step.src_size = self.channel(to).raw(), src.data, src.nbytes
+        return self.post_receive(&step, src, frm, dst, combine)
 
     def local(self, Span dst not None, Span a not None, Span b=None):
         """Copy `a` to `dst`, or with `b` reduce the two. `dst` may be one of them."""
+        cdef step_t step = new_step(STEP_COPY)
         check_operands(self, dst, a, b)
+        self.check_live()
         if on_gpu(dst) or on_gpu(a) or on_gpu(b):
-            check_live(self.call)
             return self.devices.local(self, dst, a, b)
-        cdef LocalWork work = local_work(self, dst, a, b)
-        work.begin()
-        return self.checked(work.done)
+        if b is not None and self.reducer.kernel is None:
+            return self.checked(apply_function(self, dst, a, b, None))
+        step.dst, step.dst_size, step.src, step.src_size = dst.data, dst.nbytes, a.data, a.nbytes
+        if b is not None:
+            step.kind, step.operand, step.kernel = STEP_REDUCE, b.data, self.reducer.kernel.function
+            step.src_itemsize = step.dst_itemsize = self.reducer.kernel.itemsize
+        return self.post(&step, dst, a, b)
 
     def pipeline(self, work, body, Py_ssize_t depth=2):
         """Await `body(item)` for each item of `work`, `depth` at a time.
@@ -107,21 +111,19 @@ cdef class Group:
         A Span stands for its segments of `chunk_size` bytes. Ranks that talk in `body` must give
         equally many items. Await the result at once: to do more meanwhile, use `together`.
         """
-        if not 1 <= depth < STRAND_BASE:
-            raise ValueError(f"depth={depth} is out of range; give 1 to {STRAND_BASE - 1}")
+        if not 1 <= depth <= MOST_AT_ONCE:
+            raise ValueError(f"depth={depth} is out of range; give 1 to {MOST_AT_ONCE}")
         cdef list items = (<Span>work).segments(self.chunk_size) if type(work) is Span else list(work)
         if len(items) == 1:
             return body(items[0])
-        return self.start_strands(None, body, items, depth)
+        return self.fork(items, body, depth)
 
     def together(self, *coroutines):
         """Run coroutines side by side. Each talks to the one in the same position on other ranks."""
         try:
-            if len(coroutines) >= STRAND_BASE:
-                raise ValueError(
-                    f"together takes at most {STRAND_BASE - 1} coroutines, not {len(coroutines)}; use pipeline"
-                )
-            return self.start_strands(list(coroutines), None, None, len(coroutines))
+            if len(coroutines) > MOST_AT_ONCE:
+                raise ValueError(f"together takes at most {MOST_AT_ONCE} coroutines, not {len(coroutines)}; use pipeline")
+            return self.fork(list(coroutines), None, len(coroutines))
         except Exception:
             for coroutine in coroutines:
                 discard(coroutine)
@@ -150,11 +152,21 @@ cdef class Group:
         group.reducer = reducer
         return group
 
+    def _convert(self, Span dst not None, Span src not None, Kernel kernel not None, double divisor=1):
+        """Scale or cast the elements of `src` into `dst`, in host memory."""
+        cdef step_t step = new_step(STEP_CONVERT)
+        self.check_live()
+        if not dst.writable or dst.count != src.count:
+            raise ValueError(f"{src!r} cannot be converted into {dst!r}")
+        step.dst, step.dst_size, step.dst_itemsize = dst.data, dst.nbytes, dst.itemsize
+        step.src, step.src_size, step.src_itemsize = src.data, src.nbytes, src.itemsize
+        step.kernel, step.divisor = kernel.function, divisor
+        return self.post(&step, dst, src, None)
+
     def _breathe(self):
         """Awaited between the steps of long work in Python, to let the loop turn when that is due."""
-        cdef LocalWork nothing = local_work(self, None, None, None)
-        nothing.begin()
-        return nothing.done
+        self.check_live()
+        return apply_function(self, None, None, None, None)
 
     def _wait_for(self, future):
         """Awaitable until an asyncio future is done, whatever its outcome."""
@@ -163,24 +175,36 @@ cdef class Group:
         future.add_done_callback(partial(settle, done))
         return done
 
-    def _take(self, peer, Span dst, bytes signature, allocate):
-        """Post the receive of a `recv`: from anyone if `peer` is None, into new memory if `dst` is.
+    def _take(self, peer, Span dst not None):
+        """Post the receive of a `recv`: from anyone if `peer` is None."""
+        cdef step_t step = new_step(STEP_RECEIVE)
+        self.check_live()
+        step.source, step.dst, step.dst_size = NULL if peer is None else self.channel(peer).raw(), dst.data, dst.nbytes
+        if self.call is not None:
+            self.call.receipt_memory = dst
+        return self.post(&step, dst, None, None)
 
-        That comes from `allocate(signature, nbytes, may_claim)`, which gives None to claim the message.
-        """
-        cdef Receive receive = self.call.receive(None if peer is None else self.channel(peer), dst)
-        receive.signature, receive.allocate = signature, allocate
-        self.call.post(receive)
-        return self.checked(receive)
+    def _claim(self, peer):
+        """Post a receive that has no memory until its message is known."""
+        cdef step_t step = new_step(STEP_CLAIM)
+        self.check_live()
+        step.source = NULL if peer is None else self.channel(peer).raw()
+        return self.checked(self.call.post(Claim.__new__(Claim), &step))
 
-    def _source_of(self, Receive receive not None):
-        return self.call.roster.ranks[receive.arrival.channel]
+    def _sender(self, Claim claim=None):
+        """The rank whose message this `recv` has taken or claimed."""
+        return self.call.owner.ranks[self.call.source() if claim is None else claim.channel]
+
+    def _refuse(self, Claim claim not None, error):
+        """Fail the call with `error`, and with it the send of the message, which is dropped."""
+        claim.reject()
+        self.call.owner.cannot_take(self.call, claim.channel, claim.number, error)
 
     cdef Group copy(self):
         cdef Group group = Group.__new__(Group)
         group.rank, group.size, group.hosts, group.channels = self.rank, self.size, self.hosts, self.channels
         group.call, group.reducer, group.pool, group.chunk_size = self.call, self.reducer, self.pool, self.chunk_size
-        group.devices = self.devices
+        group.devices, group.recording, group.is_collective = self.devices, self.recording, self.is_collective
         return group
 
     cdef Group derive(self):
@@ -191,8 +215,15 @@ cdef class Group:
         group.forks = self.forks
         return group
 
+    cdef int check_live(self) except -1:
+        if self.call is not None and self.call.failed:
+            raise Abandoned
+        if self.call is not None and not self.call.activities:
+            raise RuntimeError("a Group cannot be used once its call has ended")
+        return 0
+
     cdef Channel channel(self, Py_ssize_t peer):
-        check_live(self.call)
+        self.check_live()
         if not 0 <= peer < self.size:
             raise ValueError(f"the algorithm named rank {peer} in a group of {self.size}")
         return <Channel>self.channels[peer]
@@ -202,45 +233,42 @@ cdef class Group:
             raise Abandoned
         return work
 
+    cdef Waitable post(self, step_t* step, Span first, Span second, Span third):
+        if self.recording is not None:
+            return self.recording.post(step, (first, second, third))
+        cdef Step work = self.call.post(Step.__new__(Step), step)
+        if work.pending:
+            work.first, work.second, work.third = first, second, third
+        return work
+
     cdef Waitable post_send(self, Py_ssize_t peer, Span src):
-        if src.nbytes > MAX_EAGER:  # a GPU may want it in parts
-            self.call.serve = self.devices.serve
-        return self.checked(self.call.send(self.channel(peer), src))
+        cdef step_t step = new_step(STEP_SEND)
+        step.to, step.src, step.src_size = self.channel(peer).raw(), src.data, src.nbytes
+        return self.post(&step, src, None, None)
 
-    cdef Waitable post_receive(self, Py_ssize_t peer, Span dst, Span combine, Waitable after):
-        cdef Receive receive = self.call.receive(self.channel(peer), dst)
-        cdef LocalWork work
-        check_operands(self, dst, dst, combine)
-        if after is None and (combine is None or self.reducer.kernel is not None):
-            if combine is not None:
-                receive.kernel, receive.operand = self.reducer.kernel, combine
-                receive.incoming_first = peer < self.rank
-            self.call.post(receive)
-            return self.checked(receive)
+    cdef Waitable post_receive(self, step_t* step, Span src, Py_ssize_t peer, Span dst, Span combine):
+        """`step` may have a send of `src` in it already."""
+        cdef bint by_function = combine is not None and self.reducer.kernel is None
+        cdef Span landing = self.pool.take(dst, dst.count) if by_function else dst  # a function needs whole arrays
+        step.source, step.dst, step.dst_size = self.channel(peer).raw(), landing.data, landing.nbytes
+        step.incoming_first = peer < self.rank
+        if combine is not None and not by_function:
+            step.kernel, step.operand = self.reducer.kernel.function, combine.data
+            step.dst_itemsize = self.reducer.kernel.itemsize
+        cdef Waitable received = self.post(step, src, landing, combine)
+        if not by_function:
+            return received
+        operands = (landing, combine) if step.incoming_first else (combine, landing)
+        return self.checked(apply_function(self, dst, operands[0], operands[1], received))
 
-        # `dst` is still being sent, or a user's function needs whole arrays: go by way of scratch.
-        receive.span = self.pool.take(dst, dst.count)
-        if combine is None or peer < self.rank:
-            work = local_work(self, dst, receive.span, combine)
-        else:
-            work = local_work(self, dst, combine, receive.span)
-        self.call.post(receive)
-        if after is not None:
-            receive.adopt(after)
-        if receive.pending:
-            receive.waiter = work
-        else:
-            work.begin()
-        return self.checked(work.done)
-
-    cdef Waitable start_strands(self, list coroutines, object body, list items, Py_ssize_t depth):
+    cdef Waitable fork(self, list items, object body, Py_ssize_t depth):
+        """Each item is an argument for `body`, or with no `body` a coroutine."""
+        if self.recording is not None:
+            return self.recording.fork(items, body, depth)
         cdef Waitable joined = Waitable.__new__(Waitable)
         cdef Strand strand
-        cdef Py_ssize_t index
-        cdef Py_ssize_t count = depth if items is None else min(depth, len(items))
-        check_live(self.call)
-        if self.call.strand >= STRAND_BASE ** (MOST_NESTING - 1):
-            raise ValueError(f"pipeline and together nest at most {MOST_NESTING} deep")
+        cdef Py_ssize_t index, count = min(depth, len(items))
+        self.check_live()
         if self.forks is None:
             self.forks = {}
         earlier = self.forks.get(self.call.strand)
@@ -249,29 +277,39 @@ cdef class Group:
             raise RuntimeError("await one pipeline or together before starting the next, or nest them")
         self.forks[self.call.strand] = joined
         joined.pending = count
-        self.call.activities += count
         for index in range(count):
             strand = Strand.__new__(Strand)
-            strand.reactor, strand.call, strand.joined = self.call.roster.reactor, self.call, joined
-            strand.number = self.call.strand * STRAND_BASE + index + 1
-            if items is None:
-                strand.coroutine = coroutines[index]
-            else:
-                strand.body, strand.items = body, iter(items[index::depth])
+            strand.reactor, strand.call, strand.joined, strand.parent = self.call.reactor, self.call, joined, self.call.strand
+            strand.body, strand.items, strand.next_item, strand.stride = body, items, index, depth
+            self.call.enter()
             strand.run()
         return self.checked(joined)
 
 
+cdef inline bint defers_sends(Group group) noexcept:
+    return group.devices.deferred and group.recording is None
+
+
+cdef inline step_t new_step(step_kind kind) noexcept:
+    cdef step_t step
+    memset(&step, 0, sizeof(step))
+    step.kind = kind
+    return step
+
+
+cdef Waitable spawn(Call call, coroutine, uint64_t number):
+    """Start `coroutine` as a further strand."""
+    cdef Strand strand = Strand.__new__(Strand)
+    cdef Waitable joined = Waitable.__new__(Waitable)
+    joined.pending = 1
+    strand.reactor, strand.call, strand.joined, strand.number, strand.coroutine = call.reactor, call, joined, number, coroutine
+    call.enter()
+    strand.run()
+    return joined
+
+
 def settle(Waitable work, future):
     work.settle()
-
-
-cdef inline int check_live(Call call) except -1:
-    if call.failed:
-        raise Abandoned
-    if not call.pending:
-        raise RuntimeError("a Group cannot be used once its call has ended")
-    return 0
 
 
 cdef int check_operands(Group group, Span dst, Span a, Span b) except -1:
@@ -313,31 +351,21 @@ cdef int unwind(Call call) except -1:
 
     While a view of a tensor, bytearray or mmap lives, its owner cannot resize or close it.
     """
-    cdef Reactor reactor = call.roster.reactor
-    cdef Job earlier = None, job = reactor.first_job
+    cdef Job job = call.reactor.first_job
     while job is not None and call.activities:
-        if not (
-            (type(job) is Strand and (<Strand>job).call is call)
-            or (type(job) is LocalWork and (<LocalWork>job).call is call)
-        ):
-            earlier, job = job, job.next_job
-            continue
-        if earlier is None:
-            reactor.first_job = job.next_job
+        if (type(job) is Strand and (<Strand>job).call is call) or (type(job) is Application and (<Application>job).call is call):
+            job.unschedule()
+            job.run()
+            job = call.reactor.first_job  # it may have changed the queue
         else:
-            earlier.next_job = job.next_job
-        if reactor.last_job is job:
-            reactor.last_job = earlier
-        job.next_job, job.queued = None, False
-        job.run()
-        earlier, job = None, reactor.first_job  # it may have changed the queue
+            job = job.next_job
     return 0
 
 
 cdef int report(Call call, error) except -1:
     clear_frames(error.__traceback__)  # they hold views of the buffers
     if not call.failed:
-        call.roster.failed_here(call, error)
+        call.owner.failed_here(call, error)
     if isinstance(error, (KeyboardInterrupt, SystemExit)):
         raise error
     return 0
@@ -349,7 +377,7 @@ cdef class Strand(Job):
 
     cdef int run(self) except -1:
         cdef Call call = self.call
-        cdef uint32_t outer = call.strand
+        cdef uint64_t outer = call.strand
         cdef bint finished = True
         call.strand = self.number
         try:
@@ -371,10 +399,10 @@ cdef class Strand(Job):
         cdef int status
         while not self.call.failed:
             if self.coroutine is None:
-                item = next(self.items, self)
-                if item is self:
-                    return True
-                self.coroutine = self.body(item)
+                self.call.strand = self.number = strand_of_item(self.parent, self.next_item)
+                item = self.items[self.next_item]
+                self.next_item += self.stride
+                self.coroutine = item if self.body is None else self.body(item)
             if type(self.coroutine) is not CoroutineType and not isinstance(self.coroutine, Waitable):
                 check_steppable(self.coroutine)
             status = PyIter_Send(self.coroutine, None, &raw)
@@ -386,69 +414,53 @@ cdef class Strand(Job):
                 (<Waitable>value).waiter = self
                 return False
             self.coroutine, self.result = None, value
-            if self.items is None:
+            if self.items is None or self.next_item >= len(self.items):
                 return True
             if self.reactor.slice_is_over():
                 self.schedule()
                 return False
         discard(self.coroutine)
+        if self.items is not None and self.body is None and self.next_item < len(self.items):
+            discard(self.items[self.next_item])
         return True
 
 
-cdef LocalWork local_work(Group group, Span dst, Span a, Span b):
-    cdef LocalWork work = LocalWork.__new__(LocalWork)
-    check_live(group.call)
-    work.reactor, work.call, work.reducer = group.call.roster.reactor, group.call, group.reducer
-    work.dst, work.a, work.b = dst, a, b
-    if dst is not None and not (b is None and a.data == dst.data):
-        work.remaining = dst.count
-    work.done = Waitable.__new__(Waitable)
-    work.done.pending = 1
-    group.call.activities += 1
-    return work
+cdef Waitable apply_function(Group group, Span dst, Span a, Span b, Waitable after):
+    cdef Application work = Application.__new__(Application)
+    cdef Waitable done = Waitable.__new__(Waitable)
+    work.reactor, work.call, work.reducer, work.done = group.call.reactor, group.call, group.reducer, done
+    work.dst, work.a, work.b, done.pending = dst, a, b, 1
+    group.call.enter()
+    if after is not None and after.pending:
+        after.waiter = work
+    elif work.reactor.slice_is_over():
+        work.schedule()
+    else:
+        work.run()
+    return done
 
 
 @cython.final
-cdef class LocalWork(Job):
-    """A copy or reduction, done in steps that leave the loop its turns."""
+cdef class Application(Job):
+    """A reduction by a user's function, done in steps that leave the loop its turns. With no spans, just a turn."""
 
     cdef Call call
     cdef Reducer reducer
     cdef Span dst, a, b
-    cdef Py_ssize_t remaining
+    cdef Py_ssize_t start
     cdef Waitable done
 
-    cdef int begin(self) except -1:
-        return self.schedule() if self.reactor.slice_is_over() else self.run()
-
     cdef int run(self) except -1:
+        cdef Py_ssize_t count = 0 if self.dst is None else self.dst.count, stop
         try:
-            while self.remaining and not self.call.failed:
-                self.step()
-                if self.remaining and self.reactor.slice_is_over():
+            while self.start < count and not self.call.failed:
+                stop = min(count, self.start + max(1, LOCAL_STEP_BYTES // max(1, self.dst.itemsize)))
+                self.reducer.apply(self.dst.part(self.start, stop), self.a.part(self.start, stop), self.b.part(self.start, stop))
+                self.start = stop
+                if stop < count and self.reactor.slice_is_over():
                     return self.schedule()
         except BaseException as error:
             report(self.call, error)
-        return self.finish()
-
-    cdef int step(self) except -1:
-        cdef Py_ssize_t count = min(self.remaining, max(1, LOCAL_STEP_BYTES // max(1, self.dst.itemsize)))
-        # A copy to higher addresses runs backwards, so that overlapping spans come out right.
-        cdef bint backwards = self.b is None and self.a.data < self.dst.data and self.a.overlaps(self.dst)
-        cdef Py_ssize_t start = self.remaining - count if backwards else self.dst.count - self.remaining
-        cdef Py_ssize_t offset = start * self.dst.itemsize
-        if self.b is None:
-            memmove(self.dst.data + offset, self.a.data + offset, count * self.dst.itemsize)
-        else:
-            self.reducer.apply(
-                self.dst.part(start, start + count),
-                self.a.part(start, start + count),
-                self.b.part(start, start + count),
-            )
-        self.remaining -= count
-        return 0
-
-    cdef int finish(self) except -1:
         self.dst = self.a = self.b = None
         self.done.settle()
         return self.call.leave()

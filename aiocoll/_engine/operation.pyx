@@ -1,17 +1,16 @@
-"""`Operation`, and how a call's plan becomes one."""
+"""`Operation`: what the caller holds of a call under way."""
 
 import warnings
 from asyncio import CancelledError
-from contextlib import suppress
 from types import GenericAlias
 
 cimport cython
 from cpython.ref cimport Py_INCREF, PyObject
 
-from aiocoll._engine.group cimport Devices, unwind
-from aiocoll_transports.devices.span cimport Pool
+from aiocoll._engine.group cimport unwind
+from aiocoll_transports.engine.core cimport event_at, list_is_empty
 
-from aiocoll._engine.finalizers import defer_if_unsafe
+from aiocoll._engine.finalizers import defer_if_unsafe, in_collector
 from aiocoll_transports.errors import ClosedError
 
 
@@ -25,11 +24,12 @@ cdef extern from "Python.h":
 
 
 cdef object READY = object()
+cdef object new_tuple = tuple.__new__  # a named tuple's own is Python
 
 
 @cython.final
 cdef class Operation(Job):
-    """A call under way. It advances whenever the loop runs, and owns its buffers until it ends.
+    """A call under way. It advances by itself, and owns its buffers until it ends.
 
     It is a coroutine to asyncio: await it, or pass it to `create_task`, `gather` or `wait_for`.
     Cancelling the task that awaits it cancels the call, and the buffers are free when the
@@ -44,9 +44,9 @@ cdef class Operation(Job):
 
     def done(self):
         """Whether the call has ended, for better or worse, and its buffers are free."""
-        if not self.call.pending:
-            self.run()
-            self.seen_done = True
+        if not self.finished and self.reactor.on_own_loop() and not in_collector():
+            self.reactor.catch_up()
+        self.seen_done = self.finished
         return self.finished
 
     def cancel(self):
@@ -103,39 +103,73 @@ cdef class Operation(Job):
 
     def __repr__(self):
         state = "running" if not self.finished else "done" if self.error is None else "failed"
-        return f"<Operation {self.call.roster.name_of(self.call)}, {state}>"
+        return f"<Operation {self.call.owner.name_of(self.call)}, {state}>"
 
     @property
     def __name__(self):
-        return self.call.roster.name_of(self.call)
+        return self.call.owner.name_of(self.call)
 
     def __del__(self):
         if not self.heeded and self.call is not None:
             outcome = "" if self.error is None else f", and it failed with {self.error!r}"
             warnings.warn(f"{self.__name__} was never awaited{outcome}", RuntimeWarning)
 
+    def _when_done(self, callback):
+        """In place of awaiting: have `callback(result, error)` called as soon as the call has ended."""
+        self.heeded, self.on_done = True, callback
+        if self.finished:
+            self._report()
+
+    def _report(self):
+        callback, self.on_done = self.on_done, None
+        callback(*((self.take_result(), None) if self.error is None else (None, self.error)))
+
+    def _drive(self):
+        """For a thread that has borrowed the loop, and is about to wait for the call."""
+        if not self.finished:
+            self.reactor.drive_as_borrower(self.call)
+
     cdef object advance(self):
         """What to yield to the task, or READY if the result is there for it to take."""
         cdef bint just_driven = False
         self.heeded = True
         if not self.finished:
+            if self.reactor.forked:
+                raise ClosedError(self.call.owner.why_closed)
             if not self.reactor.on_own_loop():
                 raise RuntimeError("an Operation must be awaited on the loop of its context")
-            if (<Ledger>self.call.roster).closed and self.call.roster.endpoint.forked:
-                raise ClosedError(self.call.roster.why_closed)
-            if self.call.pending:
-                self.reactor.drive(self.call)
-                if self.call.pending:
-                    return self.wait()
-                just_driven = True  # so the clock was read a moment ago, within the slice
-            self.run()
+            self.reactor.drive(self.call)
+            if not self.finished:
+                return self.wait()
+            just_driven = True  # so the clock was read a moment ago, within the slice
         if not (just_driven or self.yielded) and self.reactor.awake and self.reactor.slice_is_over():
             self.yielded = True
             return None  # a run of calls that never wait must not starve the loop
+        self.take_result()
+        return READY
+
+    cdef object take_result(self):
         if self.error is not None:
             raise self.error
-        self.call.receipt = self.discard = None
-        return READY
+        self.call.forget_receipt()
+        self.discard = self.first = self.custody = None
+        return self.result
+
+    cdef bint finish_quietly(self) except -1:
+        """Retire the call if its end is the next event, and that runs no Python. Returns whether it has ended."""
+        cdef Call call = self.call
+        cdef bint is_next
+        if self.finished or not self.reactor.engine.event_count or call.watch is not None or call.failed:
+            return self.finished
+        self.reactor.lock()
+        events = &self.reactor.engine.events
+        is_next = not list_is_empty(events) and event_at(events.next) == &call.raw.ended
+        if is_next:
+            call.strike_off()
+        self.reactor.release()
+        if is_next:
+            call.retire()
+        return is_next
 
     cdef object wait(self):
         future = self.reactor.loop.create_future()
@@ -148,12 +182,14 @@ cdef class Operation(Job):
 
     cdef int interrupt(self, error) except -1:
         if not self.call.over:
-            self.call.roster.failed_here(self.call, error)
-        elif self.call.receipt is not None:
+            self.call.owner.failed_here(self.call, error)
+        elif self.call.receipt.envelope != NULL:
             self.call.put_back()
-            self.error = error
-        if not self.call.pending:
-            self.run()
+            self.error, self.first, self.custody = error, None, None
+        if not self.finished:
+            self.call.conclude()
+        if not self.finished:  # a trouble or a side call may be all that holds it
+            self.reactor.catch_up()
         return 0
 
     cdef int give_up_result(self, error) except -1:
@@ -174,13 +210,17 @@ cdef class Operation(Job):
             self.error = call.error
         if self.result is None and self.main is not None:
             self.result = self.main.result
-        self.main = None
-        (<Ledger>call.roster)._retire(call)
-        self.reactor.untrack(call)
+        self.main = self.schedule_kept = self.second = None
+        if self.message_type is None or call.failed:  # or else the message may yet have to be put back
+            self.first = self.custody = None
+        else:
+            self.result = new_tuple(self.message_type, (self.result, call.owner.ranks[call.source()]))
         if call.failed:
             unwind(call)
             self.give_up_result(self.error)
-            call.roster.endpoint.flush()  # tell the peers now: the caller may block the loop next
+            call.owner.endpoint.flush()  # tell the peers now: the caller may block the loop next
+        if self.on_done is not None:
+            self._report()
         if self.waiters is not None:
             for future in self.waiters:
                 if not future.done():
@@ -201,109 +241,3 @@ cdef PySendResult send_operation(PyObject* operation, PyObject* value, PyObject*
 
 
 (<TypeObject*>Operation).tp_as_async.am_send = send_operation
-
-
-@cython.final
-cdef class Plan:
-    """What ranks must agree on for a call, and the coroutine function that carries it out.
-
-    `body` is called with the call's group and `args`. `discard` is called if the call fails, or is
-    cancelled before its caller has the result. `routine` is a body that does the same for any contiguous
-    NumPy arrays like this call's: it takes the group, and spans of `buf` and of `out` or a new result.
-    """
-
-    def __init__(self, str signature, body, *args, Reducer reducer=None, result=None, discard=None, routine=None):
-        self.signature = signature.encode("utf-8", "backslashreplace")
-        self.body, self.args, self.reducer, self.result = body, args, reducer, result
-        self.discard = discard
-        if routine is not None:
-            self.routine = Plan(signature, routine, reducer=reducer)
-
-
-@cython.final
-cdef class Starter:
-    """Starts the operations of one context."""
-
-    def __init__(self, Ledger scope not None, Pool pool not None, Devices devices not None, rank, tuple hosts, chunk_size):
-        self.scope = scope
-        self.everyone = Group.__new__(Group)
-        self.everyone.rank, self.everyone.size, self.everyone.hosts = rank, len(hosts), hosts
-        self.everyone.channels, self.everyone.pool, self.everyone.chunk_size = scope.channels, pool, chunk_size
-        self.everyone.devices = devices
-        self.precedents = {}
-        self.owed = []
-
-    cdef bint is_ready(self) except -1:
-        """Whether `check_usable` would have nothing to do."""
-        return not self.scope.closed and not self.owed and self.scope.reactor.on_own_loop()
-
-    def check_usable(self):
-        if self.scope.closed:
-            raise ClosedError(self.scope.why_closed)
-        if not self.scope.reactor.on_own_loop():
-            raise RuntimeError(
-                "a context is used from its own event loop only, and a call starts as soon as it is made. "
-                "From another thread, make the call inside an `async def` and pass that function's "
-                "coroutine to asyncio.run_coroutine_threadsafe, or use aiocoll.blocking"
-            )
-        self._do_owed()
-
-    def before_next_call(self, duty):
-        """Call `duty` on the context's loop: at once, or from another thread soon and before any later call."""
-        if self.scope.closed:
-            return
-        self.owed.append(duty)
-        if self.scope.reactor.on_own_loop():
-            self._do_owed()
-        else:
-            with suppress(RuntimeError):  # the loop is closed
-                self.scope.reactor.loop.call_soon_threadsafe(self._do_owed)
-
-    def _do_owed(self):
-        while self.owed and not self.scope.closed:
-            self.owed.pop(0)()
-
-    def start(self, bytes tag, timeout, Plan plan not None):
-        """Start `plan`. The operation gives `plan.result`, or else what the coroutine returns."""
-        return self.launch(tag, timeout, plan, None, None, plan.result)
-
-    cdef Operation launch(self, bytes tag, timeout, Plan plan, Span first, Span second, result):
-        cdef bytes signature = plan.signature
-        if self.scope.unplaced is not None and tag[0] == ord("c"):
-            signature += self.scope.unplaced.mark(tag)
-        cdef Call call = self.scope._open(tag, signature)
-        cdef Operation operation = Operation.__new__(Operation)
-        cdef Strand main
-        cdef Group group
-        operation.reactor, operation.call, operation.result = self.scope.reactor, call, result
-        operation.discard, operation.routine = plan.discard, plan.routine
-        call.timeout = timeout
-        self.scope.reactor.track(call)
-        try:
-            if call.mailbox is not None and (
-                call.mailbox.arrived or call.early_notes is not None or self.scope.broken is not None
-            ):
-                self.scope.greet(call)
-            if not call.failed:
-                group = self.everyone.copy()
-                group.call, group.reducer = call, plan.reducer
-                main = operation.main = Strand.__new__(Strand)
-                main.reactor, main.call = operation.reactor, call
-                if first is None:
-                    main.coroutine = plan.body(group, *plan.args)
-                elif second is None:
-                    main.coroutine = plan.body(group, first)
-                else:
-                    main.coroutine = plan.body(group, first, second)
-                main.run()
-        except BaseException as error:
-            operation.heeded = True
-            call.waiter = operation
-            operation.interrupt(error)
-            error._took_its_place = True
-            raise
-        if call.pending:
-            call.waiter = operation
-        else:
-            operation.run()
-        return operation

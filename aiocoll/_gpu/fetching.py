@@ -1,31 +1,33 @@
-"""Messages that wait, as offers, until the receiver fetches them. `aside.pyx` says how they keep their place.
+"""Both ends of a pull, by which a GPU takes a large message in parts. `protocol/pulls.py` has the rules.
 
 Inside the side call a message goes as in a collective: a ticket, an answer, and the parts.
 """
 
-from collections.abc import Awaitable
+from collections.abc import Callable, Coroutine
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from aiocoll._gpu import aside, tickets
+from aiocoll._gpu import tickets
 from aiocoll._gpu.routes import Staged
 from aiocoll._gpu.station import Station
 from aiocoll._gpu.work import Work
 from aiocoll.algorithms import Span
 from aiocoll_transports.devices.memory import Array, DeviceArray
 from aiocoll_transports.errors import DeviceError
-from aiocoll_transports.protocol.matching.call import Receive
+from aiocoll_transports.protocol.matching.call import Call, Claim
 
 
-def offer(work: Work, peer: int, src: Array) -> Awaitable[None]:
-    """Done when `src` has been fetched."""
-    return aside.offer(work.group, peer, src.nbytes, partial(serve, work, peer, src))
+def serve(work: Work, peer: int, src: Array, side: Call) -> None:
+    """Send the bytes of an offer. If the peer gives up, the offer waits for its next receive."""
+    principal, scope = work.port.call, work.group._devices.scope
 
+    def on_end() -> None:
+        if error := _own_error(work, side):
+            scope.failed_here(principal, error)
 
-def serve(work: Work, peer: int, src: Array, offer: object, request: object) -> None:
-    server = aside.Server(work.group, offer, request)
-    server.run(_send(Work(server.group), peer, src))
+    _run(work, side, lambda aside: _send(aside, peer, src), on_end)
 
 
 async def _send(work: Work, peer: int, src: Array) -> None:
@@ -34,16 +36,48 @@ async def _send(work: Work, peer: int, src: Array) -> None:
     await tickets.send_parts(Staged(work, peer, from_gpu=type(src) is DeviceArray), ticket, src)
 
 
-async def fetch(work: Work, peer: int, claimed: Receive, dst: Array, combine: Array | None = None) -> None:
-    fetcher = aside.Fetcher(work.group, claimed)
-    await fetcher.run(_receive(fetcher, peer, dst, combine))
+async def fetch(work: Work, peer: int, claim: Claim, dst: Array, combine: Array | None = None) -> None:
+    principal, scope = work.port.call, work.group._devices.scope
+    side, ended = scope.endpoint.pulls.begin(claim), work.port.latch(holds=False)
+
+    def on_end() -> None:
+        error = _own_error(work, side)
+        if isinstance(error, DeviceError) and not principal.over:  # its sender must not wait for ever
+            work.group._refuse(claim, error)
+        elif error:
+            scope.failed_here(principal, error)
+        elif side.failed:
+            scope.withdrawn(principal, claim.channel)
+        elif not principal.over:
+            scope.endpoint.pulls.finish(claim)
+            claim.settle_fetched(partial(_read_back, work.station, dst))
+        ended.open()
+
+    _run(work, side, lambda aside: _receive(aside, peer, dst, combine), on_end)
+    await ended
 
 
-async def _receive(fetcher: aside.Fetcher, peer: int, dst: Array, combine: Array | None) -> None:
-    work, ticket = Work(fetcher.group), np.empty((), tickets.TICKET)
+async def _receive(work: Work, peer: int, dst: Array, combine: Array | None) -> None:
+    ticket = np.empty((), tickets.TICKET)
     await work.group.recv(peer, Span.of(ticket))
+    work.port.account(peer, received=-ticket.nbytes)
     await tickets.receive_parts(work, peer, ticket, dst, combine, False)
-    await fetcher.thank(partial(_read_back, work.station, dst))
+
+
+def _run(
+    work: Work, side: Call, body: Callable[[Work], Coroutine[Any, Any, None]], on_end: Callable[[], None]
+) -> None:
+    side.serve(work.port.call, on_end)
+    aside = Work(work.port.beside(side))
+    aside.port.start(body(aside))
+    side.finish()
+
+
+def _own_error(work: Work, side: Call) -> BaseException | None:
+    """What the side call's own code raised, as opposed to what it was told."""
+    failure, pair = side.failure, work.group._devices.scope.endpoint.scopes.get(side.context)
+    is_own = failure and pair and failure.kind == "aborted" and failure.origin == pair.rank
+    return side.error if is_own else None
 
 
 def _read_back(station: Station, array: Array) -> Span | None:

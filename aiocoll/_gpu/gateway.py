@@ -4,25 +4,28 @@ import asyncio
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Awaitable, Hashable, Iterator
+from collections.abc import Awaitable, Callable, Hashable, Iterator
 from functools import partial
 
 import numpy as np
 
 from aiocoll._engine.group import Devices, Group
 from aiocoll._gpu import fetching, tickets, transfer
-from aiocoll._gpu.port import Latch, detour, group_around, span_of
+from aiocoll._gpu.port import Latch, group_around, unpack_claim
 from aiocoll._gpu.station import Station
 from aiocoll._gpu.work import Work
 from aiocoll_transports.devices.memory import Array, DeviceArray
-from aiocoll_transports.devices.span import Span
-from aiocoll_transports.protocol.endpoint import Endpoint
+from aiocoll_transports.devices.span import Span, array_at
+from aiocoll_transports.protocol.matching.call import Call, Claim
+from aiocoll_transports.protocol.scope import Scope
 from aiocoll_transports.protocol.wire.channel import Channel
 
 
 class Gateway(Devices):
-    def __init__(self, station: Station, endpoint: Endpoint) -> None:
-        self.station, self._endpoint = station, endpoint
+    def __init__(self, station: Station, scope: Scope) -> None:
+        self.station, self.scope, self._endpoint = station, scope, scope.endpoint
+        self.servers: dict[Call, Callable[[Call], None]] = {}
+        """For each `send` that offers a GPU's memory, what serves a side call with it."""
         self.routes: dict[Channel, Counter[str]] = {}
         """The bytes that GPUs have sent to each peer, by route."""
         self._last_turns: dict[Hashable, tuple[Latch, int]] = {}
@@ -73,16 +76,19 @@ class Gateway(Devices):
 
         return work.port.spawn(both())
 
-    def detour(self, receive: object, nbytes: int) -> object:
-        """The receive that takes a message of `nbytes`, which is too few for `receive`."""
-        if nbytes != tickets.TICKET.itemsize:
-            return receive
-        ticket = np.empty((), tickets.TICKET)
-        return detour(receive, self, Span.of(ticket), partial(tickets.receive_on_host, ticket))
+    # As the protocol calls them
 
-    def serve(self, offer: object, request: object) -> None:
-        """A GPU asks for a host buffer in parts."""
-        fetching.serve(Work(group_around(offer, self)), 0, span_of(offer)._elements, offer, request)
+    def fetch(self, claim: Claim) -> None:
+        group, dst, combine = unpack_claim(claim, self)
+        work = Work(group)
+        work.port.start(transfer.take_indirect(work, 0, claim, dst, combine, False))
+
+    def serve(self, principal: Call, side: Call, channel: Channel, address: int, nbytes: int) -> None:
+        if address:
+            src = array_at(np.ndarray, address, np.dtype(np.uint8), (nbytes,), None, principal)
+            fetching.serve(Work(group_around(principal, channel, self)), 0, src, side)
+        else:
+            self.servers[principal](side)
 
     # For transfers
 

@@ -1,13 +1,20 @@
 """What the Python of this package needs of the compiled core."""
 
 cimport cython
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memset
 
-from aiocoll._engine.group cimport Devices, Group, Strand
+from aiocoll._engine.group cimport Devices, Group, spawn
+from aiocoll_transports.devices.kernels cimport Kernel, kernel_at
 from aiocoll_transports.devices.span cimport Reducer, Span
-from aiocoll_transports.protocol.wire.channel cimport Channel, Transfer
-from aiocoll_transports.protocol.matching.call cimport Call, Receive
-from aiocoll_transports.reactor cimport Reactor, Source, Waitable
+from aiocoll_transports.engine.core cimport STEP_SEND, TAG_OF_MESSAGE, step_t
+from aiocoll_transports.engine.reactor cimport Reactor, Source, Waitable
+from aiocoll_transports.protocol.matching.call cimport Call, Claim
+from aiocoll_transports.protocol.wire.channel cimport Channel
+
+import numpy as np
+
+from aiocoll_transports.devices.span import array_at
 
 
 @cython.final
@@ -30,12 +37,12 @@ cdef class Latch(Waitable):
     def open(self):
         self.settle()
         if self.holds:
-            self.call.settle()
+            self.call.let_go()
 
 
 @cython.final
 cdef class Port:
-    """A group without its way round by the GPU."""
+    """Posts a group's work straight to the engine, where the group would hand it to the GPU's side."""
 
     cdef readonly Group group
 
@@ -50,13 +57,16 @@ cdef class Port:
         return self.group.forks
 
     @property
+    def call(self):
+        return self.group.call
+
+    @property
     def strand(self):
         return self.group.call.strand
 
     @property
     def is_collective(self):
-        cdef Call call = self.group.call.principal or self.group.call
-        return call.mailbox is not None
+        return self.group.is_collective
 
     @property
     def kernel(self):
@@ -68,66 +78,67 @@ cdef class Port:
     def order(self, peer):
         """What identifies the messages among which one sent now must keep its place."""
         cdef Call call = self.group.call
-        return self.group.channel(peer), call.tag if call.mailbox is None else call, call.strand
+        return self.group.channel(peer), call.tag if call.tag[0] == TAG_OF_MESSAGE else call, call.strand
 
     def latch(self, *, bint holds):
         """With `holds`, the call cannot end before it is opened, even if it fails."""
         cdef Latch latch = Latch()
-        latch.call, latch.holds = self.group.call, holds
-        latch.call.pending += holds
+        latch.call, latch.holds = self.group.call, holds and self.group.call.raw != NULL
+        if latch.holds:
+            latch.call.hold()
         return latch
 
     def spawn(self, coroutine, number=None):
         """Start `coroutine` beside the caller. Its messages are those of this strand, or of strand `number`."""
-        cdef Call call = self.group.call
-        cdef Strand strand = Strand.__new__(Strand)
-        cdef Waitable joined = Waitable.__new__(Waitable)
-        joined.pending = 1
-        strand.reactor, strand.call, strand.joined = call.roster.reactor, call, joined
-        strand.number, strand.coroutine = call.strand if number is None else number, coroutine
-        call.activities += 1
-        strand.run()
-        return self.group.checked(joined)
+        return self.group.checked(spawn(self.group.call, coroutine, self.strand if number is None else number))
+
+    def start(self, coroutine):
+        """As `spawn`, from outside the call's coroutines."""
+        spawn(self.group.call, coroutine, 0)
+
+    def beside(self, Call side not None):
+        """The same group in a side call."""
+        cdef Group group = self.group.derive()
+        group.call = side
+        return group
 
     def send(self, peer, Span src not None):
         """Send host memory, ahead of whatever is deferred."""
         return self.group.post_send(peer, src)
 
+    def send_indirect(self, peer, Span descriptor=None, size_t nbytes=0):
+        """Send a `descriptor` of where the bytes lie, or offer so many bytes that can only be pulled."""
+        cdef step_t step
+        memset(&step, 0, sizeof(step))
+        step.kind, step.is_indirect, step.to, step.src_size = STEP_SEND, True, self.group.channel(peer).raw(), nbytes
+        if descriptor is not None:
+            step.src, step.src_size = descriptor.data, descriptor.nbytes
+        return self.group.post(&step, descriptor, None, None)
+
     def account(self, peer, int64_t sent=0, int64_t received=0):
         """Correct the context's totals, where the payload is not what the link has carried."""
-        self.group.call.count(self.group.channels[peer], <size_t>sent, <size_t>received)
+        self.group.call.count(self.group.channels[peer], sent, received)
 
 
-def group_around(Transfer transfer not None, Devices devices not None):
-    """A group for the call of a transfer that has none at hand. Its rank 0 is the peer."""
+def group_around(Call call not None, Channel channel not None, Devices devices not None):
+    """A group for a call that has none at hand, as one that runs as a schedule. Its rank 0 is the peer."""
     cdef Group group = Group.__new__(Group)
-    group.call, group.devices, group.channels, group.size = <Call>transfer.party, devices, [transfer.channel], 1
+    group.call, group.devices, group.channels, group.size = call, devices, [channel], 1
+    group.is_collective = call.tag[0] != TAG_OF_MESSAGE
     return group
 
 
-def span_of(Transfer transfer not None):
-    return transfer.span
-
-
-def detour(Receive receive not None, Devices devices not None, Span ticket not None, finish):
-    """Give a receive for `ticket` that takes the place of one into host memory.
-
-    The latter ends with `finish(port, arrived, dst, combine)`. To that port the sender is rank 0.
-    """
-    cdef Call call = <Call>receive.party
-    if call.mailbox is None:
-        return receive
-    cdef Group group = group_around(receive, devices)
-    cdef Receive stand_in = call.receive(receive.channel, ticket)
-    group.rank = receive.incoming_first
-    if receive.kernel is not None:
-        group.reducer = Reducer(receive.kernel)
-    call.begin(stand_in)
-    (<Channel>receive.channel).expect()
-    port = Port(group)
-    receive.adopt(port.spawn(finish(port, stand_in, receive.span, receive.operand)))
-    call.transferred(receive, 0, 0)
-    return stand_in
+def unpack_claim(Claim claim not None, Devices devices not None):
+    """For a claimed receive into host memory: a group around it, its array, and the array to combine with."""
+    cdef Group group = group_around(claim.call, claim.channel, devices)
+    cdef Kernel kernel = None if claim.receive.kernel == NULL else kernel_at(claim.receive.kernel)
+    dtype = np.dtype(np.uint8) if kernel is None else kernel.dtype
+    shape = (claim.receive.size // dtype.itemsize,)
+    dst = array_at(np.ndarray, <size_t>claim.receive.data, dtype, shape, None, claim.call)
+    if kernel is None:
+        return group, dst, None
+    group.rank, group.reducer = claim.receive.incoming_first, Reducer(kernel)
+    return group, dst, array_at(np.ndarray, <size_t>claim.receive.operand, dtype, shape, None, claim.call)
 
 
 cdef class Poller(Source):
@@ -143,7 +154,7 @@ cdef class Poller(Source):
         self.reactor.attend(self)
 
     def signal(self):
-        self.reactor.signal(self)
+        self.reactor.attend(self)
 
     cdef int poll(self) except -1:
         return self.busy and self.check()

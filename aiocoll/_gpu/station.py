@@ -13,7 +13,7 @@ from aiocoll_transports.devices.cuda.driver import Mark, threads
 from aiocoll_transports.devices.cuda.gpu import Gpu
 from aiocoll_transports.devices.cuda.sharing import open_workspace
 from aiocoll_transports.protocol.wire.channel import Channel
-from aiocoll_transports.reactor import Reactor
+from aiocoll_transports.engine.reactor import Reactor
 
 if TYPE_CHECKING:
     from aiocoll._gpu.direct import Opening

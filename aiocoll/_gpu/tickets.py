@@ -24,7 +24,7 @@ TICKET = np.dtype(
 )
 _ROUTES: list[type[Staged]] = [Staged, Mapped, direct.Direct]
 _LANES = 2
-# Algorithms' strands never have a number that ends in the hexadecimal digit 0, so tickets take those.
+# The strands of algorithms are hashes of 64 bits, so tickets take small numbers.
 NUMBERS = 2**28 // (2 * _LANES) - 1
 
 
@@ -87,7 +87,6 @@ async def receive_parts(
 ) -> Staged:
     """What follows the coming of `ticket`. `dst` may be strided if it is on a GPU and nothing is combined."""
     port = work.port
-    port.account(peer, received=-ticket.nbytes)
     magic, number, nbytes, part_size, *_ = ticket.item()
     if (magic, nbytes) != (_MAGIC, dst.nbytes):
         sent = nbytes if magic == _MAGIC else ticket.nbytes
@@ -108,16 +107,6 @@ async def receive_parts(
     await port.spawn(route.accept(_ROUTES.index(type(route))), _strand(ticket, 0))
     await _in_lanes(port, ticket, dst, receive_part)
     return route
-
-
-async def receive_on_host(
-    ticket: Array, port: Port, arrived: Awaitable[None], dst: Span, combine: Span | None
-) -> None:
-    """What a collective's receive into host memory does when a ticket comes."""
-    await arrived
-    await receive_parts(
-        Work(port.group), 0, ticket, dst._elements, None if combine is None else combine._elements, False
-    )
 
 
 async def _choose(work: Work, peer: int, ticket: Array, dst: Array) -> Staged:
@@ -153,4 +142,4 @@ async def _in_lanes(
 
 
 def _strand(ticket: Array, lane: int) -> int:
-    return ((int(ticket["number"]) + 1) * _LANES + lane) * 16
+    return (int(ticket["number"]) + 1) * _LANES + lane

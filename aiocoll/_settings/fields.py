@@ -68,6 +68,8 @@ class Settings:
     """Bytes in each of the segments into which algorithms cut a large buffer. By default, suits the links."""
     pool_size: int = _setting(64 * 1024 * 1024, readers.size(0))
     """Bytes of scratch memory kept for reuse between calls."""
+    progress: str = _setting("auto", readers.progress)
+    """With `auto`, a thread carries calls on while the loop is busy. With `loop`, there is no such thread."""
     cuda_streams: int = _setting(4, readers.integer(1, 64))
     """Streams on each GPU, over which copies and kernels are spread."""
     cuda_workspace_size: int = _setting(32 * 1024 * 1024, readers.size(64 * 1024))
@@ -103,6 +105,7 @@ class Options(TypedDict, total=False):
     rdma_traffic_class: int | None
     chunk_size: Size | None
     pool_size: Size | None
+    progress: str | None
     cuda_streams: int | None
     cuda_workspace_size: Size | None
     cuda_ipc: bool | None

@@ -112,6 +112,16 @@ def transport(value: object, argument: str) -> str:
     return name
 
 
+def progress(value: object, argument: str) -> str:
+    name = text(value, argument).lower()
+    if name not in ("auto", "loop"):
+        raise ValueError(
+            f"{argument}={value!r:.80} is not known{suggestion(name, ('auto', 'loop'))}; give 'auto' for a "
+            "thread that carries calls on while the loop is busy, or 'loop' for none"
+        )
+    return name
+
+
 def store(value: object, argument: str) -> object:
     if isinstance(value, str):
         return text(value, argument)

@@ -30,10 +30,7 @@ def abreast(
     if rounds <= 1:
         return body(spans)
 
-    def segments(k: int) -> list[Span]:
-        return [span[len(span) * k // rounds : len(span) * (k + 1) // rounds] for span in spans]
-
-    return group.pipeline(range(rounds), lambda k: body(segments(k)))
+    return group.pipeline(map(list, zip(*[span.split(rounds) for span in spans], strict=True)), body)
 
 
 def gather_abreast(

@@ -47,6 +47,9 @@ ALGORITHMS: dict[str, dict[str, Body]] = {
     },
 }
 
+# These depend on nothing but the lengths of their spans, so their work can be recorded.
+RECORDABLE = frozenset(body for bodies in ALGORITHMS.values() for body in bodies.values())
+
 PARAMETERS = {
     "allreduce": ("group", "buf"),
     "reduce_scatter": ("group", "src", "counts", "dst"),
@@ -103,10 +106,10 @@ def _check_collective(collective: object) -> str:
 
 def _check_function(function: Body, collective: str) -> None:
     parameters = PARAMETERS[collective]
-    mend = f"an algorithm for {collective} is `async def f({', '.join(parameters)})`"
+    advice = f"an algorithm for {collective} is `async def f({', '.join(parameters)})`"
     if not inspect.iscoroutinefunction(function):
-        raise TypeError(f"{function!r:.80} is not an async function; {mend}")
+        raise TypeError(f"{function!r:.80} is not an async function; {advice}")
     try:
         inspect.signature(function).bind(*parameters)
     except TypeError as error:
-        raise TypeError(f"{function!r:.80} cannot be called ({error}); {mend}") from None
+        raise TypeError(f"{function!r:.80} cannot be called ({error}); {advice}") from None

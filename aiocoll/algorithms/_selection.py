@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from aiocoll._settings.units import whole_number
 from aiocoll.algorithms._presets import PRESETS
-from aiocoll.algorithms._registry import ALGORITHMS, Body, normalise
+from aiocoll.algorithms._registry import ALGORITHMS, RECORDABLE, Body, normalise
 
 KiB = 1024
 MiB = 1024 * KiB
@@ -19,6 +19,7 @@ class Algorithm(NamedTuple):
     name: str
     """With its settings, as ranks compare it: "bcube(base=3)"."""
     run: Body
+    is_recordable: bool = False
 
 
 class Situation(NamedTuple):
@@ -126,8 +127,16 @@ def choose(collective: str, algorithm: object, situation: Situation, **settings:
                 f"{setting}={value!r:.80} means nothing to algorithm={algorithm!r:.80}; leave it out"
                 + "".join(f", or pass algorithm={taker!r}" for taker in takers)
             )
+    is_recordable = known[name] in RECORDABLE
     if not checks:
-        return Algorithm(name, known[name])
+        return Algorithm(name, known[name], is_recordable)
     bound = {setting: check(settings.get(setting)) for setting, check in checks.items()}
     shown = ", ".join(f"{setting}={value}" for setting, value in bound.items())
-    return Algorithm(f"{name}({shown})", partial(known[name], **bound))
+    return Algorithm(f"{name}({shown})", partial(known[name], **bound), is_recordable)
+
+
+def sizes_like(collective: str, nbytes: int) -> tuple[int, int]:
+    """The least and the most bytes for which `auto` is sure to choose as it does for `nbytes`."""
+    limits = [int(rule.max_bytes) for rule in AUTO[collective] if rule.max_bytes < math.inf]
+    least = max((limit + 1 for limit in limits if limit < nbytes), default=0)
+    return least, min((limit for limit in limits if limit >= nbytes), default=2**62)

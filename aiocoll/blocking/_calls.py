@@ -10,8 +10,10 @@ from typing import Any
 
 from aiocoll._collectives.refusals import Refused
 from aiocoll._context import Context
+from aiocoll._engine.entry import Entry
 from aiocoll.blocking._pending import Pending, start
 from aiocoll.blocking._proxy import Proxy
+from aiocoll.blocking._shortcut import Shortcut
 
 
 class Calls(Proxy):
@@ -30,7 +32,7 @@ def _blocking(method: Callable[..., Any]) -> Callable[..., Any]:
     def refuse(error: BaseException, self: Calls, args: Any, kwargs: Any, wait: bool) -> None:
         if take_place := vars(method).get("_take_place"):  # messages and questions have no place
             refused = Refused(method.__name__, args, kwargs, error)
-            self._inner._starter.before_next_call(functools.partial(take_place, self._inner, refused))
+            self._inner._executor.before_next_call(functools.partial(take_place, self._inner, refused))
 
     @functools.wraps(method, assigned=("__name__", "__doc__"), updated=())
     def call(self: Calls, /, *args: Any, wait: bool = True, **kwargs: Any) -> Any:
@@ -42,7 +44,7 @@ def _blocking(method: Callable[..., Any]) -> Callable[..., Any]:
     wait = inspect.Parameter("wait", inspect.Parameter.KEYWORD_ONLY, default=True, annotation=bool)
     parameters.insert(len(parameters) - (parameters[-1].kind is inspect.Parameter.VAR_KEYWORD), wait)
     vars(call)["__signature__"] = inspect.Signature(parameters)
-    return call
+    return Shortcut(call, method) if isinstance(method, Entry) else call
 
 
 def _forwarded(name: str, source: property) -> property:

@@ -21,6 +21,9 @@ from aiocoll_transports.fork import call_in_children
 Part: TypeAlias = Coroutine[Any, Any, Any]
 Finish: TypeAlias = Callable[[list[Any]], Any]
 
+# How often a caller that has left its call to the loop's thread looks whether it could drive after all.
+_RECONSIDER_EVERY = 0.002
+
 _OUR_MODULES = "aiocoll.", "aiocoll_transports."
 _FRONT_ENDS = "aiocoll.blocking.", "aiocoll._integrations."
 
@@ -79,7 +82,7 @@ class Pending(Future[Any]):
     def begin(self, parts: Sequence[Part], finish: Finish, hurry: bool) -> None:
         """With the baton: see to `parts`, whose results `finish` turns into the future's.
 
-        With `hurry`, this thread works on them for a slice first. If one fails, so do the others.
+        With `hurry`, this thread works on them at once, for it is about to wait. If one fails, so do the others.
         """
         if self._portal.closed:
             for part in parts:
@@ -88,21 +91,25 @@ class Pending(Future[Any]):
         self._unfinished, self._results, self._finish = dict(enumerate(parts)), [None] * len(parts), finish
         if not parts:
             self._settle()
-        if hurry:
-            self._portal.work_here(self._advance, True)
-        else:
-            self._advance(False)
-        for index, part in self._unfinished.items():
-            self._portal.busy_with.add(self)
-            self._tasks.append(task := self._portal.loop.create_task(part))
-            task.add_done_callback(partial(self._task_ended, index))
+        for index, part in enumerate(parts):
+            if type(part) is Operation:
+                part._when_done(partial(self._part_ended, index))
+            else:
+                self._tasks.append(task := self._portal.loop.create_task(part))
+                task.add_done_callback(partial(self._task_ended, index))
         if self._failure is not None:
             self.interrupt()
+        elif hurry:
+            self._drive()
+        if self._unfinished:
+            self._portal.busy_with.add(self)
+            if not hurry:
+                self._portal.reactor.nudge_thread()
 
     def hurry(self) -> None:
-        """Work on the call for a slice, which may save waking the loop's thread and being woken by it."""
+        """Work on the call for a while, which may save waking the loop's thread and being woken by it."""
         if self._unfinished and not may_hold_up_a_loop():
-            self._portal.borrow(self._portal.work_here, self._advance, True)
+            self._portal.borrow(self._drive)
 
     def wait(self) -> Any:
         """`result()`, but Ctrl-C cancels the call."""
@@ -133,8 +140,8 @@ class Pending(Future[Any]):
         return self.cancelled()
 
     def interrupt(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+        for each in (*self._tasks, *self._operations()):
+            each.cancel()
 
     def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
         portal = self._portal  # A future keeps its callbacks, so one that held `self` would keep its buffers.
@@ -164,23 +171,24 @@ class Pending(Future[Any]):
         return 0
 
     def _wait_for_end(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while self._unfinished and (left := deadline - time.monotonic()) > 0:
-            if self._gate.acquire(True, min(left, LONGEST_WAIT)):
+        deadline, reactor = time.monotonic() + seconds, self._portal.reactor
+        may_drive = not (self._tasks or may_hold_up_a_loop())
+        while True:
+            retired = reactor.calls_retired  # first, or the call might end unnoticed in between
+            if not self._unfinished or (left := min(deadline - time.monotonic(), LONGEST_WAIT)) <= 0:
+                return
+            if may_drive and not self._portal.is_held_elsewhere and reactor.wait(retired, left):
+                if reactor.has_events:
+                    self._portal.borrow(reactor.catch_up)
+            elif self._gate.acquire(True, min(left, _RECONSIDER_EVERY) if may_drive else left):
                 self._gate.release()
 
-    def _advance(self, hurry: bool) -> None:
-        for index, part in list(self._unfinished.items()):
-            # Other coroutines may need a task around them.
-            if type(part) is Operation and (hurry or part.done()):
-                try:
-                    part.send(None)
-                    if part.done():  # it only meant to let the loop turn
-                        part.send(None)
-                except StopIteration as stop:
-                    self._part_ended(index, stop.value, None)
-                except BaseException as error:
-                    self._part_ended(index, None, error)
+    def _operations(self) -> list[Operation[Any]]:
+        return [part for part in self._unfinished.values() if type(part) is Operation]
+
+    def _drive(self) -> None:
+        for operation in self._operations():
+            operation._drive()
 
     def _task_ended(self, index: int, task: asyncio.Task[Any]) -> None:
         error = asyncio.CancelledError() if task.cancelled() else task.exception()
@@ -202,10 +210,10 @@ class Pending(Future[Any]):
 
     def _pass_on(self, error: BaseException) -> None:
         """Fail the other parts with it, so that peers hear the cause, and not that they were cancelled."""
-        for part in self._unfinished.values():
-            if type(part) is Operation and isinstance(error, Exception) and not part.done():
+        for operation in self._operations():
+            if isinstance(error, Exception) and not operation.done():
                 with contextlib.suppress(type(error)):
-                    part.throw(error)
+                    operation.throw(error)
 
     def _settle(self) -> None:
         finish, results, failure = self._finish, self._results, self._failure

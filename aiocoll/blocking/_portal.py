@@ -2,8 +2,8 @@
 
 Waking a thread costs many times what a small collective does, so calls are not sent to the loop's thread.
 Instead, whoever holds the baton may touch the loop. Its thread lays the baton down whenever it waits for
-events, and a caller picks it up to start a call, and to work on it for a slice. Only what is unfinished
-then is left to the loop's thread.
+events, and a caller picks it up to start a call. Then the caller lays it down too, and drives the engine
+without the GIL. The loop's thread is woken only for timers, and for work that needs Python.
 
 A finalizer may interrupt a thread that has the baton, or a lock that the baton's holder needs. So such a
 thread waits only so long, and what must happen all the same is deferred to the next holder.
@@ -27,16 +27,10 @@ from aiocoll.blocking._exit import call_at_exit, call_off
 from aiocoll.blocking._signals import undisturbed
 from aiocoll_transports.errors import ClosedError
 from aiocoll_transports.fork import call_in_children
-from aiocoll_transports.reactor import reactor_for
+from aiocoll_transports.engine.reactor import reactor_for
 
 _T = TypeVar("_T")
 
-# A caller that gives up is woken through two threads. Unless its peer spins for longer than that takes,
-# the peer gives up on the next call, and they go on putting each other to sleep.
-_CALLER_SPIN_NS = 500_000
-_CALLER_SLICE_NS = 2_000_000
-# While callers finish their own calls, the loop's thread stays out of their way for so long at a time.
-_DOZE_MS = 5
 # A busy loop lets go of the GIL too briefly for a waiting thread to take it, and too often for that
 # thread ever to demand it. So it pauses.
 _PAUSE_EVERY = 0.001
@@ -71,25 +65,25 @@ class Portal:
         if sys.is_finalizing():
             raise RuntimeError("the interpreter is exiting, and starts no more threads; connect earlier")
         self.busy_with: set[Any] = set()
-        """The calls that are left to the loop's thread. Each has `interrupt()`."""
+        """The unfinished calls. Each has `interrupt()`."""
         self.forked = False
-        self._baton = threading.Lock()
+        self.baton = threading.Lock()
+        self.deferred: deque[tuple[Callable[..., object], tuple[object, ...]]] = deque()
         # Locks are not fair: without this a busy loop would take the baton straight back.
         self._turnstile = threading.Lock()
         self._holder: int | None = None
-        self._borrowed = self._watching = self._dozing = self._retiring = False
+        self._watching = self._retiring = False
         self._next_pause = 0.0
-        self._deferred: deque[tuple[Callable[..., object], tuple[object, ...]]] = deque()
         self._chores: set[asyncio.Task[None]] = set()
 
         selector = _Selector(self._rest)
-        self.loop = asyncio.SelectorEventLoop(selector)
+        self.loop = _Loop(selector, self._ring)
         self.loop.set_debug(False)  # which would refuse calls from a borrower's thread
-        self._reactor = reactor_for(self.loop)
+        self.reactor = reactor_for(self.loop)
+        self.reactor.make_lendable()
         self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self.loop.add_reader(self._bell, os.eventfd_read, self._bell)
-        self._bell_only, self._all_events = select.poll(), select.poll()
-        self._bell_only.register(self._bell, select.POLLIN)
+        self._all_events = select.poll()
         self._all_events.register(selector.fileno(), select.POLLIN)
         self._retired = self.loop.create_future()
 
@@ -105,6 +99,11 @@ class Portal:
     @property
     def held_here(self) -> bool:
         return self._holder == threading.get_ident()
+
+    @property
+    def is_held_elsewhere(self) -> bool:
+        """Whoever has the baton may have retired a call, and have yet to say so."""
+        return self.baton.locked()
 
     def borrow(self, action: Callable[..., _T], *args: object) -> _T:
         """Call `action` on this thread, as if the loop had. Signals are put off until it has returned."""
@@ -131,7 +130,7 @@ class Portal:
             _here.portals = (*outer_portals, self)
             if not self._turnstile.acquire(True, LONGEST_WAIT):
                 return _BUSY
-            if not self._baton.acquire(True, LONGEST_WAIT):
+            if not self.baton.acquire(True, LONGEST_WAIT):
                 self._turnstile.release()
                 return _BUSY
             return self._act_as_loop(action, args)
@@ -144,28 +143,33 @@ class Portal:
         try:
             self._holder = threading.get_ident()
             asyncio._set_running_loop(self.loop)
-            if self._deferred:
+            self.reactor.begin_loan()
+            try:
                 self._catch_up()
-            return action(*args)
+                return action(*args)
+            finally:
+                self.reactor.end_loan()
         finally:
             asyncio._set_running_loop(outer_loop)
-            self._holder, self._borrowed = None, True
-            if self._watching or (self._dozing and (self.busy_with or self._retiring)):
-                self._watching = self._dozing = False
-                os.eventfd_write(self._bell, 1)
-            self._baton.release()
+            self._holder = None
+            self.baton.release()
             self._turnstile.release()
+
+    def _ring(self) -> None:
+        if self._watching:
+            os.eventfd_write(self._bell, 1)
+            self._watching = False
 
     def defer(self, action: Callable[..., object], *args: object) -> None:
         """Have `action` called with the baton, before any later borrower's. This takes no lock."""
         if not self.closed:
-            self._deferred.append((action, args))
+            self.deferred.append((action, args))
             with contextlib.suppress(RuntimeError):  # the loop has closed just now
                 self.loop.call_soon_threadsafe(self._catch_up)
 
     def _catch_up(self) -> None:
-        while self._deferred:
-            action, args = self._deferred.popleft()
+        while self.deferred:
+            action, args = self.deferred.popleft()
             if not self.closed:
                 action(*args)
 
@@ -186,17 +190,6 @@ class Portal:
         self.defer(begin)
         if not (inside_a_portal() or self.closed):
             unfinished.acquire(True, PATIENCE)
-
-    def work_here(self, drive: Callable[..., None], *args: object) -> None:
-        """Give `drive` a slice of the reactor's, on the thread that has borrowed the loop."""
-        reactor = self._reactor
-        usual = reactor.slice_ns, reactor.spin_ns
-        reactor.slice_ns, reactor.spin_ns = _CALLER_SLICE_NS, reactor.spin_ns and _CALLER_SPIN_NS
-        try:
-            reactor.renew_slice()
-            drive(*args)
-        finally:
-            reactor.slice_ns, reactor.spin_ns = usual
 
     def retire(self) -> None:
         """Have the thread end once it is busy with nothing. For the holder of the baton."""
@@ -246,7 +239,7 @@ class Portal:
             os.close(self._bell)
             call_off(self.shut_down)
             self._holder = None
-            self._baton.release()
+            self.baton.release()
 
     async def _wind_down(self) -> None:
         await self.loop.shutdown_asyncgens()
@@ -257,14 +250,11 @@ class Portal:
 
     def _rest(self, timeout: float | None) -> None:
         """Lay down the baton until there is an event, or for `timeout` seconds."""
-        dozing = self._dozing = self._borrowed and not self.busy_with and not self._retiring
-        watching = self._watching = not dozing and timeout != 0
-        self._holder, self._borrowed = None, False
-        self._baton.release()
+        watching = self._watching = timeout != 0
+        self._holder = None
+        self.baton.release()
         try:
-            if dozing:
-                self._bell_only.poll(_DOZE_MS)
-            elif watching:
+            if watching:
                 self._all_events.poll(None if timeout is None else math.ceil(timeout * 1000))
             elif time.monotonic() > self._next_pause:
                 time.sleep(_PAUSE)
@@ -276,9 +266,25 @@ class Portal:
 
     def _take_baton(self) -> None:
         with self._turnstile:
-            self._baton.acquire()
+            self.baton.acquire()
         self._holder = threading.get_ident()
-        self._watching = self._dozing = False
+        self._watching = False
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    """Calls `ring` for each callback and timer, since a borrower may add one while the loop's thread sleeps."""
+
+    def __init__(self, selector: selectors.BaseSelector, ring: Callable[[], None]) -> None:
+        self._ring = ring
+        super().__init__(selector)
+
+    def call_soon(self, *args: Any, **kwargs: Any) -> asyncio.Handle:
+        self._ring()
+        return super().call_soon(*args, **kwargs)
+
+    def call_at(self, *args: Any, **kwargs: Any) -> asyncio.TimerHandle:
+        self._ring()
+        return super().call_at(*args, **kwargs)
 
 
 class _Selector(selectors.EpollSelector):

@@ -51,6 +51,10 @@ class Proxy:
 
         return start(self._portal, begin).wait()
 
+    def _see_through(self, operation: Part) -> Pending:
+        """For a call that `Shortcut` has started."""
+        return start(self._portal, lambda pending: pending.begin([operation], self._adopt_first, True))
+
     def _adopt(self, result: object) -> Any:
         """With the baton: a call's result as its caller gets it."""
         if isinstance(result, Context):

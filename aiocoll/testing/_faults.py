@@ -1,16 +1,13 @@
 """Kills and stalls a rank, on any transport, by a gate in front of all its links."""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
 from aiocoll._context import Context
 from aiocoll._member import Member
 from aiocoll._settings import Size
 from aiocoll._settings.units import parse_size
-from aiocoll_transports.protocol.wire.channel import Channel
-
-_HOLD = -1
-_PAYLOAD_UNIT = 16  # a message can be cut only at multiples of this
 
 on_kill: dict[Member, Callable[[], None]] = {}
 """Whom to tell when a member is killed, for as long as its code is being run."""
@@ -41,7 +38,7 @@ def resume(ctx: Context) -> None:
 
 
 class Gate:
-    """Sees every frame that one member is about to write."""
+    """Stands before all that one member writes. The engine counts the bytes down to the next fault."""
 
     def __init__(self, member: Member) -> None:
         self._member = member
@@ -51,36 +48,28 @@ class Gate:
         self.open = asyncio.Event()
         self.open.set()
 
-    def __call__(self, channel: Channel, nbytes: int) -> int:
-        if channel.member == self._member.id:
-            return nbytes
-        if self.killed or not self.open.is_set():
-            return _HOLD
-        if not self._fuses:
-            return nbytes
-        fault, left = min(self._fuses.items(), key=lambda fuse: fuse[1])
-        allowed = nbytes if nbytes <= left else left - left % _PAYLOAD_UNIT
-        for other in self._fuses:
-            self._fuses[other] -= allowed
-        if nbytes < left:
-            return nbytes
-        del self._fuses[fault]
-        if fault == self.kill:
-            self.killed = True  # but the channel is in mid-write, so the rest must wait
-            self._member.endpoint.reactor.loop.call_soon(fault)
-        else:
-            fault()
-        return allowed or _HOLD
+    def __call__(self) -> None:
+        """The shortest fuse has burnt down."""
+        with self._adjusting():
+            fault = min(self._fuses, key=self._fuses.__getitem__)
+            del self._fuses[fault]
+            self.killed |= fault == self.kill
+            if not self.killed:
+                self.open.clear()
+        if self.killed:  # not in the middle of the reactor's work
+            self._member.endpoint.reactor.loop.call_soon(self.kill)
 
     def arm(self, fault: Callable[[], None], after_bytes: int) -> None:
-        if after_bytes:
+        if not after_bytes:
+            return fault()
+        with self._adjusting():
             self._fuses[fault] = after_bytes
-        else:
-            fault()
+        return None
 
     def kill(self) -> None:
-        self.killed = True
-        self.open.set()
+        with self._adjusting():
+            self.killed = True
+            self.open.set()
         for scope in self._member.endpoint.open_scopes():
             scope.why_closed = "this rank was killed by aiocoll.testing.kill"
             self._member.abort(scope, "was killed")
@@ -88,18 +77,29 @@ class Gate:
             tell()
 
     def stall(self) -> None:
-        if not self.killed:
-            self.open.clear()
+        with self._adjusting():
+            if not self.killed:
+                self.open.clear()
 
     def resume(self) -> None:
-        self._fuses.pop(self.stall, None)
-        self.open.set()
+        with self._adjusting():
+            self._fuses.pop(self.stall, None)
+            self.open.set()
         self._member.endpoint.flush()
+
+    @contextlib.contextmanager
+    def _adjusting(self) -> Iterator[None]:
+        """Nothing is written meanwhile."""
+        endpoint = self._member.endpoint
+        burnt = min(self._fuses.values(), default=-1) - endpoint.gate(True, -1)
+        self._fuses = {fault: left - burnt for fault, left in self._fuses.items()}
+        yield
+        endpoint.gate(self.killed or not self.open.is_set(), min(self._fuses.values(), default=-1))
 
 
 def gate_of(ctx: Context) -> Gate | None:
     """None unless a fault has been injected into this rank."""
-    gate = ctx._member.endpoint.gate
+    gate = ctx._member.endpoint.on_allowance_spent
     return gate if isinstance(gate, Gate) else None
 
 
@@ -111,5 +111,5 @@ def is_killed(ctx: Context) -> bool:
 def _gate(ctx: Context) -> Gate:
     if not isinstance(ctx, Context):
         raise TypeError(f"ctx={ctx!r:.80} is not a Context; pass the context of the rank, not its number")
-    gate = ctx._member.endpoint.gate = gate_of(ctx) or Gate(ctx._member)
+    gate = ctx._member.endpoint.on_allowance_spent = gate_of(ctx) or Gate(ctx._member)
     return gate

@@ -19,7 +19,7 @@ from aiocoll.testing._clock import VirtualLoop
 from aiocoll.testing._fabric import Fabric
 from aiocoll.testing._ranks import RankFunction, Ranks, check_function
 from aiocoll.testing._wire import Shuffle
-from aiocoll_transports.reactor import reactor_for
+from aiocoll_transports.engine.reactor import reactor_for
 
 Rate: TypeAlias = float | str
 SomeRanks: TypeAlias = int | Iterable[int]
@@ -186,7 +186,7 @@ class _Run:
 
     async def main(self, fn: RankFunction, return_exceptions: bool) -> list[Any]:
         reactor = reactor_for(self.loop)
-        reactor.slice_ns, reactor.spin_ns = _ENDLESS_SLICE_NS, 0  # real time must play no part
+        reactor.slice_ns = _ENDLESS_SLICE_NS  # real time must play no part
         async with closing_all(
             await link_locally(self.fabric, self.fabric.hosts, self._settings)
         ) as contexts:

@@ -11,7 +11,7 @@ import pytest
 
 from aiocoll import AbortedError, Context, MismatchError, PeerLostError, TransportError, connect, serve_store
 from aiocoll._connect import closing_all
-from aiocoll._engine.operation import Plan
+from aiocoll._engine.plans import Invocation
 from aiocoll.algorithms import Span
 from aiocoll_transports.protocol import endpoint
 from aiocoll_transports.shm.segment import Segment
@@ -103,7 +103,7 @@ async def test_a_link_may_give_back_all_its_loans_at_one_recall():
         await group.send(1, Span.of(pattern(10)))
 
     async with linked_by(Copying.pair) as (a, b):
-        operation = a._starter.start(b"c#0", None, Plan("two sends", two_sends))
+        operation = a._executor.start(b"c#0", None, Invocation("two sends", two_sends))
         assert operation.cancel()
         assert operation.done()
         await settle(a, b)

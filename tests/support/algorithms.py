@@ -6,7 +6,7 @@ import contextlib
 import numpy as np
 
 from aiocoll._connect import closing_all, link_locally, local_settings
-from aiocoll._engine.operation import Plan
+from aiocoll._engine.plans import Invocation
 from aiocoll.algorithms import Span, names
 from aiocoll.algorithms._registry import ALGORITHMS
 from aiocoll.algorithms._selection import Situation, choose
@@ -50,7 +50,7 @@ def reducer_for(op, dtype):
 
 
 def start(ctx, body, *args, reducer=None):
-    return ctx._starter.start(encode_tag(COLLECTIVE, 0), None, Plan("test()", body, *args, reducer=reducer))
+    return ctx._executor.start(encode_tag(COLLECTIVE, 0), None, Invocation("test()", body, *args, reducer=reducer))
 
 
 async def run_all(contexts, body, arguments, reducer=None):

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from aiocoll._collectives.planner import Planner
 from aiocoll._collectives.refusals import collective
 from aiocoll._context import Context
-from aiocoll._engine.operation import Plan
+from aiocoll._engine.plans import Invocation
 from aiocoll.blocking._pending import Part, Pending
 from aiocoll_transports.protocol.matching.ledger import DEFAULT_TAG
 
@@ -185,5 +185,5 @@ def named_barrier(ctx: Context, name: str, outline: str, timeout: float | None) 
     return ctx._collective(_plan_barrier, 0, timeout, name, outline)
 
 
-def _plan_barrier(planner: Planner, name: str, outline: str) -> Plan:
-    return Plan(planner.signature(name, outline), planner.choose("barrier", "auto", 0).run)
+def _plan_barrier(planner: Planner, name: str, outline: str) -> Invocation:
+    return Invocation(planner.signature(name, outline), planner.choose("barrier", "auto", 0).run)

@@ -26,6 +26,12 @@ cdef extern from "kernels.h":
 OPS = ("sum", "prod", "min", "max", "avg", "band", "bor", "bxor")
 
 cdef object FLOAT32 = np.dtype(np.float32)
+cdef dict by_function = {}
+
+
+cdef Kernel kernel_at(kernel_t function):
+    """The kernel whose function the engine was given."""
+    return by_function[<size_t>function]
 
 
 @cython.final
@@ -68,12 +74,25 @@ cdef class Variant:
             raise TypeError(self.refusal(dtype, op))
         return kernel
 
+    def find_division(self, dtype):
+        kernel = self.lookup(dtype, "divide")
+        if kernel is None:
+            raise TypeError(self.refusal(dtype, "avg"))
+        return kernel
+
+    def find_cast(self, to, source):
+        kernel = self.lookup(source, "widen") if to == FLOAT32 else None
+        kernel = self.lookup(to, "narrow") if source == FLOAT32 else kernel
+        if kernel is None:
+            raise TypeError(
+                f"cannot convert {source} to {to}; one must be float32, and the other float16 or bfloat16"
+            )
+        return kernel
+
     def divide(self, cnp.ndarray array not None, n):
         """Divides a contiguous array of floats or complex numbers by `n`, in place."""
         cdef double divisor = n
-        kernel = self.lookup(array.dtype, "divide")
-        if kernel is None:
-            raise TypeError(self.refusal(array.dtype, "avg"))
+        cdef Kernel kernel = self.find_division(array.dtype)
         if not divisor > 0:
             raise ValueError(f"n={n!r} must be more than 0")
         check_output(array, "array", kernel.dtype)
@@ -81,16 +100,7 @@ cdef class Variant:
 
     def convert(self, cnp.ndarray dst not None, cnp.ndarray src not None):
         """Copies float16 or bfloat16 to float32, or back, rounding to nearest with ties to even."""
-        cdef Kernel kernel = None
-        if dst.dtype == FLOAT32:
-            kernel = self.lookup(src.dtype, "widen")
-        elif src.dtype == FLOAT32:
-            kernel = self.lookup(dst.dtype, "narrow")
-        if kernel is None:
-            raise TypeError(
-                f"cannot convert {src.dtype} to {dst.dtype}; "
-                "one must be float32, and the other float16 or bfloat16"
-            )
+        kernel = self.find_cast(dst.dtype, src.dtype)
         check_output(dst, "dst", dst.dtype)
         check_input(src, "src", src.dtype, dst)
         run(kernel, dst, src, NULL)
@@ -112,6 +122,7 @@ cdef class Variant:
                 kernel.function = entry.function
                 kernel.itemsize = dtype.itemsize
                 kernel.dtype = dtype
+                by_function[<size_t>entry.function] = kernel
                 break
             entry += 1
         if kernel is None and self.narrower is not None:
@@ -193,5 +204,7 @@ def instruction_set():
 
 
 find = _variants[instruction_set()].find
+find_division = _variants[instruction_set()].find_division
+find_cast = _variants[instruction_set()].find_cast
 divide = _variants[instruction_set()].divide
 convert = _variants[instruction_set()].convert

@@ -1,6 +1,7 @@
 cimport numpy as cnp
 
 from aiocoll_transports.devices.kernels cimport Kernel
+from aiocoll_transports.engine.core cimport pool_t
 
 
 cdef class Span:
@@ -29,9 +30,7 @@ cdef class Reducer:
 
 
 cdef class Pool:
+    cdef pool_t raw
     cdef cnp.ndarray arena
-    cdef Py_ssize_t carved
-    cdef Py_ssize_t lent
-    cdef list free
 
     cpdef Span take(self, Span like, Py_ssize_t count)

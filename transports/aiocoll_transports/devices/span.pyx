@@ -7,6 +7,8 @@ cimport numpy as cnp
 from cpython.ref cimport Py_INCREF
 from cpython.slice cimport PySlice_AdjustIndices, PySlice_Unpack
 
+from aiocoll_transports.engine.core cimport pool_give_back, pool_init, pool_take
+
 from aiocoll_transports.devices.dtypes import numpy_type
 from aiocoll_transports.devices.memory import DeviceArray, LazyArray, PinnedArray
 
@@ -101,6 +103,10 @@ cdef class Span:
         cdef Py_ssize_t most = max(1, max_bytes // self.itemsize)
         return self.split((self.count + most - 1) // most)
 
+    @property
+    def _is_on_gpu(self):
+        return type(self.owner) is DeviceArray
+
     def _overlaps(self, Span other not None):
         return self.overlaps(other)
 
@@ -179,9 +185,8 @@ cdef class Reducer:
             self.function = operation
 
     cdef int apply(self, Span out, Span a, Span b) except -1:
-        if self.kernel is not None:
-            self.kernel.function(out.data, a.data, b.data, out.nbytes // self.kernel.itemsize)
-        elif out.count:
+        """For a function. The engine applies kernels."""
+        if out.count:
             # A function of several steps would spoil an operand that is also its output.
             target = out.array
             result = np.empty(out.count, target.dtype)
@@ -190,23 +195,18 @@ cdef class Reducer:
         return 0
 
 
-cdef enum:
-    SMALLEST_BLOCK_BITS = 6
-    BLOCK_SIZES = 64
-
-
 @cython.final
 @cython.no_gc
 cdef class Block:
     """A piece of a pool, which goes back when the last span on it is dropped."""
 
     cdef Pool pool
-    cdef list home
-    cdef object offset
+    cdef char* data
+    cdef size_t nbytes
 
     def __dealloc__(self):
-        self.home.append(self.offset)
-        self.pool.lent -= 1
+        if self.data != NULL:
+            pool_give_back(&self.pool.raw, self.data, self.nbytes)
 
 
 @cython.final
@@ -216,32 +216,18 @@ cdef class Pool:
 
     def __init__(self, Py_ssize_t nbytes):
         self.arena = np.empty(nbytes, np.uint8)
-        self.free = [[] for _ in range(BLOCK_SIZES)]
+        pool_init(&self.raw, <char*>cnp.PyArray_DATA(self.arena), nbytes)
 
     @property
     def used(self):
         """How many bytes of the reserve have been cut into blocks."""
-        return self.carved
+        return self.raw.carved
 
     cpdef Span take(self, Span like, Py_ssize_t count):
-        cdef Py_ssize_t capacity = cnp.PyArray_SIZE(self.arena)
-        cdef int bits = SMALLEST_BLOCK_BITS
-        if not 0 <= count <= capacity // max(1, like.itemsize):
-            return span_of(np.empty(count, like.dtype))
-        while (<Py_ssize_t>1 << bits) < count * like.itemsize:
-            bits += 1
-        cdef Py_ssize_t size = <Py_ssize_t>1 << bits
-        cdef list home = self.free[bits]
-        if not home:
-            if self.carved + size > capacity and not self.lent:
-                self.carved = 0
-                for blocks in self.free:
-                    blocks.clear()
-            if self.carved + size > capacity:
-                return span_of(np.empty(count, like.dtype))
-            home.append(self.carved)
-            self.carved += size
         cdef Block block = Block.__new__(Block)
-        block.pool, block.home, block.offset = self, home, home.pop()
-        self.lent += 1
-        return like.over(block, <char*>cnp.PyArray_DATA(self.arena) + <Py_ssize_t>block.offset, count)
+        if 0 <= count <= cnp.PyArray_SIZE(self.arena) // max(1, like.itemsize):
+            block.pool, block.nbytes = self, count * like.itemsize
+            block.data = pool_take(&self.raw, block.nbytes)
+        if block.data == NULL:
+            return span_of(np.empty(count, like.dtype))
+        return like.over(block, block.data, count)

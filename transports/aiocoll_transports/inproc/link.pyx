@@ -1,59 +1,34 @@
-"""Frames go straight from the sender's buffer to the receiver's, as function calls."""
+"""A link between two ranks of one event loop."""
 
 cimport cython
 
-from aiocoll_transports.protocol.wire.frames cimport Header
+from aiocoll_transports.engine.core cimport link_t
 from aiocoll_transports.protocol.wire.link cimport Link
+
+
+cdef extern from "links/inproc.h":
+    ctypedef struct inproc_link_t:
+        link_t link
+    void inproc_init(inproc_link_t* inproc, inproc_link_t* peer)
 
 
 @cython.final
 cdef class InprocLink(Link):
+    cdef inproc_link_t inproc
     cdef InprocLink peer
 
-    def __cinit__(self):
-        self.transport = "inproc"
-        self.frame_size = 256 * 1024
+    cdef InprocLink lead_to(self, InprocLink peer):
+        inproc_init(&self.inproc, &peer.inproc)
+        self.raw, self.transport, self.peer = &self.inproc.link, "inproc", peer
+        return self
 
     @staticmethod
     def pair():
         cdef InprocLink near = InprocLink(), far = InprocLink()
-        near.peer, far.peer = far, near
-        return near, far
+        return near.lead_to(far), far.lead_to(near)
 
     @staticmethod
     def loopback():
         """The link of a rank to itself."""
         cdef InprocLink link = InprocLink()
-        link.peer = link
-        return link
-
-    def start(self):
-        if self.peer.sink is not None:
-            self.peer.sink.schedule()
-
-    cdef int has_room(self, size_t nbytes, bint urgent) except -1:
-        return not self.closed and self.peer.sink is not None and not self.peer.closed
-
-    cdef int write(self, const Header* head, const char* payload, object loan) except -1:
-        try:
-            self.peer.hand_over(head, <const char*>head + sizeof(Header), payload)
-        except BaseException as error:
-            self.peer.broke(error)
-        return False
-
-    cdef int pump(self) except -1:
-        if self.peer.closed:
-            self.end("its link was cut")
-        return self.closed
-
-    cdef bint expecting(self) noexcept:
-        return False  # the peer is on this loop, so spinning would only keep it from running
-
-    cdef int arm(self) except -1:
-        return self.closed or not self.peer.closed
-
-    def close(self):
-        if not self.closed:
-            self.closed = True
-            if self.peer.sink is not None and not self.peer.closed:
-                self.peer.reactor.attend(self.peer)
+        return link.lead_to(link)

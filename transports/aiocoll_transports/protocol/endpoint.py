@@ -5,12 +5,12 @@ import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 
-from aiocoll_transports import reserve
 from aiocoll_transports.errors import TransportError
 from aiocoll_transports.protocol.connector import Connector, ShortageError
 from aiocoll_transports.protocol.faults.departures import Departure
-from aiocoll_transports.protocol.matching.switchboard import Switchboard
+from aiocoll_transports.protocol.matching.router import Router
 from aiocoll_transports.protocol.observe.wording import name_error, printable
+from aiocoll_transports.protocol.pulls import Pulls
 from aiocoll_transports.protocol.scope import Scope
 from aiocoll_transports.protocol.wire import notes
 from aiocoll_transports.protocol.wire.channel import Channel
@@ -25,11 +25,13 @@ from aiocoll_transports.protocol.wire.notes import (
     Leave,
     Ping,
     Pong,
+    Pull,
+    Pulled,
     Refusal,
     Reply,
 )
 from aiocoll_transports.protocol.wire.questions import QUESTIONS, Questions
-from aiocoll_transports.reactor import reactor_for
+from aiocoll_transports.engine.reactor import reactor_for
 
 log = logging.getLogger("aiocoll")
 
@@ -41,7 +43,7 @@ REDIAL_DELAY = 0.1
 FAREWELLS_KEPT = 1024
 
 
-class Endpoint(Switchboard):
+class Endpoint(Router):
     scopes: dict[int, Scope]
 
     def __init__(
@@ -53,8 +55,8 @@ class Endpoint(Switchboard):
         max_unmatched: int,
         after_close: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        super().__init__(reactor_for(asyncio.get_running_loop()), max_unmatched)
-        self.member = member
+        super().__init__(reactor_for(asyncio.get_running_loop()), member, max_unmatched)
+        self.pulls = Pulls(self)
         self.connector = connector
         self.closing = False
         self.forked = False
@@ -72,7 +74,6 @@ class Endpoint(Switchboard):
         self._loopback = loopback
         self._after_close = after_close
         self._cleanup: asyncio.Task[None] | None = None
-        reserve.balance()
 
     def channel(self, member: int) -> Channel:
         channel = self._channels.get(member)
@@ -104,7 +105,9 @@ class Endpoint(Switchboard):
     # Contexts
 
     def open_scope(self, context: int, members: Sequence[int], timeout: float) -> Scope:
-        scope = self.scopes.get(context) or self.scopes.setdefault(context, Scope(self, context))
+        if context not in self.scopes:
+            self.add_scope(Scope(self, context))
+        scope = self.scopes[context]
         scope.bind(members, timeout)
         for key in [key for key in self._early_leaves if key[0] == context]:
             scope.depart(key[1], self._early_leaves.pop(key))
@@ -117,11 +120,14 @@ class Endpoint(Switchboard):
     def scope_for(self, context: int) -> Scope | None:
         """Where frames for `context` go; None if it has been closed."""
         if context not in self.scopes and context not in self._farewells and not self.closing:
-            self.scopes[context] = Scope(self, context)
+            for idle in [scope for scope in self.scopes.values() if scope.holds_nothing()]:
+                self.remove_scope(idle)
+            self.add_scope(Scope(self, context))
         return self.scopes.get(context)
 
     def open_scopes(self) -> list[Scope]:
-        return [scope for scope in self.scopes.values() if scope.size]
+        hidden = self.pulls.scopes.values()
+        return [scope for scope in self.scopes.values() if scope.size and scope not in hidden]
 
     def close_scope(self, scope: Scope, reason: str) -> None:
         """Fail what is left of a context and tell its members. After the last, say goodbye."""
@@ -133,7 +139,7 @@ class Endpoint(Switchboard):
             channel.send_note(notes.encode(leave))
         for call in scope.live_calls():
             scope.fail_closed(call)
-        self.remove_scope(scope.context)
+        self.remove_scope(scope)
         self._farewells[scope.context] = leave, scope.channels
         if len(self._farewells) > FAREWELLS_KEPT:
             del self._farewells[next(iter(self._farewells))]
@@ -173,8 +179,8 @@ class Endpoint(Switchboard):
             self.connector.close()
             for channel in [*self.wanted_channels, self.channel(self.member)]:
                 self._close_channel(channel)
-            for context in list(self.scopes):
-                self.remove_scope(context)
+            self.leave_engine()
+            self.reactor.wish_for_thread(self, False)
             self._cleanup = self.reactor.loop.create_task(self._clean_up(), name="aiocoll close")
         return self._cleanup
 
@@ -187,7 +193,7 @@ class Endpoint(Switchboard):
         """In a forked child: make the contexts unusable, and leave the parent's links alone."""
         self.forked = True
         for scope in self.scopes.values():
-            scope.closed = True
+            scope.disown()
             scope.why_closed = (
                 "the context belongs to the process that this one was forked from; connect anew"
             )
@@ -306,7 +312,7 @@ class Endpoint(Switchboard):
         self.departures[member] = departure
         level = logging.DEBUG if departure.kind == "left" else logging.INFO
         log.log(level, "member %x %s", member, departure.story)
-        channel, scopes = self.channel(member), self.open_scopes()
+        channel, scopes = self.channel(member), [*self.open_scopes(), *self.pulls.scopes.values()]
         for scope in scopes:
             scope.depart(channel, departure)
         self.wanted_channels.pop(channel, None)
@@ -348,6 +354,10 @@ class Endpoint(Switchboard):
                     scope.on_note(channel, note)
             case Refusal():
                 self._on_refusal(channel, note)
+            case Pull():
+                self.pulls.on_pull(channel, note.number)
+            case Pulled():
+                self.settle_offer(channel, note.number)
             case Hello():
                 self._greeted.add(channel)
             case Bye():
@@ -384,7 +394,7 @@ class Endpoint(Switchboard):
                 del self._early_leaves[next(iter(self._early_leaves))]
 
     def _on_refusal(self, channel: Channel, note: Refusal) -> None:
-        call = channel.sender_of(note.number)
+        call = self.sender_of(channel, note.number)
         if call is None or (scope := self.scopes.get(call.context)) is None:
             return
         failure = note.failure
@@ -393,16 +403,11 @@ class Endpoint(Switchboard):
             failure = Failure(failure.kind, f"rank {rank} {failure.text}", rank, (rank,))
         scope.fail(call, failure, told_by=channel)
 
-    def refuse_closed(self, channel: Channel, number: int) -> None:
-        self._refuse(channel, number, Failure("lost", "has closed its context", -1))
-
-    def refuse_excess(self, channel: Channel, number: int) -> None:
+    def refuse_offer(self, channel: Channel, number: int, is_excess: bool) -> None:
+        """We may not know our own rank in the offer's context. The sender does, and puts it in."""
         text = (
             f"already holds {self.max_unmatched} messages of ours that it has not received; "
             "await some sends before starting more, or raise max_unmatched"
         )
-        self._refuse(channel, number, Failure("transport", text, -1))
-
-    def _refuse(self, channel: Channel, number: int, failure: Failure) -> None:
-        """Refuse a message for a context in which we may not know our own rank; the sender does."""
+        failure = Failure("transport", text, -1) if is_excess else Failure("lost", "has closed its context", -1)
         channel.send_note(notes.encode(Refusal(number, failure)))

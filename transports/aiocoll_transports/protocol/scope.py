@@ -8,16 +8,16 @@ import asyncio
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from aiocoll_transports.errors import AiocollError, ClosedError, TransportError
 from aiocoll_transports.protocol.faults import probes, rollcall
 from aiocoll_transports.protocol.faults.agreement import Agreements
 from aiocoll_transports.protocol.faults.departures import Departure
 from aiocoll_transports.protocol.faults.watch import Watch
-from aiocoll_transports.protocol.matching.call import Call
+from aiocoll_transports.protocol.matching.call import Call, Claim
 from aiocoll_transports.protocol.matching.ledger import AGREEMENT, COLLECTIVE, MESSAGE, UPKEEP, Ledger
-from aiocoll_transports.protocol.matching.numbering import CALLS_PER_GENERATION, Numbering
+from aiocoll_transports.protocol.matching.numbering import Numbering
 from aiocoll_transports.protocol.matching.unplaced import Unplaced
 from aiocoll_transports.protocol.observe import recorder
 from aiocoll_transports.protocol.observe.wording import name_call, name_error, name_ranks, show
@@ -38,20 +38,30 @@ if TYPE_CHECKING:
     from aiocoll_transports.protocol.endpoint import Endpoint
 
 
+class Fetcher(Protocol):
+    """Moves the bytes that lie on a GPU, or are wanted there."""
+
+    def fetch(self, claim: Claim) -> None:
+        """Fill a receive in host memory whose message only says where its bytes lie."""
+
+    def serve(self, principal: Call, side: Call, channel: Channel, address: int, nbytes: int) -> None:
+        """Send the bytes of an offer in a side call: see `pulls`."""
+
+
 class Scope(Ledger):
     """Until `bind`, a scope only holds what peers have sent to a context that is not yet made here."""
 
     def __init__(self, endpoint: "Endpoint", context: int) -> None:
-        super().__init__(endpoint.reactor, context)
+        super().__init__(endpoint, context)
         self.endpoint = endpoint
         self.agreements = Agreements(self)
         self.numbering = Numbering(self, self.agreements)
         self.rank = self.size = 0
         self.timeout = math.inf
         self.why_closed = "the context is closed"
-        self.sweep_due: Callable[[], None] = lambda: None
-        self.detour: Callable[[object, int], object] = lambda receive, nbytes: receive
-        """May give another receive for a message that is too short: it may stand for one on a GPU."""
+        self.on_sweep_due: Callable[[], None] = lambda: None
+        self.devices: Fetcher | None = None
+        self.departed: dict[Channel, Departure] = {}
         self.roll_calls: dict[int, rollcall.RollCall] = {}
         self._unreported_deaths: dict[Channel, None] = {}
 
@@ -66,17 +76,18 @@ class Scope(Ledger):
 
     def live_calls(self) -> Iterator[Call]:
         """The calls made here that are not over. Failing one on the way is safe."""
-        calls = [call for lane in self.lanes.values() for call in lane.calls.values() if call.started]
-        return (call for call in [*calls, *self.messages] if not call.over)
+        return (call for call in self.open_calls() if not call.over)
 
     def unretired_calls(self) -> list[Call]:
         """The user's calls that have not ended. Safe from another thread."""
-        calls = [call for lane in list(self.lanes.values()) for call in list(lane.calls.values())]
-        return [
-            call
-            for call in [*calls, *list(self.messages)]
-            if call.started and not call.tag.startswith(UPKEEP)
-        ]
+        return [call for call in self.open_calls() if not call.tag.startswith(UPKEEP)]
+
+    def begin(self, tag: bytes, signature: bytes) -> Call:
+        """Open a call that has no `Operation`. It may have failed already."""
+        call, is_disputed = self.open(tag, signature)
+        if is_disputed:
+            self.greet(call)
+        return call
 
     def linked_channels(self) -> list[Channel]:
         """The channels to other members whose link is open, or on its way."""
@@ -148,7 +159,7 @@ class Scope(Ledger):
 
     def refuse(self, tag: bytes, name: str, error: BaseException) -> None:
         """Give a call with bad arguments its place in the order, so that peers do not wait for it."""
-        self._dismiss(self.open(tag, name.encode()), self._own_failure(error), error)
+        self._dismiss(self.open(tag, name.encode())[0], self._own_failure(error), error)
         self.endpoint.flush()
 
     def refuse_unplaced(self, space: bytes, position: int) -> None:
@@ -163,14 +174,14 @@ class Scope(Ledger):
         """Fail every call of a tag that is not over, made here or not, and start its next generation."""
         if self.unplaced:
             self.unplaced.realign(tag)
-        lane = self.lane(tag)
-        lane.next_sequence += CALLS_PER_GENERATION - lane.next_sequence % CALLS_PER_GENERATION
+        first, passed = self.start_generation(tag)
+        noted = [sequence for its_tag, sequence in self.early_notes if its_tag == tag and sequence < first]
         failure = Failure("aborted", f"rank {self.rank} has gone on to agree", self.rank)
-        for call in [call for call in lane.calls.values() if call.sequence < lane.next_sequence]:
-            if call.started:
+        for call in self.live_calls():
+            if call.tag == tag:
                 self.fail(call, failure)
-            else:
-                self._dismiss(self.skip(call), failure)
+        for sequence in sorted({*passed, *noted}):
+            self._dismiss(self.skipped(tag, sequence), failure)
 
     def _dismiss(self, call: Call, failure: Failure, error: BaseException | None = None) -> None:
         """End a call that will never run, and answer whoever has asked about it."""
@@ -216,6 +227,7 @@ class Scope(Ledger):
         if channel not in self.ranks or not departure.supersedes(self.departed.get(channel)):
             return
         self.departed[channel] = departure
+        self.mark_departed(channel)
         if departure.kind == "died":
             self._unreported_deaths[channel] = None
             if self.broken is None:
@@ -244,6 +256,8 @@ class Scope(Ledger):
             )
             if lost:
                 self.fail(call, self._loss(lost))
+        elif channel not in self.departed:  # its link has let a frame fall, and the news of why is to come
+            self.fail(call, Failure("lost", f"rank {self._rank_of(channel)} is cut off", self.rank))
         elif call.tag.startswith(MESSAGE):
             self.fail(call, self._loss([channel]))
         else:
@@ -268,18 +282,14 @@ class Scope(Ledger):
 
     def stop_receiving(self) -> None:
         """The first step of closing: fail every call but the sends, and refuse what peers offer."""
-        self.closed = True
+        self.close()
         self.agreements.wake()
         for call in self.live_calls():
             if call.kind != "send":
                 self.fail_closed(call)
-        for mailbox in list(self.mailboxes.values()):
-            for channel, number in mailbox.discard_all():
-                self.endpoint.refuse_closed(channel, number)
-        for lane in self.lanes.values():
-            for call in lane.calls.values():
-                probes.take_early_notes(call)
-                call.discard_held()
+        for tag, sequence in list(self.early_notes):
+            probes.take_early_notes(self, tag, sequence)
+        self.reactor.catch_up()
 
     def fail_closed(self, call: Call) -> None:
         failure = Failure("lost", f"rank {self.rank} closed its context", self.rank, (self.rank,))
@@ -305,6 +315,14 @@ class Scope(Ledger):
         else:
             probes.on_note(self, channel, note)
 
+    def waits_on(self, call: Call, channel: Channel) -> None:
+        if call.probed is not None and channel not in call.probed and channel in call.awaited():
+            self.probe(call, channel)
+
+    def fetch(self, claim: Claim) -> None:
+        assert self.devices is not None
+        self.devices.fetch(claim)
+
     probe = probes.probe
     greet = probes.greet
     late_offer = probes.late_offer
@@ -314,19 +332,21 @@ class Scope(Ledger):
     def renumber(self, tag: bytes, epoch: int, sequence: int) -> int | None:
         return self.numbering.translate(tag, epoch, sequence)
 
-    def tidy(self, tag: bytes) -> None:
-        """Forget the records that were kept only for messages or notes that have gone again."""
-        if lane := self.lanes.get(tag):
-            newest = next(reversed(lane.calls.values()), None)
-            if newest and not (newest.started or newest.early_notes or newest.held_signatures()):
-                del lane.calls[newest.sequence]
-            self.drop_if_unused(lane)
-        if not (
-            self.size or self.mailboxes or self.agreements or any(lane.calls for lane in self.lanes.values())
-        ):
-            self.endpoint.remove_scope(self.context)
+    def sweep_due(self) -> None:
+        self.on_sweep_due()
+
+    def has_lost(self, channel: Channel) -> bool:
+        return channel in self.departed
+
+    def cannot_put_back(self) -> None:
+        """The next `recv` must not get a later message in its place."""
+        self.reactor.loop.call_soon(self.endpoint.withdraw, MemoryError())
+
+    def holds_nothing(self) -> bool:
+        """For a context that has not been made here: whether all that peers sent for it has gone again."""
+        return not (self.size or self.agreements or self.early_notes or self.lanes())
 
     def _rank_of(self, channel: Channel) -> int:
-        if channel not in self.ranks:
-            raise TransportError("a message to a context that it is no member of")
-        return self.ranks[channel]
+        if channel not in self.ranks and channel.link is not None:
+            channel.link.end(TransportError("a message to a context that it is no member of"))
+        return self.ranks.get(channel, -1)

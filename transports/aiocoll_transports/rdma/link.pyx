@@ -18,7 +18,7 @@ cimport cython
 from libc.stdint cimport uint32_t, uintptr_t
 from libc.string cimport memcpy, memset
 
-from aiocoll_transports.protocol.wire.frames cimport CANCEL, DATA, GRANT, NOTE, Header, envelope_length
+from aiocoll_transports.engine.core cimport CANCEL, DATA, GRANT, NOTE, head_length, header_t
 from aiocoll_transports.protocol.wire.link cimport check_header
 from aiocoll_transports.rdma.wire cimport CREDIT_ONLY, FRAME, MORE, PLACED, PUT, RELEASED, Wire
 
@@ -43,8 +43,8 @@ cdef enum:
     URGENT_RESERVE = 2
 
 
-cdef inline size_t payload_offset(const Header* header) noexcept:
-    return (sizeof(Header) + envelope_length(header) + 15) // 16 * 16
+cdef inline size_t payload_offset(const header_t* header) noexcept:
+    return (head_length(header) + 15) // 16 * 16
 
 
 @cython.final
@@ -78,7 +78,7 @@ cdef class RdmaLink(Wire):
     def __init__(self, rails, side):
         Wire.__init__(self, rails, side)
         self.transport = "rdma"
-        self.frame_size, self.placed_frame_size, self.stretch = PIECE, WRITE_SIZE, STRETCH
+        self.raw.frame_size, self.raw.placed_frame_size, self.raw.stretch = PIECE, WRITE_SIZE, STRETCH
         self.targets = Targets(rails)
         self.aims, self.revoked = [None] * MOST_TARGETS, [0] * MOST_TARGETS
         self.releases, self.puts = deque(), deque()
@@ -95,7 +95,7 @@ cdef class RdmaLink(Wire):
             return
         Wire.close(self)
         self.rest_length = 0
-        self.give_back(False)
+        self.give_back_rest(False)
         while self.puts:
             self.on_finished(self.puts.popleft()[-1], False)
         targets, self.targets = self.targets, None
@@ -140,7 +140,7 @@ cdef class RdmaLink(Wire):
         for start in range(0, nbytes, step):
             request = source, offset + start, min(step, nbytes - start), address + their_offset + start, key
             self.puts.append((rail, request, done if start + step >= nbytes else None))
-        self.reactor.attend(self)
+        self.attend()
         return done
 
     # Sending
@@ -152,14 +152,14 @@ cdef class RdmaLink(Wire):
         self.room_wanted |= not room
         return room
 
-    cdef int write(self, const Header* head, const char* payload, object loan) except -1:
+    cdef int write(self, const header_t* head, const char* payload, object loan) except -1:
         cdef char* slot = self.next_slot()
         cdef size_t offset = payload_offset(head), first = min(head.length, <size_t>PIECE)
         cdef bytes place
-        self.reactor.attend(self)
+        self.attend()
         if head.kind == DATA and head.strand and self.place(head, payload, loan):
             return True
-        memcpy(slot, head, sizeof(Header) + envelope_length(head))
+        memcpy(slot, head, head_length(head))
         memcpy(slot + offset, payload, first)
         if head.kind == GRANT and head.strand:
             target = self.targets.find(head.strand)
@@ -177,7 +177,7 @@ cdef class RdmaLink(Wire):
         self.loan = loan
         return loan is not None
 
-    cdef int place(self, const Header* head, const char* payload, object loan) except -1:
+    cdef int place(self, const header_t* head, const char* payload, object loan) except -1:
         """Write a frame's payload to its target. Returns whether that could be done."""
         cdef int index = head.strand % MOST_TARGETS
         cdef Aim aim = self.aims[index]
@@ -213,10 +213,10 @@ cdef class RdmaLink(Wire):
         self.rest = self.kept
         return 0
 
-    cdef int give_back(self, bint sent) except -1:
+    cdef int give_back_rest(self, bint sent) except -1:
         loan, self.loan = self.loan, None
         if loan is not None:
-            self.sink.returned(loan, sent)
+            self.give_back(loan, sent)
         return 0
 
     cdef int on_room(self, bint news) except -1:
@@ -227,7 +227,7 @@ cdef class RdmaLink(Wire):
             self.send_slot(RELEASED, sizeof(place))
         if self.rest_length and self.write_rest():
             self.kept = None
-            self.give_back(True)
+            self.give_back_rest(True)
         while self.puts and self.can_signal(0):
             rail, request, done = self.puts[0]
             self.send_write(PUT, 0, rail, request, done)
@@ -235,7 +235,7 @@ cdef class RdmaLink(Wire):
             self.bytes_written += request[2]
         if self.room_wanted and news:
             self.room_wanted = False
-            self.sink.schedule()
+            self.resume()
         return 0
 
     cdef int on_finished(self, object work, bint sent) except -1:
@@ -243,7 +243,7 @@ cdef class RdmaLink(Wire):
             source, loan = work
             source.close()
             self.writes -= 1
-            self.sink.returned(loan, sent)
+            self.give_back(loan, sent)
         elif work is not None and not work.done():
             work.set_result(None) if sent else work.set_exception(ConnectionError("the RDMA link has ended"))
             self.reactor.woke_task = True
@@ -268,12 +268,12 @@ cdef class RdmaLink(Wire):
         target = self.targets.open(message, <uintptr_t>memory, nbytes, loan)
         return 0 if target is None else target.place
 
-    cpdef recall(self, object loan):
+    def recall(self, loan):
         if self.closed:
             return
         if loan is self.loan:
             self.keep()
-            self.give_back(True)
+            self.give_back_rest(True)
         for target in self.targets.all():
             if target.loan is loan and target.patience is None:
                 target.patience = self.reactor.loop.call_later(REVOKE_PATIENCE, self._take_away, target)
@@ -287,12 +287,12 @@ cdef class RdmaLink(Wire):
             self.drain()  # what has landed may be wanted by another receive
             target.lost = True
             self.return_target(target)
-            self.reactor.attend(self)
+            self.attend()
 
     cdef int return_target(self, object target) except -1:
         loan, target.loan = target.loan, None
         if loan is not None:
-            self.sink.returned(loan, True)
+            self.give_back(loan, True)
         return 0
 
     cdef int release(self, object target) except -1:
@@ -326,9 +326,9 @@ cdef class RdmaLink(Wire):
         return 0
 
     cdef int on_frame(self, const char* slot, size_t nbytes) except -1:
-        cdef Header header
+        cdef header_t header
         cdef size_t offset
-        memcpy(&header, slot, sizeof(Header))
+        memcpy(&header, slot, sizeof(header_t))
         check_header(&header)
         offset = payload_offset(&header)
         if nbytes < offset:
@@ -344,7 +344,7 @@ cdef class RdmaLink(Wire):
             for target in self.targets.all():
                 if target.message == header.message:
                     self.release(target)
-        self.sink.begin(&header, slot + sizeof(Header))
+        self.begin(&header, slot + sizeof(header_t))
         self.awaited = header.length
         self.note = bytearray() if header.kind == NOTE else None
         return 0 if self.closed else self.on_piece(slot + offset, nbytes - offset)
@@ -355,12 +355,12 @@ cdef class RdmaLink(Wire):
         self.awaited -= nbytes
         if self.note is None:
             self.bytes_copied += nbytes
-            self.sink.absorb(piece, nbytes)  # whole elements, so it may be reduced at once
+            self.absorb(piece, nbytes)  # whole elements, so it may be reduced at once
         else:
             self.note += piece[:nbytes]
             if not self.awaited:
-                self.sink.absorb(self.note, len(self.note))
-        return 0 if self.awaited else self.sink.finish()
+                self.absorb(self.note, len(self.note))
+        return 0 if self.awaited else self.finish()
 
     cdef int take_aim(self, uint32_t place, bytes where) except -1:
         cdef Aim aim = Aim.__new__(Aim)
@@ -372,11 +372,11 @@ cdef class RdmaLink(Wire):
         return self.heed_revocation(place % MOST_TARGETS)
 
     cdef int on_placed(self, object target, size_t nbytes) except -1:
-        cdef Header header
+        cdef header_t header
         if target is None or target.lost:
             raise TransportError("a write that it had no grant for")
         cdef const char* payload = <const char*><uintptr_t>target.address
-        memset(&header, 0, sizeof(Header))
+        memset(&header, 0, sizeof(header_t))
         header.kind, header.message, header.length = DATA, target.message, nbytes
         if target.stage is None:
             self.bytes_landed += nbytes

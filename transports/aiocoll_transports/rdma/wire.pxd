@@ -1,6 +1,6 @@
 from libc.stdint cimport uint32_t, uint64_t
 
-from aiocoll_transports.protocol.wire.link cimport Link
+from aiocoll_transports.protocol.wire.link cimport HostedLink
 
 
 cdef enum Signal:
@@ -12,7 +12,7 @@ cdef enum Signal:
     CREDIT_ONLY
 
 
-cdef class Wire(Link):
+cdef class Wire(HostedLink):
     cdef readonly list rails
     cdef object side
     cdef object pool

@@ -15,6 +15,8 @@ from cpython.ref cimport Py_INCREF
 from libc.errno cimport EAGAIN, ECONNRESET, EINTR, errno
 from libc.stdint cimport uintptr_t
 
+from aiocoll_transports.engine.core cimport EXPECTS_NETWORK
+
 from aiocoll_transports.errors import TransportError
 from aiocoll_transports.rdma import rail as layout
 
@@ -33,9 +35,9 @@ cdef Py_ssize_t RECEIVE_SLOTS = layout.RECEIVE_SLOTS, SEND_SLOTS = layout.SEND_S
 cdef Py_ssize_t SLOT_SIZE = layout.SLOT_SIZE, SENT = layout.SENT
 
 
-cdef class Wire(Link):
+cdef class Wire(HostedLink):
     def __init__(self, list rails not None, side):
-        self.rails, self.side = rails, side
+        self.rails, self.side, self.raw.spin_awaits = rails, side, EXPECTS_NETWORK
         self.pool = rails[0].pool  # a frame may close the link, and is still read from its slot
         self.slots = <char*><uintptr_t>rails[0].slots.address
         self.unfinished = [[] for _ in rails]
@@ -51,7 +53,7 @@ cdef class Wire(Link):
     def close(self):
         if self.closed:
             return
-        self.closed = True
+        HostedLink.close(self)
         if self.reactor is not None:
             for fd in [self.side.fileno(), *[rail.fd for rail in self.rails]]:
                 self.reactor.loop.remove_reader(fd)
@@ -73,11 +75,11 @@ cdef class Wire(Link):
             rail.take_event()
         except OSError as error:
             self.farewell = self.farewell or error.strerror
-        self.reactor.signal(self)
+        self.signal()
 
     def _on_side_event(self):
         self.read_side()
-        self.reactor.signal(self)
+        self.signal()
 
     # What the upper half provides
 
@@ -147,7 +149,7 @@ cdef class Wire(Link):
             self.farewell = "its connection closed"
         elif code != EAGAIN and code != EINTR:
             self.farewell = f"its host stopped answering ({os.strerror(code)})"
-        return self.reactor.attend(self)
+        return self.attend()
 
     cdef int harvest(self) except -1:
         """Empty the completion queues. Returns whether they held anything."""
@@ -196,10 +198,10 @@ cdef class Wire(Link):
         cdef int delivered = 0
         while delivered < SIGNALS_PER_POLL and not self.closed and self.deliver_next():
             delivered += 1
-            if self.reactor.first_job is not None:
+            if self.has_work_due():
                 break  # whoever is due may post the receive for the next frame, which saves a copy
         if parting and not delivered:
-            self.end(self.farewell)
+            self.stop_for(self.farewell)
         if self.closed:
             return True
         self.on_room(progressed)
@@ -212,4 +214,4 @@ cdef class Wire(Link):
             return True
         for rail in self.rails:
             rail.arm()
-        return not self.poll()
+        return not self.pump()

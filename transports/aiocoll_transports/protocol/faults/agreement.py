@@ -94,9 +94,8 @@ class Agreements:
         sequence = self._scope.renumber(ballot.tag, ballot.epoch, ballot.sequence)
         if sequence is None:
             return
-        lane = self._scope.lanes.get(ballot.tag)
         if (ballot.tag, sequence) not in self._all:
-            if lane is not None and sequence < lane.next_sequence:
+            if sequence < self._scope.next_sequence(ballot.tag):
                 return  # so long ago that its outcome is forgotten
             if len(self._all) > OUTCOMES_KEPT + self._scope.endpoint.max_unmatched:
                 raise TransportError("more agreements than this rank has room to wait for")

@@ -32,7 +32,7 @@ def probe(scope: "Scope", call: Call, channel: Channel) -> None:
 
 def greet(scope: "Scope", call: Call) -> None:
     """Hold a call that has just been made against what came before it."""
-    early_notes = take_early_notes(call)
+    early_notes = take_early_notes(scope, call.tag, call.sequence)
     if scope.broken is not None and call.tag.startswith((COLLECTIVE, UPKEEP)):
         scope.fail(call, scope.broken)
     for channel, signature in call.held_signatures():
@@ -42,10 +42,10 @@ def greet(scope: "Scope", call: Call) -> None:
         _hold_against(scope, call, channel, note)
 
 
-def take_early_notes(call: Call) -> list[tuple[Channel, CallNote]]:
-    early_notes, call.early_notes = call.early_notes or [], None
+def take_early_notes(scope: "Scope", tag: bytes, sequence: int) -> list[tuple[Channel, CallNote]]:
+    early_notes = scope.early_notes.pop((tag, sequence), [])
     for channel, _ in early_notes:
-        channel.unmatched -= 1
+        channel.early_notes -= 1
     return early_notes
 
 
@@ -53,27 +53,19 @@ def on_note(scope: "Scope", channel: Channel, note: CallNote) -> None:
     sequence = scope.renumber(note.tag, note.epoch, note.sequence)
     if sequence is None:
         return
-    lane = scope.lane(note.tag)
-    if sequence < lane.next_sequence:
-        call = lane.calls.get(sequence) or scope.past_call(note.tag, sequence)
-        if call is not None:
-            _hold_against(scope, call, channel, note)
-        elif isinstance(note, Probe):
-            channel.send_note(notes.encode(Ended(scope.context, note.tag, scope.epoch, sequence)))
-        return
-    if channel.unmatched < scope.endpoint.max_unmatched:
-        call = scope.early_call(lane, sequence)
-        channel.unmatched += 1
-        if call.early_notes is None:
-            call.early_notes = []
-        call.early_notes.append((channel, note))
-    else:
-        scope.tidy(note.tag)
+    if sequence >= scope.next_sequence(note.tag):
+        if channel.unmatched < scope.endpoint.max_unmatched:
+            channel.early_notes += 1
+            scope.early_notes.setdefault((note.tag, sequence), []).append((channel, note))
+    elif call := scope.find_call(note.tag, sequence):
+        _hold_against(scope, call, channel, note)
+    elif isinstance(note, Probe):
+        channel.send_note(notes.encode(Ended(scope.context, note.tag, scope.epoch, sequence)))
 
 
 def late_offer(scope: "Scope", channel: Channel, number: int, tag: bytes, sequence: int) -> None:
     """Answer the offer of a message for a call that is over here."""
-    call = scope.lanes[tag].calls.get(sequence) or scope.past_call(tag, sequence)
+    call = scope.find_call(tag, sequence)
     if call is not None and call.failure is not None:
         channel.send_note(notes.encode(Refusal(number, call.failure)))
     else:

@@ -126,8 +126,7 @@ def _attendance(scope: "Scope", question: Question) -> Attendance:
         return "ended"
     if sequence is None:
         return "ended"
-    lane = scope.lanes.get(question.tag)
-    if lane is None or sequence >= lane.next_sequence:
+    if sequence >= scope.next_sequence(question.tag):
         return "absent"
-    call = lane.calls.get(sequence)
+    call = scope.find_call(question.tag, sequence)
     return "ended" if call is None or call.over else "present"

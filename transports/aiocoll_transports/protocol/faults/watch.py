@@ -93,10 +93,9 @@ class Watch:
             self._set_timer()
 
     def _probe(self) -> None:
-        if self._call.probed is None:
-            self._call.probed = {}
+        self._call.start_probing()
         for channel in self._call.awaited():
-            if channel and channel not in self._call.probed:
+            if channel and channel not in (self._call.probed or ()):
                 self._scope.probe(self._call, channel)
 
     def _call_roll(self, duration: float) -> RollCall:

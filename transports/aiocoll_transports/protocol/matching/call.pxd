@@ -1,23 +1,15 @@
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
-from aiocoll_transports.devices.kernels cimport Kernel
 from aiocoll_transports.devices.span cimport Span
-from aiocoll_transports.protocol.wire.channel cimport Channel, Party, Receiver, Send, Transfer
-from aiocoll_transports.reactor cimport Reactor
+from aiocoll_transports.engine.core cimport (
+    call_t, envelope_t, event_t, latch_t, ledger_t, receipt_t, step_t, transfer_t, trouble_t,
+)
+from aiocoll_transports.engine.reactor cimport Reactor, Waitable
+from aiocoll_transports.protocol.wire.channel cimport Channel
 
 
-cdef class Arrival
 cdef class Call
-cdef class Mailbox
-cdef class Receive
-
-
-cdef enum:
-    # In a `send`'s offer, in place of a strand: the bytes are on a GPU, so a grant cannot have them.
-    FETCH_ONLY = 1
-    # The second byte of a side call's tag, by where its messages go.
-    TO_SERVER = 60   # "<"
-    TO_FETCHER = 62  # ">"
+cdef class Claim
 
 
 cdef class Tally:
@@ -27,102 +19,89 @@ cdef class Tally:
     cdef readonly uint64_t bytes_received
 
 
-cdef class Roster:
+cdef class CallOwner:
+    cdef ledger_t raw
     cdef readonly Reactor reactor
     cdef readonly uint64_t context
-    cdef public list channels
-    cdef readonly dict departed
-    cdef readonly dict mailboxes
-    cdef readonly dict peer_tallies
+    cdef readonly bint closed
 
-    cdef Mailbox mailbox(self, bytes tag)
-
-
-cdef class Receive(Transfer):
-    cdef Mailbox mailbox
-    cdef Receive previous_posted, next_posted
-    cdef Arrival arrival
-    cdef Kernel kernel
-    cdef Span operand
-    cdef bint incoming_first
-    cdef bytes signature
-    cdef object allocate
-    cdef Channel exposed_to
-    cdef readonly bint claimed
-    cdef object before_put_back
-
-    cdef int store(self, size_t offset, const char* payload, size_t nbytes) except -1
+    cpdef failed_here(self, Call call, error)
+    cpdef mismatched(self, Call call, Channel channel, bytes theirs)
+    cpdef misfit(self, Call call, Channel channel, uint32_t number, ours, theirs)
+    cpdef withdrawn(self, Call call, Channel channel)
+    cpdef stranded(self, Call call, Channel channel)
+    cpdef waits_on(self, Call call, Channel channel)
+    cpdef fetch(self, Claim claim)
+    cpdef watch(self, Call call)
+    cpdef cannot_put_back(self)
+    cdef int retired(self, Call call) except -1
 
 
-cdef class Arrival(Receiver):
-    cdef uint32_t strand
-    cdef uint64_t serial
-    cdef bytes signature
-    cdef bytearray stash
-    cdef Mailbox mailbox
-    cdef Receive receive
-    cdef bint complete
-    cdef bint fetch_only
+cdef class Step(Waitable):
+    cdef latch_t latch
+    cdef event_t event
+    cdef Call call
+    cdef Step earlier, later
+    cdef object first, second, third
 
-    cdef int bind(self, Receive receive) except -1
-    cdef int discard(self) except -1
-    cdef int unqueue(self) except -1
-    cdef int put_back(self, Receive receive) except -1
+    cdef int end(self) except -1
 
 
-cdef class Mailbox:
-    cdef Roster roster
-    cdef bytes tag
-    cdef bint shared
-    cdef Receive first_posted, last_posted
-    cdef list arrived
+cdef class Claim(Step):
+    cdef transfer_t* receive
+    cdef readonly Channel channel
+    cdef readonly bytes signature
+    cdef readonly size_t nbytes
+    cdef readonly uint32_t number
+    cdef readonly bint is_offer
+    cdef readonly bint is_indirect
+    cdef readonly bytes descriptor
 
-    cdef bint match(self, Arrival arrival) except -1
-    cdef int hold(self, Arrival arrival) except -1
-    cdef int post(self, Receive receive) except -1
-    cdef int unpost(self, Receive receive) except -1
-    cdef int vacate(self) except -1
-    cpdef discard_all(self)
+    cdef int learn(self, transfer_t* receive) except -1
 
 
-cdef class Call(Party):
-    cdef Roster roster
-    cdef Mailbox mailbox
-    cdef readonly bint started
+cdef class Call(Waitable):
+    cdef call_t* raw
+    cdef CallOwner owner
+    cdef Reactor reactor
+    cdef readonly bytes tag
+    cdef readonly bytes signature
+    cdef uint64_t last_sequence
     cdef readonly bint failed
+    cdef readonly bint receives
     cdef public object failure
     cdef public object timeout
     cdef public object watch
-    cdef public dict probed
-    cdef public list early_notes
-    cdef readonly bint receives
+    cdef dict probed_channels
     cdef readonly int64_t started_ns
+    cdef Tally tally
     cdef uint64_t bytes_sent, bytes_received
-    cdef object error
-    cdef Transfer last_transfer
-    cdef Receive receipt
+    cdef readonly object error
     cdef Py_ssize_t activities
-    cdef uint32_t strand
-    # Answers a request for one of this call's offers: `serve(offer, request)`.
-    cdef object serve
-    # The side calls, by the offer or receive that each stands in for; and of a side call, the one that owns it.
-    cdef dict sides
-    cdef Call principal
-    # Of a side call that serves, the peer's request.
-    cdef Arrival request
+    cdef uint64_t strand
+    cdef Step last_step
+    cdef list on_failure
+    cdef receipt_t receipt
+    cdef object receipt_memory
+    cdef object read_back
 
-    cdef Send send(self, Channel channel, Span span)
-    cdef Receive receive(self, Channel channel, Span span)
-    cdef int post(self, Receive receive) except -1
-    cdef bint accepts(self, Receive receive, Arrival arrival) except -1
-    cdef int withdrawn(self, Channel channel) except -1
-    cdef int waits_on(self, Channel channel) except -1
-    cdef void begin(self, Transfer transfer) noexcept
-    cdef list transfers(self)
-    cdef int count(self, Channel channel, size_t sent, size_t received) except -1
+    cdef Step post(self, Step work, const step_t* step)
+    cdef int enter(self) except -1
     cdef int leave(self) except -1
+    cdef int hold(self) except -1
+    cdef int let_go(self) except -1
+    cdef int retire(self) except -1
+    cdef void strike_off(self) noexcept
+    cdef int conclude(self) except -1
+    cdef Channel source(self)
     cdef int put_back(self) except -1
+    cdef void forget_receipt(self) noexcept
     cpdef abandon(self, error)
+    cdef int on_trouble(self, trouble_t* trouble) except -1
+    cdef int on_claim(self, transfer_t* receive) except -1
 
 
-cdef Call new_call(Roster roster, bytes tag, uint64_t sequence, bint collective)
+cdef envelope_t* make_envelope(uint64_t context, bytes tag, bytes signature) except NULL
+cdef bytes tag_of(const envelope_t* envelope)
+cdef bytes signature_of(const envelope_t* envelope)
+cdef list copy_pointers(Reactor reactor, size_t (*gather)(void* subject, void** into) noexcept, void* subject)

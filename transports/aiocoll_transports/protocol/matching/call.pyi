@@ -5,7 +5,7 @@ from aiocoll_transports.protocol.faults.departures import Departure
 from aiocoll_transports.protocol.faults.watch import Watch
 from aiocoll_transports.protocol.wire.channel import Channel, Party
 from aiocoll_transports.protocol.wire.notes import CallNote, Failure
-from aiocoll_transports.reactor import Reactor
+from aiocoll_transports.engine.reactor import Reactor
 
 LARGEST_EAGER: int
 

@@ -1,27 +1,55 @@
-"""Pairs the messages that arrive with the receives that calls post.
+"""A call as Python sees it. `call.h` has its states, and `matching.h` says how messages find it.
 
-Each collective call has a mailbox of its own, and `send` and `recv` share one per tag. Within a
-mailbox, messages of one peer and strand meet receives in order. A message that finds its receive
-posted lands in place; otherwise it is held, as a copy or as a mere offer, until the receive comes.
-
-Where a GPU takes part, a receive may *claim* an offer rather than grant it, and fetch the bytes in a side
-call: see `aiocoll/_gpu/aside.pyx`. The offer stays open meanwhile, so it can be withdrawn or put back.
-
-Transfers are linked to each other rather than kept in lists, which a call would have to allocate.
-Whatever goes wrong is reported to the roster, whose Python subclass decides on the error.
+The engine only reports what it sees. Whatever goes wrong is decided by the call's owner.
 """
 
 cimport cython
-from cpython.bytearray cimport PyByteArray_AS_STRING
-from libc.string cimport memcpy
+from cpython.ref cimport Py_DECREF
+from libc.stdlib cimport free, malloc
 
-from aiocoll_transports cimport reserve
-from aiocoll_transports.protocol.wire.channel cimport OFFERED, WRITTEN
-from aiocoll_transports.protocol.wire.frames cimport MAX_EAGER
+from aiocoll_transports.engine.core cimport *
+from aiocoll_transports.engine.reactor cimport Job
+from aiocoll_transports.protocol.wire.channel cimport channel_of
 
-from aiocoll_transports.errors import DeviceError
+from aiocoll_transports.errors import InternalError
 
-LARGEST_EAGER = MAX_EAGER
+
+cdef envelope_t* make_envelope(uint64_t context, bytes tag, bytes signature) except NULL:
+    if not 0 < len(tag) <= MAX_TAG or len(signature) > MAX_SIGNATURE:
+        raise InternalError("an envelope does not fit a frame")
+    cdef envelope_t* envelope = envelope_new(context, tag, len(tag), signature, len(signature))
+    if envelope == NULL:
+        raise MemoryError
+    return envelope
+
+
+cdef bytes tag_of(const envelope_t* envelope):
+    return envelope_tag(envelope)[:envelope.tag_length]
+
+
+cdef bytes signature_of(const envelope_t* envelope):
+    return envelope_signature(envelope)[:envelope.signature_length]
+
+
+cdef list copy_pointers(Reactor reactor, size_t (*gather)(void* subject, void** into) noexcept, void* subject):
+    """What `gather` finds under the lock, as ints. It is first called with no place, to count.
+
+    No Python object is made meanwhile, for that could run a finalizer. A forked child finds nothing.
+    """
+    if reactor.forked:
+        return []
+    reactor.lock()
+    cdef size_t count = gather(subject, NULL), index
+    cdef void** pointers = <void**>malloc(count * sizeof(void*) + 1)
+    if pointers != NULL:
+        gather(subject, pointers)
+    reactor.release()
+    if pointers == NULL:
+        raise MemoryError
+    try:
+        return [<size_t>pointers[index] for index in range(count)]
+    finally:
+        free(pointers)
 
 
 @cython.final
@@ -29,416 +57,149 @@ cdef class Tally:
     """Running totals, of payload only."""
 
 
-cdef class Roster:
-    """What the calls of one context share."""
+cdef class CallOwner:
+    """What calls need of their context. Each of these methods handles one thing that can befall a call."""
 
-    def __init__(self, Reactor reactor not None, uint64_t context):
-        self.reactor = reactor
-        self.context = context
-        self.departed = {}
-        self.mailboxes = {}
-        self.peer_tallies = {}
+    cpdef failed_here(self, Call call, error):
+        """It was cancelled, or its own code raised."""
+        raise NotImplementedError
 
-    cdef Mailbox mailbox(self, bytes tag):
-        cdef Mailbox mailbox = self.mailboxes.get(tag)
-        if mailbox is None:
-            mailbox = self.mailboxes[tag] = new_mailbox(self, tag, True)
-        return mailbox
+    cpdef mismatched(self, Call call, Channel channel, bytes theirs):
+        raise NotImplementedError
+
+    cpdef misfit(self, Call call, Channel channel, uint32_t number, ours, theirs):
+        """A message is not of the signature, or else the size, of the receive that it met."""
+        raise NotImplementedError
+
+    cpdef withdrawn(self, Call call, Channel channel):
+        """The sender gave up a message that had met its receive."""
+        raise NotImplementedError
+
+    cpdef stranded(self, Call call, Channel channel):
+        """It needs a member that is gone; with no channel, it receives from anyone and some are."""
+        raise NotImplementedError
+
+    cpdef waits_on(self, Call call, Channel channel):
+        """It has stalled before, and now waits for this peer."""
+        raise NotImplementedError
+
+    cpdef fetch(self, Claim claim):
+        """A receive into plain memory has met a message that only says where its bytes lie."""
+        raise NotImplementedError
+
+    cpdef watch(self, Call call):
+        """It has had to wait."""
+        raise NotImplementedError
+
+    cpdef cannot_put_back(self):
+        """There is no memory to keep the message of a cancelled `recv`."""
+        raise NotImplementedError
+
+    cdef int retired(self, Call call) except -1:
+        raise NotImplementedError
+
+
+@cython.no_gc
+cdef class Step(Waitable):
+    """Work that a coroutine has posted. It keeps up to three things alive for as long as the engine uses them."""
+
+    cdef int on_event(self, event_t* event) except -1:
+        return self.end()
+
+    cdef int end(self) except -1:
+        if self.earlier is not None:
+            self.earlier.later = self.later
+        if self.later is not None:
+            self.later.earlier = self.earlier
+        else:
+            self.call.last_step = self.earlier
+        self.earlier = self.later = self.first = self.second = self.third = None
+        return self.settle() if self.pending else 0
 
 
 @cython.final
 @cython.no_gc
-cdef class Receive(Transfer):
-    cdef int store(self, size_t offset, const char* payload, size_t nbytes) except -1:
-        cdef char* target = self.span.data + offset
-        if self.kernel is None:
-            if target != payload:  # else the peer has written it there
-                memcpy(target, payload, nbytes)
-        elif self.incoming_first:
-            self.kernel.function(target, payload, self.operand.data + offset, nbytes // self.kernel.itemsize)
-        else:
-            self.kernel.function(target, self.operand.data + offset, payload, nbytes // self.kernel.itemsize)
-        return 0
+cdef class Claim(Step):
+    """A receive that has met its message, and waits for Python to say where the bytes go.
 
-
-@cython.final
-cdef class Arrival(Receiver):
-    """An incoming message. Its bytes go to its stash if it has one, else to its receive, else nowhere."""
-
-    cdef char* landing(self) noexcept:
-        if self.stash is not None:
-            return PyByteArray_AS_STRING(self.stash) + self.received
-        if self.receive is not None and self.receive.kernel is None:
-            return self.receive.span.data + self.received
-        return NULL
-
-    cdef uint32_t expose(self, size_t nbytes) except? 0:
-        cdef Receive receive = self.receive
-        cdef uint32_t place
-        if receive is None:
-            return 0
-        if receive.kernel is not None:
-            return self.channel.link.expose(self.number, NULL, nbytes, None)
-        place = self.channel.link.expose(self.number, receive.span.data + self.granted, nbytes, receive)
-        if place:
-            receive.exposed_to = self.channel
-            receive.party.pending += 1
-        return place
-
-    cdef int absorb(self, const char* payload, size_t nbytes) except -1:
-        if self.stash is not None:
-            memcpy(self.landing(), payload, nbytes)
-        elif self.receive is not None:
-            self.receive.store(self.received, payload, nbytes)
-        return 0
-
-    cdef int progressed(self) except -1:
-        cdef Receive receive = self.receive
-        self.complete = self.received == self.size
-        if receive is not None and self.stash is not None:
-            receive.store(0, PyByteArray_AS_STRING(self.stash), self.received)
-            self.stash = None
-        if self.complete and self.mailbox is None:
-            self.channel.refund(self)
-            if receive is not None:
-                self.receive = None
-                receive.party.transferred(receive, 0, self.size)
-        return 0
-
-    cdef int withdrawn(self) except -1:
-        cdef Receive receive = self.receive
-        cdef Mailbox mailbox = self.mailbox
-        if mailbox is not None:
-            mailbox.arrived.remove(self)
-            self.unqueue()
-            mailbox.vacate()
-            mailbox.roster.tidy(mailbox.tag)
-        self.receive = self.stash = None
-        self.channel.refund(self)
-        if receive is not None:
-            receive.arrival = None
-            (<Call>receive.party).withdrawn(self.channel)
-        return 0
-
-    cdef int bind(self, Receive receive) except -1:
-        if receive.span is not None and self.size < <size_t>receive.span.nbytes:
-            receive = (<Call>receive.party).roster.detour(receive, self.size)
-        if not (<Call>receive.party).accepts(receive, self):
-            return self.discard()
-        self.receive, receive.arrival = receive, self
-        if self.fetch_only or receive.span is None:
-            receive.claimed = True
-            receive.party.transferred(receive, 0, 0)
-        elif self.awaits_grant:
-            self.channel.grant(self)
-        elif self.channel.frame_receiver is not self:  # in mid-frame the stash may end in half an element
-            self.progressed()
-        return 0
-
-    cdef int discard(self) except -1:
-        self.receive = self.stash = None
-        if self.awaits_grant:
-            self.channel.forget(self)
-        elif self.complete:
-            self.channel.refund(self)
-        return 0
-
-    cdef int unqueue(self) except -1:
-        self.mailbox = None
-        self.channel.unmatched -= self.awaits_grant
-        return 0
-
-    cdef int put_back(self, Receive receive) except -1:
-        """Part from a receive that was cancelled, and wait for another with all that has come."""
-        cdef Mailbox mailbox = (<Call>receive.party).roster.mailbox(receive.party.tag)
-        self.receive = receive.arrival = None
-        if self.stash is None and not self.awaits_grant:
-            try:
-                self.stash = reserve.allocate(self.size)
-            except MemoryError as error:  # the next receive must not get a later message in its place
-                mailbox.vacate()
-                self.channel.reactor.loop.call_soon(self.channel.router.withdraw, error)
-                return 0
-            memcpy(PyByteArray_AS_STRING(self.stash), receive.span.data, self.received)
-        if not mailbox.match(self):
-            mailbox.hold(self)
-        return 0
-
-
-cdef Mailbox new_mailbox(Roster roster, bytes tag, bint shared):
-    cdef Mailbox mailbox = Mailbox.__new__(Mailbox)
-    mailbox.roster, mailbox.tag, mailbox.shared = roster, tag, shared
-    return mailbox
-
-
-cdef inline bint pairs(Receive receive, Arrival arrival) noexcept:
-    return receive.strand == arrival.strand and (receive.channel is arrival.channel or receive.channel is None)
-
-
-@cython.final
-@cython.freelist(8)
-cdef class Mailbox:
-    cdef bint match(self, Arrival arrival) except -1:
-        cdef Receive receive = self.first_posted
-        while receive is not None and not pairs(receive, arrival):
-            receive = receive.next_posted
-        if receive is None:
-            return False
-        self.unpost(receive)
-        arrival.bind(receive)
-        return True
-
-    cdef int hold(self, Arrival arrival) except -1:
-        if self.arrived is None:
-            self.arrived = []
-        cdef Py_ssize_t index = len(self.arrived)
-        while index and (<Arrival>self.arrived[index - 1]).serial > arrival.serial:
-            index -= 1
-        if arrival.stash is None and not arrival.awaits_grant:
-            arrival.stash = reserve.allocate(arrival.size)
-        self.arrived.insert(index, arrival)
-        arrival.mailbox = self
-        arrival.channel.unmatched += arrival.awaits_grant
-        return 0
-
-    cdef int post(self, Receive receive) except -1:
-        cdef Py_ssize_t index
-        cdef Arrival arrival
-        for index in range(len(self.arrived) if self.arrived else 0):
-            arrival = <Arrival>self.arrived[index]
-            if pairs(receive, arrival):
-                del self.arrived[index]
-                arrival.unqueue()
-                self.vacate()
-                return arrival.bind(receive)
-        receive.mailbox, receive.previous_posted = self, self.last_posted
-        if self.last_posted is None:
-            self.first_posted = receive
-        else:
-            self.last_posted.next_posted = receive
-        self.last_posted = receive
-        return 0
-
-    cdef int unpost(self, Receive receive) except -1:
-        if receive.previous_posted is None:
-            self.first_posted = receive.next_posted
-        else:
-            receive.previous_posted.next_posted = receive.next_posted
-        if receive.next_posted is None:
-            self.last_posted = receive.previous_posted
-        else:
-            receive.next_posted.previous_posted = receive.previous_posted
-        receive.mailbox = receive.previous_posted = receive.next_posted = None
-        return self.vacate()
-
-    cdef int vacate(self) except -1:
-        if self.shared and self.first_posted is None and not self.arrived:
-            self.roster.mailboxes.pop(self.tag, None)
-        return 0
-
-    cpdef discard_all(self):
-        """Drop what is held. Returns the offers among it, as (channel, number), for refusing."""
-        cdef Arrival arrival
-        held, self.arrived = self.arrived or [], None
-        offers = [(arrival.channel, arrival.number) for arrival in held if arrival.awaits_grant]
-        for arrival in held:
-            arrival.unqueue()
-            arrival.discard()
-        self.vacate()
-        return offers
-
-
-cdef Call new_call(Roster roster, bytes tag, uint64_t sequence, bint collective):
-    cdef Call call = Call.__new__(Call)
-    call.roster, call.context, call.tag, call.sequence = roster, roster.context, tag, sequence
-    call.pending = call.activities = 1
-    if collective:
-        call.mailbox = new_mailbox(roster, tag, False)
-    return call
-
-
-@cython.final
-cdef class Call(Party):
-    """One rank's part in one call. Until it has `started`, it only holds what peers sent early.
-
-    It is done when its activities (coroutines and local work) are over or abandoned, and no
-    transfer has a hold on a buffer.
+    It is done once the message is known. Then `accept`, `reject` or `settle_fetched` must follow.
     """
 
-    cdef Send send(self, Channel channel, Span span):
-        cdef Send send = Send.__new__(Send)
-        send.party, send.channel, send.span, send.strand = self, channel, span, self.strand
-        if self.roster.departed and channel in self.roster.departed:
-            self.stranded(channel)
-            return send
-        self.begin(send)
-        channel.submit(send)
-        if send.pending:
-            self.waits_on(channel)
-        return send
-
-    cdef Receive receive(self, Channel channel, Span span):
-        """A receive for the caller to fill in and `post`. With no channel, any sender will do."""
-        cdef Receive receive = Receive.__new__(Receive)
-        receive.party, receive.channel, receive.span, receive.strand = self, channel, span, self.strand
-        return receive
-
-    cdef int post(self, Receive receive) except -1:
-        cdef Channel channel = receive.channel
-        self.begin(receive)
-        if channel is not None:
-            channel.expect()
-        if self.mailbox is not None:
-            self.mailbox.post(receive)
-        else:
-            self.receipt, self.receives = receive, True
-            self.roster.mailbox(self.tag).post(receive)
-        if receive.pending:
-            if self.roster.departed and (channel is None or channel in self.roster.departed):
-                self.stranded(channel)
-            else:
-                self.waits_on(channel)
-        return 0
-
-    cdef bint accepts(self, Receive receive, Arrival arrival) except -1:
-        if receive.signature is not None and receive.signature != arrival.signature:
-            self.roster.misfit(self, arrival.channel, arrival.number, receive.signature, arrival.signature)
+    cdef int learn(self, transfer_t* receive) except -1:
+        cdef arrival_t arrival
+        cdef bint is_withdrawn
+        self.call.reactor.lock()
+        is_withdrawn = receive.arrival == NULL
+        if not is_withdrawn:
+            arrival = receive.arrival[0]
+            envelope_retain(arrival.envelope)
+        self.call.reactor.release()
+        if is_withdrawn:
             return False
-        if receive.span is None:
-            try:
-                may_claim = arrival.awaits_grant and arrival.size > MAX_EAGER
-                receive.span = receive.allocate(arrival.signature, arrival.size, may_claim)
-            except Exception as error:
-                self.roster.cannot_take(self, arrival.channel, arrival.number, error)
-                return False
-        if receive.span is not None and <size_t>receive.span.nbytes != arrival.size:
-            self.roster.misfit(self, arrival.channel, arrival.number, receive.span.nbytes, arrival.size)
-            return False
+        try:
+            self.receive, self.channel = receive, channel_of(arrival.channel)
+            self.signature, self.nbytes, self.number = signature_of(arrival.envelope), arrival.size, arrival.number
+            self.is_offer, self.is_indirect = arrival.awaits_grant, arrival.is_indirect
+            if self.is_indirect and not self.is_offer:  # it is complete, so nobody else touches it
+                self.descriptor = arrival.stash[:arrival.size]
+        finally:
+            envelope_release(arrival.envelope)
         return True
 
-    cdef int withdrawn(self, Channel channel) except -1:
-        """The peer has given up a message that had met its receive."""
-        if self.request is not None:  # it no longer fetches, and the offer waits for another receive
-            self.abandon(None)
-        else:
-            self.roster.withdrawn(self.principal or self, channel)
-        return 0
+    @property
+    def claimant(self):
+        return self.call
 
-    cdef int waits_on(self, Channel channel) except -1:
-        if self.probed is not None and channel not in self.probed:
-            self.roster.probe(self, channel)
-        return 0
+    def accept(self, Span span not None):
+        """Receive the message into `span`. Await the result."""
+        if self.call.failed:
+            return self
+        self.first = self.call.receipt_memory = span
+        self.pending = 1
+        self.call.reactor.lock()
+        receive_accept(self.receive, span.data, span.nbytes)
+        cdef bint is_done = not self.latch.pending
+        if is_done:
+            engine_withdraw(&self.call.reactor.engine, &self.event)
+        self.call.reactor.unlock()
+        if is_done:
+            self.end()
+        return self
 
-    cdef void begin(self, Transfer transfer) noexcept:
-        transfer.pending = 1
-        self.pending += 1
-        if self.last_transfer is not None:
-            self.last_transfer.later = transfer
-        transfer.earlier, self.last_transfer = self.last_transfer, transfer
+    def reject(self):
+        """Drop the message. The call must then be failed."""
+        if not self.call.failed:
+            self.call.reactor.lock()
+            receive_reject(self.receive)
+            self.call.reactor.unlock()
 
-    cdef list transfers(self):
-        """Those unfinished, oldest first."""
-        cdef list transfers = []
-        cdef Transfer transfer = self.last_transfer
-        while transfer is not None:
-            transfers.append(transfer)
-            transfer = transfer.earlier
-        return transfers[::-1]
+    def settle_fetched(self, read_back=None):
+        """The bytes have come another way. Should a `recv` be cancelled now, `read_back()` returns their span."""
+        if not self.call.failed:
+            self.call.read_back = read_back
+            self.call.reactor.lock()
+            receive_settle(self.receive)
+            self.call.reactor.unlock()
 
-    cdef int transferred(self, Transfer transfer, size_t sent, size_t received) except -1:
-        if transfer.earlier is not None:
-            transfer.earlier.later = transfer.later
-        if transfer.later is not None:
-            transfer.later.earlier = transfer.earlier
-        else:
-            self.last_transfer = transfer.earlier
-        transfer.earlier = transfer.later = None
-        if type(transfer) is Receive and transfer.channel is not None:
-            transfer.channel.expected -= 1
-        if (sent or received) and self.tag[0] != ord("u"):  # the library's own upkeep is not payload
-            self.count(transfer.channel if sent else (<Receive>transfer).arrival.channel, sent, received)
-        transfer.settle()
-        return self.settle()
 
-    cdef int count(self, Channel channel, size_t sent, size_t received) except -1:
-        if self.principal is not None:
-            return self.principal.count(channel, sent, received)
-        cdef Tally tally = <Tally>self.roster.peer_tallies.get(channel)
-        if tally is None:
-            tally = self.roster.peer_tallies[channel] = Tally()
-        tally.bytes_sent += sent
-        tally.bytes_received += received
-        self.bytes_sent += sent
-        self.bytes_received += received
-        return 0
+@cython.final
+@cython.no_gc  # the engine keeps it alive until it is retired, which undoes its cycles
+cdef class Call(Waitable):
+    """One rank's part in one call, or the record of it. It is pending until it has been retired.
 
-    cdef int stranded(self, Channel channel) except -1:
-        self.roster.stranded(self, channel)
-        return 0
+    Its *activities* are its coroutines and what they do in Python. They hold it until they end, or it fails.
+    """
 
-    cdef int linger(self) except -1:
-        if not self.failed:
-            self.roster.watch(self)
-        return 0
+    def __dealloc__(self):
+        envelope_release(self.receipt.envelope)
 
-    cdef int leave(self) except -1:
-        """One activity is over."""
-        self.activities -= 1
-        if not self.activities and not self.failed:
-            self.settle()
-        return 0
+    @property
+    def context(self):
+        return self.owner.context
 
-    cdef int put_back(self) except -1:
-        """Return the message of a `recv` whose caller will never see it."""
-        cdef Receive receipt = self.receipt
-        if receipt is not None and receipt.before_put_back is not None and receipt.arrival is not None:
-            receipt.before_put_back(receipt)
-        # Cython does not keep an attribute alive while its C method runs, and this one is cleared there.
-        cdef Arrival arrival = None if receipt is None else receipt.arrival
-        self.receipt = None
-        if arrival is None:
-            return 0
-        if arrival.awaits_grant and isinstance(self.error, DeviceError):  # its sender must not wait for ever
-            arrival.discard()
-            self.roster.cannot_take(self, arrival.channel, arrival.number, self.error)
-        elif arrival.awaits_grant or not self.roster.closed:  # closing refuses the offers that mailboxes hold
-            arrival.put_back(receipt)
-        return 0
-
-    cpdef abandon(self, error):
-        """Fail with `error`: send and receive no more."""
-        cdef Receive receive
-        cdef Mailbox mailbox
-        self.failed = True
-        self.error = error
-        if self.principal is not None:
-            if self.failure is not None:  # an error that is not this rank's own is worded anew
-                self.roster.fail(self.principal, self.failure, error if self.failure.kind == "aborted" else None)
-            if self.request is not None:
-                self.request.discard()
-            self.discard_held()
-        self.put_back()
-        for transfer in self.transfers():
-            if type(transfer) is Send:
-                if (<Send>transfer).pending:  # a link may answer one recall by giving back several loans
-                    (<Send>transfer).channel.drop(<Send>transfer)
-                continue
-            receive = <Receive>transfer
-            if receive.arrival is not None:
-                receive.arrival.discard()
-            elif receive.mailbox is not None:
-                mailbox = receive.mailbox
-                mailbox.unpost(receive)
-            if receive.exposed_to is not None:
-                receive.exposed_to.link.recall(receive)
-            self.transferred(receive, 0, 0)
-        for side in self.live_sides():
-            side.abandon(None)
-        if self.activities:
-            self.settle()
-
-    def live_sides(self):
-        return [side for side in list(self.sides.values()) if not side.over] if self.sides else []
+    @property
+    def sequence(self):
+        return self.last_sequence if self.raw == NULL else self.raw.sequence
 
     @property
     def over(self):
@@ -448,34 +209,324 @@ cdef class Call(Party):
     @property
     def kind(self):
         """The name of the method that made the call."""
-        if self.tag[0] != ord("m"):
+        if self.tag[0] != TAG_OF_MESSAGE:
             return self.signature.partition(b"(")[0].decode("ascii", "replace")
         return "recv" if not self.signature else "sendrecv" if self.receives else "send"
 
+    @property
+    def probed(self):
+        """The channels that have been asked about this call. None until it has stalled."""
+        return self.probed_channels
+
+    def start_probing(self):
+        if self.probed_channels is None and self.raw != NULL:
+            self.probed_channels = {}
+            self.reactor.lock()
+            self.raw.is_probed = True
+            self.reactor.release()
+
     def held_signatures(self):
         """Who sent each message that this collective has yet to receive, and in what call."""
-        cdef Arrival arrival
-        return [(arrival.channel, arrival.signature) for arrival in self.mailbox.arrived or ()]
-
-    def discard_held(self):
-        self.mailbox.discard_all()
+        found = [] if self.raw == NULL else copy_pointers(self.reactor, gather_held, <void*>self)
+        try:
+            return [
+                (<Channel><void*><size_t>owner, signature_of(<envelope_t*><size_t>envelope))
+                for owner, envelope in zip(found[::2], found[1::2])
+            ]
+        finally:
+            for envelope in found[1::2]:
+                envelope_release(<envelope_t*><size_t>envelope)
 
     def awaited(self, bint blocked_only=False):
         """The channels of unfinished transfers; None stands for any sender.
 
         With `blocked_only`, just those that cannot finish unless the peer takes a step in this call.
         """
-        channels = {}
-        for transfer in self.transfers():
-            if type(transfer) is Send:
-                needed = (<Send>transfer).state == OFFERED if blocked_only else (<Send>transfer).state < WRITTEN
-                channel = (<Send>transfer).channel
-            elif (<Receive>transfer).arrival is None:
-                needed, channel = True, (<Receive>transfer).channel
-            else:
-                needed, channel = not blocked_only, (<Receive>transfer).arrival.channel
-            if needed:
-                channels[channel] = None
-        for side in self.live_sides():
-            channels.update(dict.fromkeys(side.awaited(blocked_only)))
-        return list(channels)
+        if self.raw == NULL:
+            return []
+        found = copy_pointers(self.reactor, gather_blocked if blocked_only else gather_awaited, <void*>self)
+        return [<Channel><void*><size_t>owner if owner else None for owner in dict.fromkeys(found)]
+
+    def count(self, Channel channel not None, int64_t sent=0, int64_t received=0):
+        """Correct the context's totals, where the payload is not what the link has carried."""
+        cdef channel_t* raw = channel.raw()
+        if self.raw != NULL and self.raw.accountant != NULL:
+            self.reactor.lock()
+            ledger_count(self.raw.accountant, raw, sent, received)
+            self.reactor.release()
+
+    def serve(self, Call principal not None, on_end):
+        """Make this a side call. It counts as `principal`'s and holds it, and fails if that does.
+
+        `on_end()` is called once this one is over, and before `principal` is let go.
+        """
+        principal.hold()
+        principal.on_failure = [*(principal.on_failure or ()), self]
+        self.reactor.lock()
+        self.raw.accountant = principal.raw.accountant
+        self.reactor.release()
+        self.waiter = Ending(principal, on_end)
+
+    def finish(self):
+        """For a call that runs no coroutine: end the activity with which it was opened."""
+        self.leave()
+
+    # Work
+
+    cdef Step post(self, Step work, const step_t* step):
+        work.call, work.event.owner = self, <void*>work
+        self.reactor.lock()
+        if self.reactor.awake and step.kind >= STEP_COPY and self.reactor.slice_is_over():
+            self.reactor.engine.effort = EFFORT_PER_ROUND  # so that a run of local steps lets the loop turn
+        step_post(self.raw, step, self.strand, &work.latch)
+        if work.latch.pending:
+            work.latch.event, work.pending = &work.event, 1
+            work.earlier, self.last_step = self.last_step, work
+            if work.earlier is not None:
+                work.earlier.later = work
+        self.reactor.unlock()
+        return work
+
+    cdef int hold(self) except -1:
+        """Keep the call from ending, even if it fails, until `let_go`."""
+        self.reactor.lock()
+        call_hold(self.raw)
+        self.reactor.release()
+        return 0
+
+    cdef int let_go(self) except -1:
+        self.reactor.lock()
+        call_release(self.raw)
+        return self.reactor.unlock()
+
+    cdef int enter(self) except -1:
+        self.activities += 1
+        if self.activities == 1 and not self.failed:
+            self.reactor.coroutines += 1
+            self.hold()
+        return 0
+
+    cdef int leave(self) except -1:
+        self.activities -= 1
+        if not self.activities and not self.failed:
+            self.reactor.coroutines -= 1
+            self.let_go()
+        return 0
+
+    cdef int linger(self) except -1:
+        if not self.failed:
+            self.owner.watch(self)
+        return 0
+
+    # Events
+
+    cdef int on_event(self, event_t* event) except -1:
+        if event.kind == CALL_ENDED:
+            return self.retire()
+        if event.kind == MESSAGE_CLAIMED:
+            return self.on_claim(claimant_of(event))
+        if event.kind == CALL_STARVED:
+            self.owner.failed_here(self, MemoryError())
+            return 0
+        try:
+            return 0 if self.failed else self.on_trouble(trouble_of(event))
+        finally:
+            self.reactor.lock()
+            trouble_dismiss(trouble_of(event))
+            self.reactor.unlock()
+
+    cdef int on_trouble(self, trouble_t* trouble) except -1:
+        cdef Channel channel = channel_of(trouble.channel)
+        if trouble.kind == MISMATCHED:
+            self.owner.mismatched(self, channel, signature_of(trouble.theirs))
+        elif trouble.kind == MISFIT_TYPE:
+            ours, theirs = signature_of(self.raw.expected), signature_of(trouble.theirs)
+            self.owner.misfit(self, channel, trouble.number, ours, theirs)
+        elif trouble.kind == MISFIT_SIZE:
+            self.owner.misfit(self, channel, trouble.number, trouble.our_size, trouble.their_size)
+        elif trouble.kind == WITHDRAWN:
+            self.owner.withdrawn(self, channel)
+        elif trouble.kind == STRANDED:
+            self.owner.stranded(self, channel)
+        else:
+            self.owner.waits_on(self, channel)
+        return 0
+
+    cdef int on_claim(self, transfer_t* receive) except -1:
+        cdef Claim claim = <Claim>receive.latch.event.owner if receive.claims else Claim.__new__(Claim)
+        claim.call = self
+        if not claim.learn(receive):
+            return 0  # a trouble follows
+        if receive.claims:
+            return claim.settle()
+        self.owner.fetch(claim)
+        return 0
+
+    # Ending
+
+    cpdef abandon(self, error):
+        """Fail with `error`: send and receive no more."""
+        cdef Step step = self.last_step
+        if self.failed:
+            return
+        self.failed, self.error = True, error
+        if self.raw == NULL:
+            self.pending = 0
+            return
+        self.reactor.lock()
+        call_abandon(self.raw)
+        while step is not None:
+            engine_withdraw(&self.reactor.engine, &step.event)
+            step = step.earlier
+        if self.activities:
+            self.reactor.coroutines -= 1
+            call_release(self.raw)
+        self.receipt, self.raw.receipt.envelope = self.raw.receipt, NULL
+        self.reactor.unlock()
+        self.put_back()
+        for side in self.on_failure or ():
+            side.give_up()
+        step = self.last_step
+        while step is not None:  # they stay listed, and keep their memory, until no link has it on loan
+            if step.pending:
+                step.pending = 1
+                step.settle()
+            step = step.earlier
+
+    def give_up(self):
+        if not self.over:
+            self.owner.failed_here(self, InterruptedError("the call that it served has failed"))
+
+    cdef int conclude(self) except -1:
+        """Retire the call now if it has ended, rather than when its event's turn comes."""
+        cdef bint has_ended
+        if self.raw == NULL or engine_is_held_here(&self.reactor.engine):
+            return 0
+        self.reactor.lock()
+        has_ended = self.raw.state >= CALL_DONE
+        self.reactor.release()
+        return self.retire() if has_ended else 0
+
+    cdef void strike_off(self) noexcept:
+        """With the lock: part from the engine's call, which has ended."""
+        cdef Step step = self.last_step
+        while step is not None:
+            engine_withdraw(&self.reactor.engine, &step.event)
+            step = step.earlier
+        self.last_sequence = self.raw.sequence
+        self.bytes_sent, self.bytes_received = self.raw.bytes_sent, self.raw.bytes_received
+        if self.raw.receipt.envelope != NULL:
+            self.receipt = self.raw.receipt
+        call_retire(self.raw)
+        self.raw = NULL
+
+    cdef int retire(self) except -1:
+        cdef Job waiter = self.waiter
+        cdef Step step
+        if self.raw != NULL:
+            self.reactor.lock()
+            self.strike_off()
+            self.reactor.unlock()
+        self.pending, self.waiter, self.on_failure = 0, None, None
+        Py_DECREF(self)  # the engine's reference. Every caller has one of its own
+        while self.last_step is not None:
+            step = self.last_step
+            step.end()
+        try:
+            self.owner.retired(self)
+        finally:
+            if waiter is not None:
+                waiter.run()
+            self.error = None
+        return 0
+
+    cdef Channel source(self):
+        """Whose message a `recv` got."""
+        return channel_of(self.receipt.channel if self.raw == NULL else self.raw.receipt.channel)
+
+    cdef int put_back(self) except -1:
+        """Return the message of a `recv` whose caller will never see it."""
+        cdef Span span
+        cdef bint has_room
+        try:
+            if self.receipt.envelope == NULL:
+                return 0
+            if self.read_back is not None:
+                span = self.read_back()
+                if span is None:
+                    return 0
+                self.receipt.data = span.data
+            self.reactor.lock()
+            has_room = receipt_put_back(&self.receipt, &self.owner.raw)
+            self.reactor.unlock()
+            if not has_room:
+                self.owner.cannot_put_back()
+        finally:
+            self.forget_receipt()
+        return 0
+
+    cdef void forget_receipt(self) noexcept:
+        envelope_release(self.receipt.envelope)
+        self.receipt.envelope = NULL
+        self.receipt_memory = self.read_back = None
+
+
+@cython.final
+cdef class Ending(Job):
+    """What follows the end of a side call."""
+
+    cdef Call principal
+    cdef object on_end
+
+    def __init__(self, Call principal, on_end):
+        self.principal, self.on_end = principal, on_end
+
+    cdef int run(self) except -1:
+        try:
+            self.on_end()
+        finally:
+            self.principal.let_go()
+        return 0
+
+
+cdef size_t gather_held(void* call, void** into) noexcept:
+    """The channel and a reference to the envelope, for each."""
+    cdef list_t* head = &(<Call>call).raw.own_mailbox.held
+    cdef list_t* node = head.next
+    cdef size_t count = 0
+    while node != head:
+        if into != NULL:
+            into[count], into[count + 1] = held_at(node).channel.owner, envelope_retain(held_at(node).envelope)
+        node, count = node.next, count + 2
+    return count
+
+
+cdef size_t gather_channels(call_t* call, void** into, bint blocked_only) noexcept:
+    cdef list_t* node = NULL if call == NULL else call.transfers.next
+    cdef transfer_t* transfer
+    cdef channel_t* channel
+    cdef size_t count = 0
+    cdef bint is_awaited
+    while call != NULL and node != &call.transfers:
+        transfer, node = transfer_at(node), node.next
+        channel = transfer.channel
+        if transfer.state <= SEND_WRITTEN:
+            is_awaited = transfer.state == SEND_OFFERED if blocked_only else transfer.state < SEND_WRITTEN
+        elif transfer.state == TRANSFER_OVER:
+            is_awaited = False
+        elif transfer.arrival == NULL:
+            is_awaited = True
+        else:
+            is_awaited, channel = not blocked_only, transfer.arrival.channel
+        if is_awaited and into != NULL:
+            into[count] = NULL if channel == NULL else channel.owner
+        count += is_awaited
+    return count
+
+
+cdef size_t gather_awaited(void* call, void** into) noexcept:
+    return gather_channels((<Call>call).raw, into, False)
+
+
+cdef size_t gather_blocked(void* call, void** into) noexcept:
+    return gather_channels((<Call>call).raw, into, True)

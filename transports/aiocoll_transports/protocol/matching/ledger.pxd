@@ -1,22 +1,19 @@
-from libc.stdint cimport uint8_t, uint64_t
+from libc.stdint cimport int64_t, uint64_t
 
-from aiocoll_transports.protocol.matching.call cimport Call, Roster, Tally
-
-
-cdef class Lane:
-    cdef readonly bytes tag
-    cdef public uint64_t next_sequence
-    cdef public dict calls
+from aiocoll_transports.devices.span cimport Pool
+from aiocoll_transports.engine.core cimport envelope_t, lane_t
+from aiocoll_transports.protocol.matching.call cimport Call, CallOwner, Tally
+from aiocoll_transports.protocol.wire.channel cimport Channel, ChannelOwner
 
 
-cdef class Ledger(Roster):
-    cdef public uint8_t epoch
-    cdef public bint closed
+cdef class Ledger(CallOwner):
+    cdef ChannelOwner router
+    cdef public Pool pool
+    cdef public list channels
     cdef public object broken
     cdef public object unplaced
+    cdef public dict early_notes
     cdef public uint64_t collectives_made
-    cdef readonly dict lanes
-    cdef readonly dict messages
     cdef list history
     cdef readonly dict tallies
     cdef public bint keeps_history
@@ -24,16 +21,21 @@ cdef class Ledger(Roster):
     cdef public int trace_number
     cdef public bytearray traced
     cdef bytes traced_tag, traced_signature, line_ending
-    cdef bytes tallied_signature
-    cdef Tally tally
-    cdef Lane default_lane
     cdef Py_ssize_t oldest
-    cdef Py_ssize_t tagged_calls
+    cdef Py_ssize_t calls_to_next_sweep
 
-    cdef Lane _lane(self, bytes tag)
-    cdef Call _early_call(self, Lane lane, uint64_t sequence)
-    cdef Call _open(self, bytes tag, bytes signature)
-    cdef int _retire(self, Call call) except -1
+    cpdef greet(self, Call call)
+    cpdef sweep_due(self)
+    cpdef renumber(self, bytes tag, epoch, sequence)
+    cpdef late_offer(self, Channel channel, number, bytes tag, sequence)
+    cpdef bint has_lost(self, Channel channel) except -1
+
+    cdef Call new_call(self, bytes tag, bytes signature)
+    cdef bint enter_call(self, Call call, envelope_t* envelope) noexcept
+    cdef bint must_greet(self, Call call) noexcept
+    cdef int count_call(self, Call call) except -1
+    cdef Tally tally_for(self, str kind)
+    cdef lane_t* locked_lane(self, bytes tag, bint makes) except? NULL
     cdef int account(self, Call call) except -1
     cdef int trace(self, Call call, long long end) except -1
     cdef int record(self, Call call) except -1

@@ -1,19 +1,20 @@
-"""The order of one context's calls, and the record of those that have ended."""
+"""The order of one context's calls, which `ledger.h` keeps, and the record of those that have ended."""
 
 from operator import index
 
-cimport cython
 from cpython.bytearray cimport PyByteArray_Resize
+from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject, Py_XINCREF
 from libc.string cimport memcpy
 
-from aiocoll_transports.protocol.matching.call cimport new_call
-from aiocoll_transports.reactor cimport now_ns
+from aiocoll_transports.engine.core cimport *
+from aiocoll_transports.protocol.matching.call cimport copy_pointers, make_envelope, tag_of
 
 # The first byte of a tag keeps these kinds of call apart.
 COLLECTIVE, MESSAGE, AGREEMENT, UPKEEP = b"c", b"m", b"a", b"u"
 
-DEFAULT_TAG = b"c#0"
-cdef bytes default_tag = DEFAULT_TAG
+DEFAULT_TAG, DEFAULT_MESSAGE_TAG = b"c#0", b"m#0"
+GENERATION = CALLS_PER_GENERATION
+cdef bytes default_tag = DEFAULT_TAG, default_message_tag = DEFAULT_MESSAGE_TAG
 
 cdef enum:
     HISTORY = 1024
@@ -36,125 +37,267 @@ cpdef bytes encode_tag(bytes space, tag):
     if len(text) - 1 > TAG_TEXT_LIMIT:
         raise ValueError(f"tag takes {len(text) - 1} bytes and the limit is {TAG_TEXT_LIMIT}; use a shorter one")
     text = space + text
-    return default_tag if text == default_tag else text
+    return default_tag if text == default_tag else default_message_tag if text == default_message_tag else text
 
 
 def decode_tag(bytes tag):
     return int(tag[2:]) if tag[1:2] == b"#" else tag[2:].decode("utf-8", "surrogatepass")
 
 
-@cython.final
-cdef class Lane:
-    """The calls of one tag, by sequence number: those under way here, and those only peers have made."""
-
-    def __init__(self, bytes tag):
-        self.tag = tag
-        self.calls = {}
+def rebase(uint64_t sequence, uint64_t base):
+    """A number after its tag's calls have been renumbered from `base`, or None if it lies before that."""
+    return None if sequence < base else rebased(sequence, base)
 
 
-cdef class Ledger(Roster):
-    """Numbers one context's calls, and remembers the last few.
+cdef class Ledger(CallOwner):
+    """Numbers one context's calls, and remembers the last few."""
 
-    Compiled callers use the underscored twins: a `cpdef` would look for an override at each call.
-    """
+    def __cinit__(self):
+        ledger_init(&self.raw, NULL, 0)
 
-    def __init__(self, reactor, context):
-        super().__init__(reactor, context)
-        self.lanes = {}
-        self.messages = {}
-        self.history = []
+    def __init__(self, ChannelOwner router not None, uint64_t context):
+        ledger_init(&self.raw, &router.raw, context)
+        self.router, self.reactor, self.context = router, router.reactor, context
+        self.pool = Pool(0)
+        self.channels, self.early_notes, self.history, self.tallies = [], {}, [], {}
         self.keeps_history = True
-        self.tallies = {}
         self.traced = bytearray()
-        self.default_lane = self.lane(DEFAULT_TAG)
+        self.calls_to_next_sweep = CALLS_PER_SWEEP
 
-    def lane(self, bytes tag):
-        return self._lane(tag)
+    def __dealloc__(self):
+        if self.closed:  # or else its reactor is garbage too, or the parent's
+            ledger_destroy(&self.raw)
 
-    cdef Lane _lane(self, bytes tag):
-        cdef Lane lane = self.lanes.get(tag)
-        if lane is None:
-            lane = self.lanes[tag] = Lane(tag)
-        return lane
+    # What a subclass decides
 
-    def drop_if_unused(self, Lane lane not None):
-        if not lane.next_sequence and not lane.calls and lane is not self.default_lane:
-            del self.lanes[lane.tag]
+    cpdef greet(self, Call call):
+        """Hold a call that has just been made against what came before it."""
+        raise NotImplementedError
 
-    def early_call(self, Lane lane not None, uint64_t sequence):
-        """The record of a call that this rank has yet to make."""
-        return self._early_call(lane, sequence)
+    cpdef sweep_due(self):
+        raise NotImplementedError
 
-    cdef Call _early_call(self, Lane lane, uint64_t sequence):
-        cdef object key = sequence
-        cdef Call call = lane.calls.get(key) if lane.calls else None
-        if call is None:
-            call = lane.calls[key] = new_call(self, lane.tag, sequence, True)
-        return call
+    cpdef renumber(self, bytes tag, epoch, sequence):
+        """A peer's number in this rank's epoch, or None for a call that is over everywhere."""
+        raise NotImplementedError
 
-    def open(self, bytes tag not None, bytes signature not None):
-        """Give a call its place in the order."""
-        return self._open(tag, signature)
+    cpdef late_offer(self, Channel channel, number, bytes tag, sequence):
+        """Answer the offer of a message for a call that is over here."""
+        raise NotImplementedError
 
-    cdef Call _open(self, bytes tag, bytes signature):
-        cdef Call call
-        cdef Lane lane
-        if tag[0] == ord("m"):
-            call = new_call(self, tag, 0, False)
-            self.messages[call] = None
-        else:
-            lane = self.default_lane if tag is default_tag else self._lane(tag)
-            call = self._early_call(lane, lane.next_sequence)
-            lane.next_sequence += 1
-            self.collectives_made += tag[0] == ord("c")
-            if lane is not self.default_lane and tag[0] != ord("u"):
-                self.tagged_calls += 1
-                if self.tagged_calls % CALLS_PER_SWEEP == 0:
-                    self.sweep_due()
-        call.signature, call.epoch, call.started = signature, self.epoch, True
+    cpdef bint has_lost(self, Channel channel) except -1:
+        raise NotImplementedError
+
+    # Opening
+
+    cdef Call new_call(self, bytes tag, bytes signature):
+        cdef Call call = Call.__new__(Call)
+        call.owner, call.reactor, call.tag, call.signature = self, self.reactor, tag, signature
         if self.tracer is not None:
             call.started_ns = now_ns()
         return call
 
-    def skip(self, Call call not None):
-        """Count as made a call that only peers have made, and that this rank has passed by."""
-        call.signature, call.epoch, call.started = b"call", self.epoch, True
+    cdef bint enter_call(self, Call call, envelope_t* envelope) noexcept:
+        """With the lock: give a call its place in the order, and the caller its first hold. False without memory."""
+        call.raw = ledger_open(&self.raw, envelope, &self.pool.raw, <void*>call)
+        if call.raw != NULL:
+            call.pending = 1
+            Py_INCREF(call)
+        return call.raw != NULL
+
+    cdef bint must_greet(self, Call call) noexcept:
+        """With the lock: whether anything that came early may be against the call."""
+        cdef list_t* node = call.raw.own_mailbox.held.next
+        while node != &call.raw.own_mailbox.held:
+            if not envelopes_equal(held_at(node).envelope, call.raw.envelope):
+                return True
+            node = node.next
+        return (self.broken is not None or len(self.early_notes)) and call.tag[0] != TAG_OF_MESSAGE
+
+    cdef int count_call(self, Call call) except -1:
+        cdef char space = call.tag[0]
+        self.collectives_made += space == ord("c")
+        if call.tag is not default_tag and space != TAG_OF_MESSAGE and space != TAG_OF_UPKEEP:
+            self.calls_to_next_sweep -= 1
+            if not self.calls_to_next_sweep:
+                self.calls_to_next_sweep = CALLS_PER_SWEEP
+                self.sweep_due()
+        return 0
+
+    def open(self, bytes tag not None, bytes signature not None):
+        """Give a call its place in the order, and greet it. It has one activity."""
+        cdef Call call = self.new_call(tag, signature)
+        cdef envelope_t* envelope = make_envelope(self.context, tag, signature)
+        cdef bint is_open = False, is_disputed = False
+        try:
+            self.reactor.lock()
+            is_open = self.enter_call(call, envelope)
+            is_disputed = is_open and self.must_greet(call)
+            self.reactor.unlock()
+        finally:
+            envelope_release(envelope)
+        if not is_open:
+            raise MemoryError
+        call.activities = 1
+        self.reactor.coroutines += 1
+        self.count_call(call)
+        return call, is_disputed
+
+    def skipped(self, bytes tag not None, uint64_t sequence):
+        """A record for a call that only peers have made, and that this rank has passed by."""
+        cdef Call call = self.new_call(tag, b"call")
+        call.last_sequence, call.pending = sequence, 1
         return call
 
     def retire(self, Call call not None):
-        """Strike off a call that is done."""
-        self._retire(call)
+        """Strike off a call that has been failed and holds nothing."""
+        if call.raw == NULL:
+            self.retired(call)
+        else:
+            call.conclude()
 
-    cdef int _retire(self, Call call) except -1:
+    def close(self):
+        """Take no more messages."""
+        self.reactor.lock()
+        ledger_close(&self.raw)
+        self.closed = True
+        self.reactor.unlock()
+
+    def disown(self):
+        """In a forked child, which must not touch the engine. Nothing of it is ever freed there."""
+        Py_INCREF(self)
+        self.closed = True
+
+    # Lanes
+
+    cdef lane_t* locked_lane(self, bytes tag, bint makes) except? NULL:
+        """Takes the lock, and returns the lane, or null if there is none and it is not to be made."""
+        cdef envelope_t* name = make_envelope(self.context, tag, b"")
+        cdef lane_t* lane
+        try:
+            self.reactor.lock()
+            lane = ledger_lane(&self.raw, name) if makes else ledger_find_lane(&self.raw, name)
+        finally:
+            envelope_release(name)
+        if lane == NULL and makes:
+            self.reactor.release()
+            raise MemoryError
+        return lane
+
+    def next_sequence(self, bytes tag not None):
+        cdef lane_t* lane = self.locked_lane(tag, False)
+        cdef uint64_t sequence = 0 if lane == NULL else lane.next_sequence
+        self.reactor.release()
+        return sequence
+
+    def floor(self, bytes tag not None):
+        """The number below which this rank has finished all calls of the tag."""
+        cdef lane_t* lane = self.locked_lane(tag, False)
+        cdef uint64_t sequence = 0 if lane == NULL else lane_floor(lane)
+        self.reactor.release()
+        return sequence
+
+    def find_call(self, bytes tag not None, uint64_t sequence):
+        """The call if this rank has made it, while it is under way or remembered; else None."""
+        cdef lane_t* lane = self.locked_lane(tag, False)
+        cdef call_t* raw = NULL if lane == NULL else lane_find_call(lane, sequence)
+        cdef void* owner = NULL if raw == NULL else raw.owner
+        cdef Call call
+        self.reactor.release()
+        if owner != NULL:
+            return <Call>owner
+        for call in self.history:
+            if call.last_sequence == sequence and call.tag == tag:
+                return call
+        return None
+
+    def lanes(self):
+        """The next sequence number of each tag in use, which is zero for `send` and `recv`. Safe from any thread."""
+        found = copy_pointers(self.reactor, gather_lanes, &self.raw)
+        try:
+            return {tag_of(<envelope_t*><size_t>name): number for name, number in zip(found[::2], found[1::2])}
+        finally:
+            for name in found[::2]:
+                envelope_release(<envelope_t*><size_t>name)
+
+    def open_calls(self):
+        """The calls made here that have not been retired. Safe from any thread."""
+        calls = [<Call><void*><size_t>owner for owner in copy_pointers(self.reactor, gather_calls, &self.raw)]
+        for call in calls:
+            Py_DECREF(call)
+        return calls
+
+    def start_generation(self, bytes tag not None):
+        """Returns its first number, and those before it of the calls for which peers had sent something early."""
+        cdef lane_t* lane = self.locked_lane(tag, True)
+        cdef uint64_t first
+        try:
+            early = copy_pointers(self.reactor, gather_early, lane)
+            ledger_fence(lane)
+            first = lane.next_sequence
+        finally:
+            self.reactor.unlock()
+        return first, [sequence for sequence in early if sequence < first]
+
+    @property
+    def epoch(self):
+        return self.raw.epoch
+
+    def next_epoch(self, dict bases not None):
+        """Count each tag's calls from its base."""
+        cdef lane_t* lane
+        cdef uint64_t base
+        cdef Call call
+        for tag, base in bases.items():
+            lane = self.locked_lane(tag, False)
+            if lane != NULL:
+                lane.next_base = base
+            self.reactor.release()
+        self.reactor.lock()
+        ledger_renumber(&self.raw)
+        self.reactor.release()
+        self.history, self.oldest = [c for c in self.past_calls() if c.sequence >= bases.get(c.tag, 0)], 0
+        for call in self.history:
+            call.last_sequence = rebased(call.last_sequence, bases.get(call.tag, 0))
+
+    # Peers
+
+    def mark_departed(self, Channel channel not None):
+        cdef channel_t* raw = channel.raw()
+        self.reactor.lock()
+        cdef peer_t* peer = ledger_peer(&self.raw, raw)
+        if peer != NULL and not peer.has_departed:
+            peer.has_departed = True
+            self.raw.departed += 1
+        self.reactor.release()
+        if peer == NULL:
+            raise MemoryError
+
+    def traffic(self):
+        """The bytes of payload sent to and received from each channel with which there have been any."""
+        found = copy_pointers(self.reactor, gather_traffic, &self.raw)
+        rows = zip(found[::3], found[1::3], found[2::3])
+        return {<Channel><void*><size_t>owner: (sent, received) for owner, sent, received in rows if sent or received}
+
+    # The record
+
+    cdef int retired(self, Call call) except -1:
         if call.watch is not None:
             call.watch.stop()
-        call.error = call.watch = call.probed = call.serve = None
-        if call.sides is not None:
-            for side in call.sides.values():
-                side.discard_held()
-            call.sides = None
-        if call.tag[0] != ord("u"):
+            call.watch = call.probed_channels = None
+        if call.tag[0] != TAG_OF_UPKEEP:
             self.account(call)
-        if self.keeps_history:
-            self.record(call)
-        if call.mailbox is None:
-            del self.messages[call]
-            return 0
-        cdef Lane lane = self.default_lane if call.tag is self.default_lane.tag else self.lanes[call.tag]
-        del lane.calls[call.sequence]
-        if call.mailbox.arrived:
-            for channel, number in call.mailbox.discard_all():
-                self.late_offer(channel, number, call.tag, call.sequence)
-        return 0
+        return self.record(call) if self.keeps_history else 0
+
+    cdef Tally tally_for(self, str kind):
+        return self.tallies.get(kind) or self.tallies.setdefault(kind, Tally())
 
     cdef int account(self, Call call) except -1:
-        if call.signature is not self.tallied_signature or call.mailbox is None:
-            self.tallied_signature = call.signature
-            self.tally = self.tallies.get(call.kind) or self.tallies.setdefault(call.kind, Tally())
-        self.tally.calls += 1
-        self.tally.failures += call.failed
-        self.tally.bytes_sent += call.bytes_sent
-        self.tally.bytes_received += call.bytes_received
+        cdef Tally tally = self.tally_for(call.kind) if call.tally is None else call.tally
+        tally.calls += 1
+        tally.failures += call.failed
+        tally.bytes_sent += call.bytes_sent
+        tally.bytes_received += call.bytes_received
         if call.started_ns:
             self.trace(call, now_ns())
         return 0
@@ -164,7 +307,7 @@ cdef class Ledger(Roster):
         cdef Py_ssize_t held = len(self.traced)
         if call.signature is not self.traced_signature or call.tag is not self.traced_tag or call.failed:
             self.line_ending = self.tracer.line_ending(call)
-            self.traced_signature = None if call.failed or call.mailbox is None else call.signature
+            self.traced_signature = None if call.failed or call.tag[0] == TAG_OF_MESSAGE else call.signature
             self.traced_tag = call.tag
         PyByteArray_Resize(self.traced, held + LINE_START_BYTES + len(self.line_ending))
         cdef char* lines = self.traced
@@ -180,12 +323,11 @@ cdef class Ledger(Roster):
         cdef Call record
         if len(self.history) < HISTORY:
             record = Call.__new__(Call)
-            record.started = True
             self.history.append(record)
         else:
             record = <Call>self.history[self.oldest]
             self.oldest = (self.oldest + 1) % HISTORY
-        record.tag, record.sequence, record.epoch = call.tag, call.sequence, call.epoch
+        record.tag, record.last_sequence = call.tag, call.last_sequence
         record.signature, record.failure, record.receives = call.signature, call.failure, call.receives
         return 0
 
@@ -193,15 +335,58 @@ cdef class Ledger(Roster):
         """The last calls to have ended, oldest first."""
         return self.history[self.oldest:] + self.history[:self.oldest]
 
-    def past_call(self, bytes tag, uint64_t sequence):
-        cdef Call call
-        for call in self.history:
-            if call.sequence == sequence and call.tag == tag:
-                return call
-        return None
 
-    def replace_history(self, list calls not None):
-        self.history, self.oldest = calls, 0
+cdef size_t gather_lanes(void* ledger, void** into) noexcept:
+    """A reference to the name, and the next number, for each."""
+    cdef list_t* head = &(<ledger_t*>ledger).lanes
+    cdef list_t* node = head.next
+    cdef size_t count = 0
+    while node != head:
+        if into != NULL:
+            into[count], into[count + 1] = envelope_retain(lane_at(node).name), <void*>lane_at(node).next_sequence
+        node, count = node.next, count + 2
+    return count
+
+
+cdef size_t gather_calls(void* ledger, void** into) noexcept:
+    """A new reference to each."""
+    cdef list_t* lanes = &(<ledger_t*>ledger).lanes
+    cdef list_t* lane = lanes.next
+    cdef list_t* node
+    cdef size_t count = 0
+    while lane != lanes:
+        node = lane_at(lane).calls.next
+        while node != &lane_at(lane).calls:
+            if call_at(node).owner != NULL and into != NULL:
+                into[count] = call_at(node).owner
+                Py_XINCREF(<PyObject*>into[count])
+            count += call_at(node).owner != NULL
+            node = node.next
+        lane = lane.next
+    return count
+
+
+cdef size_t gather_early(void* lane, void** into) noexcept:
+    cdef list_t* node = (<lane_t*>lane).calls.next
+    cdef size_t count = 0
+    while node != &(<lane_t*>lane).calls:
+        if call_at(node).state == CALL_EARLY and into != NULL:
+            into[count] = <void*>call_at(node).sequence
+        count += call_at(node).state == CALL_EARLY
+        node = node.next
+    return count
+
+
+cdef size_t gather_traffic(void* ledger, void** into) noexcept:
+    cdef list_t* head = &(<ledger_t*>ledger).peers
+    cdef list_t* node = head.next
+    cdef size_t count = 0
+    while node != head:
+        if into != NULL:
+            into[count] = peer_at(node).channel.owner
+            into[count + 1], into[count + 2] = <void*>peer_at(node).bytes_sent, <void*>peer_at(node).bytes_received
+        node, count = node.next, count + 3
+    return count
 
 
 cdef inline char* put(char* cursor, bytes text) noexcept:

@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 
 from aiocoll_transports.protocol.matching.call import Call
-from aiocoll_transports.protocol.matching.ledger import MESSAGE, decode_tag
-from aiocoll_transports.protocol.matching.numbering import CALLS_PER_GENERATION
+from aiocoll_transports.protocol.matching.ledger import GENERATION, MESSAGE, decode_tag
 
 _RANKS_SHOWN = 32
 _ERROR_TEXT_SHOWN = 500
@@ -39,7 +38,7 @@ def name_call(call: Call) -> str:
     suffix = "" if tag == 0 else f" with tag {tag!r}"
     if call.tag.startswith(MESSAGE):
         return (f"{call.kind} of {show(call.signature)}" if call.signature else call.kind) + suffix
-    return f"{call.kind} #{call.sequence % CALLS_PER_GENERATION}{suffix}"
+    return f"{call.kind} #{call.sequence % GENERATION}{suffix}"
 
 
 def name_error(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-from aiocoll_transports.reactor import Reactor
+from aiocoll_transports.engine.reactor import Reactor
 
 class Link:
     transport: str

@@ -80,6 +80,16 @@ class Refusal(_Note, frozen=True):
     failure: Failure
 
 
+class Pull(_Note, frozen=True):
+    """The sender will fetch this offer in a side call, rather than grant it."""
+
+    number: Id
+
+
+class Pulled(_Note, frozen=True):
+    number: Id
+
+
 class CallNote(_Note, frozen=True):
     """A note about one collective call."""
 
@@ -152,8 +162,7 @@ Note: TypeAlias = (
     | Leave
     | Ping
     | Pong
-    | Refusal
-    | Abort
+    | Refusal | Pull | Pulled | Abort
     | Probe
     | Ended
     | Question

@@ -9,6 +9,8 @@
  * Either side may sleep. It raises its flag, then looks once more; the other side publishes, then
  * looks at the flag. The fences between make sure that one of them sees the other.
  */
+#pragma once
+
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>

@@ -1,0 +1,26 @@
+from aiocoll._engine.group cimport Group
+from aiocoll._engine.operation cimport Operation
+from aiocoll._engine.plans cimport Invocation, Plan, Sized
+from aiocoll_transports.engine.core cimport envelope_t
+from aiocoll_transports.protocol.matching.ledger cimport Ledger
+
+cimport cython
+
+
+@cython.final
+cdef class Executor:
+    cdef Ledger scope
+    cdef Group everyone
+    cdef dict schedules
+    cdef dict cached_plans
+    cdef object last_cached_plan
+    cdef Py_ssize_t sizes_cached
+    cdef list owed
+
+    cdef bint is_ready(self) noexcept
+    cdef Sized size(self, Plan plan, bytes signature, list spans, tuple args)
+    cdef Operation new_operation(self, bytes tag, timeout, bytes signature)
+    cdef int open(self, Operation operation, envelope_t* envelope, envelope_t* expected, Sized sized, char** operands) except -1
+    cdef Operation run_schedule(self, bytes tag, timeout, Sized sized, char** operands, first, second, result)
+    cdef Operation run_coroutine(self, bytes tag, timeout, Invocation invocation)
+    cdef Operation run_plan(self, bytes tag, timeout, Sized sized, list spans, result)

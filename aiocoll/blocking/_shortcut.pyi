@@ -1,0 +1,6 @@
+from collections.abc import Callable
+from typing import Any
+
+class Shortcut:
+    def __init__(self, function: Callable[..., Any], entry: object) -> None: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...

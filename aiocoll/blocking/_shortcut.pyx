@@ -1,0 +1,88 @@
+"""A blocking call whose plan is cached and whose peers are prompt, from start to end with no Python.
+
+Python runs signal handlers only between its own statements, so none needs to be put off here.
+"""
+
+from functools import update_wrapper
+
+cimport cython
+from cpython.ref cimport PyObject
+
+from aiocoll._engine.entry cimport Entry, Method, enable_vectorcall, take_custody
+from aiocoll._engine.executor cimport Executor
+from aiocoll._engine.operation cimport Operation
+from aiocoll_transports.engine.reactor cimport Reactor
+
+
+cdef extern from "Python.h":
+    Py_ssize_t PyVectorcall_NARGS(size_t count)
+    object PyObject_Vectorcall(object function, PyObject* const* args, size_t count, PyObject* names)
+
+
+cdef enum:
+    # For so long the call keeps the GIL. Then it waits without.
+    LONGEST_NS = 300_000
+
+cdef object WAIT = "wait"
+
+
+@cython.final
+cdef class Shortcut(Method):
+    """Stands before `function`, the blocking form of `entry`."""
+
+    cdef Entry entry
+
+    def __init__(self, function, Entry entry not None):
+        self.function, self.vectorcall, self.entry = function, enter, entry
+        update_wrapper(self, function)
+
+
+enable_vectorcall(Shortcut, Shortcut.__new__(Shortcut))
+
+
+cdef object enter(object callable, PyObject* const* args, size_t flagged_count, PyObject* raw_names):
+    cdef Shortcut shortcut = <Shortcut>callable
+    cdef Py_ssize_t count = PyVectorcall_NARGS(flagged_count)
+    cdef tuple names = None if raw_names == NULL else <tuple>raw_names
+    cdef Operation operation = None
+    if count and (names is None or WAIT not in names or <object>args[count + names.index(WAIT)] is True):
+        operation = run_briefly(shortcut.entry, <object>args[0], args + 1, count - 1, names)
+    if operation is None:
+        return PyObject_Vectorcall(shortcut.function, args, count, raw_names)
+    if operation.finished:
+        return operation.take_result()
+    try:
+        take_custody(operation)
+        return (<object>args[0])._see_through(operation).wait()
+    except BaseException:
+        if operation.on_done is None and not operation.finished:  # a signal came before anyone was seeing to it
+            (<object>args[0])._see_through(operation).cancel()
+        raise
+
+
+cdef Operation run_briefly(Entry entry, proxy, PyObject* const* args, Py_ssize_t count, tuple names):
+    """None if the call has not been started."""
+    cdef Executor executor = proxy._inner._executor
+    cdef Reactor reactor = executor.scope.reactor
+    cdef Operation operation = None
+    portal = proxy._portal
+    baton = portal.baton
+    if reactor.forked or portal.deferred or not baton.acquire(False):
+        return None
+    try:
+        reactor.begin_loan()
+        operation = entry.start_cached(executor, args, count, names, True)
+        if operation is not None:
+            operation.heeded = True
+            if not operation.finished:
+                reactor.spin_until_event(LONGEST_NS)
+                operation.finish_quietly()
+    finally:
+        try:
+            if operation is None or operation.finished:
+                reactor.end_loan()
+            else:
+                reactor.suspend_loan()
+        finally:
+            baton.release()
+    return operation

@@ -1,0 +1,107 @@
+#include "schedule.h"
+
+typedef struct strand {
+    activity_t activity;
+    const routine_t *routine;
+    size_t counter; /* of the next instruction */
+    uint64_t number;
+    /* The fork that this strand serves, and which of its items. The main strand has none. */
+    struct strand *parent;
+    const instruction_t *fork;
+    size_t item;
+    latch_t *latches;
+    char *buffers[];
+} strand_t;
+
+static void run_strand(job_t *job);
+
+static char *address(const strand_t *strand, place_t place) {
+    return place.buffer ? strand->buffers[place.buffer] + place.offset : NULL;
+}
+
+static strand_t *new_strand(call_t *call, const routine_t *routine) {
+    size_t buffers = routine->inherited + routine->parameters + 1;
+    size_t size = sizeof(strand_t) + buffers * sizeof(char *) + routine->latches * sizeof(latch_t);
+    strand_t *strand = activity_new(call, size, routine->scratch_size, run_strand);
+    if (!strand) return NULL;
+    strand->routine = routine;
+    strand->latches = (latch_t *)(strand->buffers + buffers);
+    strand->buffers[buffers - 1] = strand->activity.scratch;
+    return strand;
+}
+
+static strand_t *begin_item(strand_t *parent, const instruction_t *fork, size_t index) {
+    const item_t *item = &fork->items[index];
+    const routine_t *routine = item->routine;
+    strand_t *strand = new_strand(parent->activity.call, routine);
+    if (!strand) return NULL;
+    strand->number = strand_of_item(parent->number, index);
+    strand->parent = parent;
+    strand->fork = fork;
+    strand->item = index;
+    memcpy(strand->buffers, parent->buffers, routine->inherited * sizeof(char *));
+    for (size_t parameter = 0; parameter < routine->parameters; parameter++)
+        strand->buffers[routine->inherited + parameter] = address(parent, item->arguments[parameter]);
+    return strand;
+}
+
+static void post(strand_t *strand, const instruction_t *instruction, latch_t *latch) {
+    step_t step = instruction->step;
+    step.src = address(strand, instruction->src);
+    step.dst = address(strand, instruction->dst);
+    step.operand = address(strand, instruction->operand);
+    step_post(strand->activity.call, &step, strand->number, latch);
+}
+
+static void fork_items(strand_t *strand, const instruction_t *fork, latch_t *latch) {
+    size_t count = fork->depth < fork->item_count ? fork->depth : fork->item_count;
+    latch->pending += count;
+    for (size_t index = 0; index < count; index++) {
+        strand_t *child = begin_item(strand, fork, index);
+        if (child) run_strand(&child->activity.job);
+    }
+}
+
+/* Returns whether the routine has ended. If not, the strand will be run again. */
+static bool advance(strand_t *strand) {
+    const routine_t *routine = strand->routine;
+    engine_t *engine = strand->activity.call->engine;
+    for (; strand->counter < routine->length; strand->counter++) {
+        const instruction_t *instruction = &routine->code[strand->counter];
+        latch_t *latch = &strand->latches[instruction->latch];
+        if (instruction->op == POST) {
+            post(strand, instruction, latch);
+        } else if (instruction->op == FORK) {
+            fork_items(strand, instruction, latch);
+        } else if (latch->pending) {
+            latch->waiter = &strand->activity.job;
+            return false;
+        } else if (engine_is_spent(engine) && strand->counter + 1 < routine->length) {
+            engine_schedule(engine, &strand->activity.job);
+            return false;
+        }
+    }
+    return true;
+}
+
+static void run_strand(job_t *job) {
+    strand_t *strand = container_of(job, strand_t, activity.job);
+    engine_t *engine = strand->activity.call->engine;
+    while (advance(strand)) {
+        strand_t ended = *strand;
+        activity_finish(&strand->activity); /* first, so that the next item gets its scratch, which is in cache */
+        if (!ended.parent) return;
+        size_t next = ended.item + ended.fork->depth;
+        if (next >= ended.fork->item_count) return latch_release(engine, &ended.parent->latches[ended.fork->latch]);
+        if (!(strand = begin_item(ended.parent, ended.fork, next))) return;
+        engine->effort += EFFORT_PER_STEP;
+        if (engine_is_spent(engine)) return engine_schedule(engine, &strand->activity.job);
+    }
+}
+
+void schedule_start(call_t *call, const routine_t *main, char *const *operands) {
+    strand_t *strand = new_strand(call, main);
+    if (!strand) return;
+    for (size_t index = 0; index < main->parameters; index++) strand->buffers[main->inherited + index] = operands[index];
+    run_strand(&strand->activity.job);
+}

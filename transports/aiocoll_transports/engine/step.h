@@ -1,0 +1,32 @@
+/* The work of an algorithm, one step at a time. A coroutine and its schedule post the very same steps. */
+#pragma once
+
+#include "call.h"
+
+typedef enum {
+    STEP_SEND,     /* `src` to `to` */
+    STEP_RECEIVE,  /* from `from` into `dst`; with a kernel, dst = kernel(what comes, operand) */
+    STEP_EXCHANGE, /* both. No byte of `dst` is overwritten before it has been sent */
+    STEP_CLAIM,    /* a receive that has no `dst` until Python has seen the message */
+    STEP_COPY,     /* `src` to `dst`, which may overlap */
+    STEP_REDUCE,   /* dst = kernel(src, operand) */
+    STEP_CONVERT,  /* dst = kernel(src, divisor): scaling, or a cast to elements of another size */
+} step_kind;
+
+typedef struct {
+    step_kind kind;
+    bool incoming_first; /* the order of the kernel's operands: the lower rank's comes first */
+    bool is_indirect;    /* see frames.h. With no `src`, only `src_size` is offered */
+    channel_t *to, *from;
+    char *src, *dst, *operand;
+    size_t src_size, dst_size;
+    kernel_t kernel;
+    uint32_t src_itemsize, dst_itemsize;
+    double divisor;
+} step_t;
+
+/* Starts `step`. Whatever is not done on return is pending in `latch`. */
+void step_post(call_t *call, const step_t *step, uint64_t strand, latch_t *latch);
+
+/* The strand of a pipeline's item. It depends on the item's number alone, not on how many run at a time. */
+static inline uint64_t strand_of_item(uint64_t parent, uint64_t item) { return mix(mix(parent) + item + 1); }
