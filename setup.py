@@ -47,7 +47,9 @@ class BuildWithEngine(build_ext):
         newest = max(map(os.path.getmtime, sources + ENGINE_HEADERS))
         if self.force or not os.path.exists(archive) or os.path.getmtime(archive) < newest:
             flags = [*COMPILE_FLAGS, "-std=gnu11", "-fvisibility=hidden", "-pthread"]
-            objects = self.compiler.compile(sources, self.build_temp, include_dirs=[str(ENGINE)], extra_postargs=flags)
+            objects = self.compiler.compile(
+                sources, self.build_temp, include_dirs=[str(ENGINE)], extra_postargs=flags
+            )
             Path(archive).unlink(missing_ok=True)
             self.compiler.create_static_lib(objects, "engine", self.build_temp)
         for each in self.extensions:

@@ -21,10 +21,10 @@ from aiocoll._collectives.split import Splitter
 from aiocoll._collectives.stream import Stream, broadcast_stream
 from aiocoll._collectives.sweep import Sweeper
 from aiocoll._diagnostics.stats import Stats, take_stats
+from aiocoll._engine.entry import cached_collective, cached_message
+from aiocoll._engine.executor import Executor
 from aiocoll._engine.operation import Operation
 from aiocoll._engine.plans import Invocation
-from aiocoll._engine.executor import Executor
-from aiocoll._engine.entry import cached_collective, cached_message
 from aiocoll._gpu.buffers import following
 from aiocoll._gpu.gateway import Gateway
 from aiocoll._member import Member
@@ -632,7 +632,12 @@ class Context:
     # Starting a call
 
     def _collective(
-        self, plan_call: Callable[..., Invocation], tag: Tag, timeout: Timeout, *args: object, stream: object = None
+        self,
+        plan_call: Callable[..., Invocation],
+        tag: Tag,
+        timeout: Timeout,
+        *args: object,
+        stream: object = None,
     ) -> Operation[Any]:
         encoded, seconds = encode_tag(COLLECTIVE, tag), check_timeout(timeout)
         return self._executor.start(encoded, seconds, self._plan(plan_call, args, stream))
@@ -644,7 +649,9 @@ class Context:
         encoded, seconds = encode_tag(MESSAGE, tag), check_timeout(timeout)
         return self._executor.start(encoded, seconds, self._plan(plan_call, args, stream))
 
-    def _plan(self, plan_call: Callable[..., Invocation], args: tuple[object, ...], stream: object) -> Invocation:
+    def _plan(
+        self, plan_call: Callable[..., Invocation], args: tuple[object, ...], stream: object
+    ) -> Invocation:
         try:
             if stream is None:
                 return plan_call(self._planner, *args)

@@ -26,6 +26,7 @@ from aiocoll._stores.client import StoreClient
 from aiocoll._stores.embedded import EmbeddedStore
 from aiocoll._stores.schemes import open_store
 from aiocoll._stores.store import Routed, Store
+from aiocoll_transports.engine.reactor import Reactor
 from aiocoll_transports.errors import RendezvousError
 from aiocoll_transports.net.bind_address import LOOPBACK, BindAddresses
 from aiocoll_transports.net.card import Card, meet_over_rdma
@@ -35,7 +36,6 @@ from aiocoll_transports.net.descriptors import shortage
 from aiocoll_transports.net.fabric import RdmaOptions
 from aiocoll_transports.net.processors import are_crowded, scarce_quotas, take_turns
 from aiocoll_transports.net.sockets import reason_of
-from aiocoll_transports.engine.reactor import Reactor
 from aiocoll_transports.waiting import DeadlineError, deadline
 
 _MAX_PLAIN_NAME = 200

@@ -9,9 +9,9 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, TypeVar
 
 from aiocoll._collectives.refusals import Refused, valid_tag
+from aiocoll._engine.executor import Executor
 from aiocoll._engine.operation import Operation
 from aiocoll._engine.plans import Invocation
-from aiocoll._engine.executor import Executor
 from aiocoll.algorithms import Group
 from aiocoll_transports.errors import MismatchError, PeerLostError
 from aiocoll_transports.protocol.faults.agreement import Agreement, Decide

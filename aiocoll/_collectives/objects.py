@@ -40,7 +40,9 @@ class _Encoded(NamedTuple):
         return whole
 
 
-def broadcast_object(planner: Planner, obj: object, root: object, codec: Codec, algorithm: object) -> Invocation:
+def broadcast_object(
+    planner: Planner, obj: object, root: object, codec: Codec, algorithm: object
+) -> Invocation:
     root = check_rank(root, "root", planner.size)
     signature = planner.signature(
         "broadcast_object", root=root, codec=_name(codec), algorithm=planner.asked_for("broadcast", algorithm)

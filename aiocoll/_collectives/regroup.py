@@ -14,8 +14,8 @@ from aiocoll._collectives.agree import Voter
 from aiocoll._collectives.arguments import check_rank, check_timeout
 from aiocoll._collectives.refusals import Refused
 from aiocoll._collectives.split import Create, Made
-from aiocoll._engine.operation import Operation
 from aiocoll._engine.executor import Executor
+from aiocoll._engine.operation import Operation
 from aiocoll._member import Member
 from aiocoll._settings import Duration, resolve
 from aiocoll._stores.store import Store

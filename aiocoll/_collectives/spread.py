@@ -73,9 +73,7 @@ def scatter(
         target, result = call.kind.new(source.shape[1:], source.dtype)
     else:
         target, result = output_view(out, source.dtype, source.shape[1:]), out
-    return filling(
-        result, signature, call.send, source, None, target, check_within_or_apart(source, target)
-    )
+    return filling(result, signature, call.send, source, None, target, check_within_or_apart(source, target))
 
 
 def scatterv(
@@ -90,9 +88,7 @@ def scatterv(
     source = view_of_rows(buf)
     rows = check_counts(counts, planner.size, len(source))
     target, result = Rows(source.dtype, source.shape[1:], out, call.kind).take(rows[call.root])
-    return filling(
-        result, signature, call.send, source, rows, target, check_within_or_apart(source, target)
-    )
+    return filling(result, signature, call.send, source, rows, target, check_within_or_apart(source, target))
 
 
 def _check_absent(argument: str, value: object, rank: int, root: int) -> None:

@@ -9,8 +9,8 @@ import contextlib
 
 import numpy as np
 
-from aiocoll._engine.plans import Invocation
 from aiocoll._engine.executor import Executor
+from aiocoll._engine.plans import Invocation
 from aiocoll.algorithms import Group, Span
 from aiocoll.algorithms._barrier import dissemination
 from aiocoll.algorithms._doubling import allreduce

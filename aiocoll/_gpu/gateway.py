@@ -5,7 +5,6 @@ import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Iterator
-from functools import partial
 
 import numpy as np
 

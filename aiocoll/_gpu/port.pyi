@@ -4,8 +4,8 @@ from typing import Any, final
 from aiocoll._engine.group import Devices, Group
 from aiocoll_transports.devices.kernels import Kernel
 from aiocoll_transports.devices.span import Span
-from aiocoll_transports.protocol.wire.channel import Channel
 from aiocoll_transports.engine.reactor import Reactor
+from aiocoll_transports.protocol.wire.channel import Channel
 
 @final
 class Latch:

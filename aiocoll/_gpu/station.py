@@ -12,8 +12,8 @@ from aiocoll_transports.devices.cuda.arena import Region
 from aiocoll_transports.devices.cuda.driver import Mark, threads
 from aiocoll_transports.devices.cuda.gpu import Gpu
 from aiocoll_transports.devices.cuda.sharing import open_workspace
-from aiocoll_transports.protocol.wire.channel import Channel
 from aiocoll_transports.engine.reactor import Reactor
+from aiocoll_transports.protocol.wire.channel import Channel
 
 if TYPE_CHECKING:
     from aiocoll._gpu.direct import Opening

@@ -12,7 +12,6 @@ from aiocoll._gpu import direct
 from aiocoll._gpu.port import Port
 from aiocoll._gpu.routes import Mapped, Staged
 from aiocoll._gpu.work import Work
-from aiocoll.algorithms import Span
 from aiocoll_transports.devices.cuda.sharing import HANDLE_BYTES
 from aiocoll_transports.devices.memory import Array, DeviceArray, blocks
 from aiocoll_transports.errors import TransportError

@@ -34,7 +34,9 @@ async def send(work: Work, peer: int, src: Array) -> None:
             if _is_ticketed(work, peer, src):
                 ticket = await tickets.write(work, peer, src)
                 post = partial(work.port.send_indirect, peer, Span.of(ticket))
-            elif type(src) is DeviceArray and not work.port.is_collective and may_pull(work, peer, src.nbytes):
+            elif (
+                type(src) is DeviceArray and not work.port.is_collective and may_pull(work, peer, src.nbytes)
+            ):
                 # It would wait for its `recv` in any case, which a smaller one need not.
                 servers[call] = partial(fetching.serve, work, peer, src)
                 post = partial(work.port.send_indirect, peer, nbytes=src.nbytes)
@@ -51,7 +53,9 @@ async def send(work: Work, peer: int, src: Array) -> None:
 
 
 def may_pull(work: Work, peer: int, nbytes: int) -> bool:
-    return nbytes > LARGEST_EAGER and work.port.channel(peer).member != work.group._devices.scope.endpoint.member
+    return (
+        nbytes > LARGEST_EAGER and work.port.channel(peer).member != work.group._devices.scope.endpoint.member
+    )
 
 
 def _is_ticketed(work: Work, peer: int, src: Array) -> bool:

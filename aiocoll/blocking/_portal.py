@@ -25,9 +25,9 @@ from typing import Any, TypeVar, cast
 from aiocoll._engine.finalizers import in_collector
 from aiocoll.blocking._exit import call_at_exit, call_off
 from aiocoll.blocking._signals import undisturbed
+from aiocoll_transports.engine.reactor import reactor_for
 from aiocoll_transports.errors import ClosedError
 from aiocoll_transports.fork import call_in_children
-from aiocoll_transports.engine.reactor import reactor_for
 
 _T = TypeVar("_T")
 

@@ -9,11 +9,11 @@ import pytest
 
 import aiocoll
 from aiocoll._collectives import regroup
+from aiocoll_transports.engine.reactor import reactor_for
 from aiocoll_transports.net import cgroups, connector
 from aiocoll_transports.net.addresses import PublishedAddress
 from aiocoll_transports.net.card import Card, this_machine, this_process
 from aiocoll_transports.net.processors import Processors, are_crowded, scarce_quotas, take_turns
-from aiocoll_transports.engine.reactor import reactor_for
 from support.net import until
 
 on = Processors.of

@@ -10,12 +10,12 @@ import tracemalloc
 import msgspec
 import numpy as np
 import pytest
+from aiocoll_transports.protocol.wire.deframer import Deframer
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from aiocoll import AiocollError, PeerLostError, TransportError
 from aiocoll_transports.protocol.wire import notes
-from aiocoll_transports.protocol.wire.deframer import Deframer
 from aiocoll_transports.shm.link import ShmLink
 from aiocoll_transports.shm.segment import Segment
 from support.frames import (

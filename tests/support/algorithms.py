@@ -50,7 +50,9 @@ def reducer_for(op, dtype):
 
 
 def start(ctx, body, *args, reducer=None):
-    return ctx._executor.start(encode_tag(COLLECTIVE, 0), None, Invocation("test()", body, *args, reducer=reducer))
+    return ctx._executor.start(
+        encode_tag(COLLECTIVE, 0), None, Invocation("test()", body, *args, reducer=reducer)
+    )
 
 
 async def run_all(contexts, body, arguments, reducer=None):

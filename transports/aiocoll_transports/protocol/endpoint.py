@@ -5,6 +5,7 @@ import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 
+from aiocoll_transports.engine.reactor import reactor_for
 from aiocoll_transports.errors import TransportError
 from aiocoll_transports.protocol.connector import Connector, ShortageError
 from aiocoll_transports.protocol.faults.departures import Departure
@@ -31,7 +32,6 @@ from aiocoll_transports.protocol.wire.notes import (
     Reply,
 )
 from aiocoll_transports.protocol.wire.questions import QUESTIONS, Questions
-from aiocoll_transports.engine.reactor import reactor_for
 
 log = logging.getLogger("aiocoll")
 
@@ -409,5 +409,7 @@ class Endpoint(Router):
             f"already holds {self.max_unmatched} messages of ours that it has not received; "
             "await some sends before starting more, or raise max_unmatched"
         )
-        failure = Failure("transport", text, -1) if is_excess else Failure("lost", "has closed its context", -1)
+        failure = (
+            Failure("transport", text, -1) if is_excess else Failure("lost", "has closed its context", -1)
+        )
         channel.send_note(notes.encode(Refusal(number, failure)))

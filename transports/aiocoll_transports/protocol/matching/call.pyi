@@ -1,11 +1,11 @@
 from collections.abc import Generator
 from typing import Any
 
+from aiocoll_transports.engine.reactor import Reactor
 from aiocoll_transports.protocol.faults.departures import Departure
 from aiocoll_transports.protocol.faults.watch import Watch
 from aiocoll_transports.protocol.wire.channel import Channel, Party
 from aiocoll_transports.protocol.wire.notes import CallNote, Failure
-from aiocoll_transports.engine.reactor import Reactor
 
 LARGEST_EAGER: int
 

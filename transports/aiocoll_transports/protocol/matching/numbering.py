@@ -47,7 +47,8 @@ class Numbering:
         ledger.next_epoch(dict(bases))
         self._agreements.renumber(lambda tag, sequence: rebase(sequence, bases.get(tag, 0)))
         ledger.early_notes = {
-            (tag, rebase(sequence, bases.get(tag, 0)) or 0): held for (tag, sequence), held in ledger.early_notes.items()
+            (tag, rebase(sequence, bases.get(tag, 0)) or 0): held
+            for (tag, sequence), held in ledger.early_notes.items()
         }
 
     def translate(self, tag: bytes, epoch: int, sequence: int) -> int | None:

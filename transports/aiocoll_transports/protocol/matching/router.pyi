@@ -1,5 +1,5 @@
-from aiocoll_transports.protocol.wire.channel import Router
 from aiocoll_transports.engine.reactor import Reactor
+from aiocoll_transports.protocol.wire.channel import Router
 
 class Switchboard(Router):
     max_unmatched: int

@@ -1,8 +1,8 @@
 from collections.abc import Callable
 
+from aiocoll_transports.engine.reactor import Reactor, Waitable
 from aiocoll_transports.protocol.matching.call import Call
 from aiocoll_transports.protocol.wire.link import Link
-from aiocoll_transports.engine.reactor import Reactor, Waitable
 
 SIGNATURE_LIMIT: int
 

@@ -162,7 +162,10 @@ Note: TypeAlias = (
     | Leave
     | Ping
     | Pong
-    | Refusal | Pull | Pulled | Abort
+    | Refusal
+    | Pull
+    | Pulled
+    | Abort
     | Probe
     | Ended
     | Question
