@@ -1,9 +1,9 @@
 import socket
 
-from aiocoll_transports.protocol.wire.link import Link
+from aiocoll_transports.protocol.wire.link import HostedLink
 from aiocoll_transports.rdma.rail import Rail
 
-class Wire(Link):
+class Wire(HostedLink):
     def __init__(self, rails: list[Rail], side: socket.socket) -> None: ...
     @property
     def rails(self) -> list[Rail]: ...

@@ -1,0 +1,16 @@
+from collections.abc import Callable
+from typing import Any, final
+
+from aiocoll._engine.group import Devices
+from aiocoll._engine.operation import Operation
+from aiocoll._engine.plans import Invocation
+from aiocoll_transports.protocol.scope import Scope
+
+@final
+class Executor:
+    def __init__(
+        self, scope: Scope, devices: Devices, rank: int, hosts: tuple[int, ...], chunk_size: int
+    ) -> None: ...
+    def check_usable(self) -> None: ...
+    def before_next_call(self, duty: Callable[[], None]) -> None: ...
+    def start(self, tag: bytes, timeout: float | None, invocation: Invocation) -> Operation[Any]: ...
