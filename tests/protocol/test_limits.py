@@ -64,8 +64,7 @@ async def test_a_peer_that_asks_and_never_reads_is_dropped(question, monkeypatch
 async def test_a_peer_that_offers_past_the_limit_and_never_reads_is_dropped(monkeypatch):
     monkeypatch.setattr(questions, "QUESTIONS_PER_PROOF", 10)
     monkeypatch.setattr(questions, "QUESTIONS_PER_CALL", 0)
-    async with victim(link := StuckLink()) as ctx:
-        ctx._member.endpoint.max_unmatched = 1
+    async with victim(link := StuckLink(), max_unmatched=1):
         for number in range(1, 23):
             assert not link.closed
             link.deliver(message(b"x", number, 16, offered=True)[0])

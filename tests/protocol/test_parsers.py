@@ -15,6 +15,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from aiocoll import AiocollError, PeerLostError, TransportError
+from aiocoll._buffers.descriptions import describe
 from aiocoll_transports.protocol.wire import notes
 from aiocoll_transports.shm.link import ShmLink
 from aiocoll_transports.shm.segment import Segment
@@ -77,12 +78,20 @@ def numbers(bits):
 
 
 envelopes = st.sampled_from([b"m#0", b"c#0", b"c#1", b"m", b"c", b"u#x", b"a$\xff"]), st.binary(max_size=4)
-fields = {"number": st.integers(0, 2), "size": numbers(64), "context": numbers(64), "sequence": numbers(64)}
+fields = {
+    "number": st.integers(0, 2),
+    "slot": st.integers(0, 1),
+    "indirect": st.sampled_from([False, False, True]),
+    "size": numbers(64),
+    "context": numbers(64),
+    "sequence": numbers(64),
+}
 payloads = st.sampled_from([b"", bytes(1), bytes(16), bytes(40)])
 plausible_frames = st.one_of(
     st.sampled_from(VALID),
     st.builds(frame, st.just(EAGER), payloads, *envelopes, epoch=st.sampled_from([0, 0, 1, 255]), **fields),
     st.builds(frame, st.just(OFFER), st.just(b""), *envelopes, **fields),
+    st.builds(frame, st.just(EAGER), payloads, **fields),
     st.builds(frame, st.just(DATA), payloads, number=fields["number"]),
     st.builds(frame, st.sampled_from([GRANT, CANCEL]), number=fields["number"], credit=numbers(32)),
     st.builds(frame, st.just(NOTE), st.sampled_from(NOTES).map(notes.encode).flatmap(mutated)),
@@ -109,11 +118,11 @@ def feed(link, frames, lengths):
         for whole in frames:
             link.deliver(whole)
         return
-    deframer, stream, start = Deframer(), b"".join(frames), 0
+    stream, start = b"".join(frames), 0
     for length in itertools.cycle(lengths):
         if start >= len(stream):
             return
-        deframer.feed(link, stream[start : start + length])
+        link.feed(stream[start : start + length])
         start += length
 
 
@@ -183,9 +192,15 @@ def test_hostile_frames_do_no_harm(run, frames, lengths):
 FULL_WINDOW = [frame(EAGER, bytes(16), b"m#1", number=n, size=MAX_EAGER) for n in range(1, 5)]
 OFFENCES = {
     "unknown kind": [frame(8)],
-    "too long": [frame(EAGER, b"", b"m" * 261)],
-    "a tag where none belongs": [frame(CREDIT, b"", b"m#0")],
-    "a frame that is too long": [frame(DATA, length=2**32 - 1)],
+    "a tag or signature that is too long": [frame(EAGER, b"", b"m" * 261)],
+    "signature that is too long": [frame(EAGER, b"", b"m#0", bytes(4097))],
+    "an envelope that is too long": [frame(EAGER, b"", b"m" * 260, bytes(4097))],
+    "an envelope that is too short": [frame(EAGER, envelope=bytes(9))],
+    "an envelope with no tag": [frame(EAGER, envelope=bytes(20))],
+    "an envelope where none belongs": [frame(CREDIT, b"", b"m#0")],
+    "a slot that there is not": [frame(EAGER, b"", b"m#0", slot=32)],
+    "slot holds no envelope": [frame(EAGER, b"", b"m#1", slot=1), frame(EAGER, slot=2)],
+    "a frame that is too long": [frame(DATA, length=2**24 - 1)],
     "a payload where none belongs": [frame(GRANT, b"x")],
     "more credit": [frame(CREDIT, credit=1)],
     "neither announced nor granted": [
@@ -207,6 +222,26 @@ async def test_an_offence_ends_the_link_and_is_named(complaint, lengths):
         assert link.closed
         with pytest.raises(PeerLostError, match=f"broke the protocol by sending .*{complaint}"):
             await ctx.recv(src=0)
+
+
+async def test_a_slot_keeps_its_envelope_until_it_is_given_another():
+    def sent(byte, slot, tag=b""):
+        return frame(
+            EAGER, bytes([byte]), tag, describe(np.dtype(np.uint8), (1,)).encode(), slot=slot, size=1
+        )
+
+    async with asyncio.timeout(10), victim(link := MuteLink()) as ctx:
+        frames = [
+            sent(1, 0, b"m#1"),
+            sent(2, 31, b"m#2"),
+            sent(3, 0),
+            sent(4, 0, b"m#2"),
+            sent(5, 0),
+            sent(6, 31),
+        ]
+        feed(link, frames, None)
+        for tag, expected in {1: [1, 3], 2: [2, 4, 5, 6]}.items():
+            assert [(await ctx.recv(src=0, tag=tag)).data[0] for _ in expected] == expected
 
 
 def test_a_link_that_has_not_started_delivers_nothing():

@@ -15,7 +15,8 @@ from aiocoll_transports.protocol.wire import notes
 from aiocoll_transports.protocol.wire.link import FrameLink
 
 EAGER, OFFER, GRANT, DATA, CANCEL, CREDIT, NOTE = range(1, 8)
-HEADER = struct.Struct("<BBHH2xIIIIQQQ")
+# As `engine/frames.h` has them.
+HEADER, ENVELOPE_PREFIX = struct.Struct("<BBHIIIQQQ"), struct.Struct("<QH")
 
 
 def frame(
@@ -24,7 +25,10 @@ def frame(
     tag=b"",
     signature=b"",
     *,
+    envelope=None,
     length=None,
+    slot=0,
+    indirect=False,
     epoch=0,
     credit=0,
     number=0,
@@ -33,9 +37,12 @@ def frame(
     context=0,
     sequence=0,
 ):
-    length = len(payload) if length is None else length
-    fields = len(tag), len(signature), length, credit, number, strand, size, context, sequence
-    return HEADER.pack(kind, epoch, *fields) + tag + signature + payload
+    """With no tag it has no envelope, and a message then has the one that `slot` was last given."""
+    if envelope is None:
+        envelope = ENVELOPE_PREFIX.pack(context, len(tag)) + tag + signature if tag else b""
+    bit_fields = (len(payload) if length is None else length) | slot << 24 | indirect << 31
+    header = HEADER.pack(kind, epoch, len(envelope), bit_fields, credit, number, strand, size, sequence)
+    return header + envelope + payload
 
 
 def note(content):
@@ -65,13 +72,12 @@ class MuteLink(FrameLink):
 
 
 @contextlib.asynccontextmanager
-async def victim(link):
+async def victim(link, **options):
     """Rank 1 of 2, linked to rank 0 by `link`. Nothing may reach the loop's exception handler."""
     logged = []
     asyncio.get_running_loop().set_exception_handler(lambda _, context: logged.append(context))
-    member = Member(
-        1, InprocConnector(Hub(), 1), {0: "here", 1: "here"}, local_settings(2, {"pool_size": 4096})
-    )
+    settings = local_settings(2, {"pool_size": 4096, **options})
+    member = Member(1, InprocConnector(Hub(), 1), {0: "here", 1: "here"}, settings)
     ctx = Context._create(member, 0, [0, 1])
     member.endpoint.attach(0, link)
     try:

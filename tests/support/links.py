@@ -18,6 +18,7 @@ import pytest
 from aiocoll import local_group
 from aiocoll._connect import closing_all, link_locally, local_settings
 from aiocoll_transports.inproc.connector import Hub
+from aiocoll_transports.protocol.matching.ledger import MESSAGE
 from aiocoll_transports.protocol.wire.link import FrameLink
 from aiocoll_transports.protocol.wire.stripes import StripedLink
 from aiocoll_transports.rdma.memory import registrations
@@ -176,6 +177,11 @@ def channel_of(ctx):
     return ctx._scope.channels[1 - ctx.rank]
 
 
+def mailboxes(ctx):
+    """The tags for which a `send` or `recv` is under way, or a message is held."""
+    return [tag for tag in ctx._scope.lanes() if tag.startswith(MESSAGE)]
+
+
 async def settle(a, b):
     """Wait until each side has read all that the other could send."""
     for ctx in a, b, a:
@@ -190,7 +196,7 @@ async def check_books(a, b):
     for near, far in (a, b), (b, a):
         assert channel_of(near).credit + channel_of(far).owed == WINDOW
         assert (channel_of(near).expected, channel_of(near).unmatched) == (0, 0)
-        assert not near._scope.mailboxes
+        assert not mailboxes(near)
 
 
 async def turns(count):
