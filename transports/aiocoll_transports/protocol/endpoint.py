@@ -261,7 +261,7 @@ class Endpoint(Router):
     def _awaits_anyone(self, channel: Channel) -> bool:
         """Whether a `recv` from anyone needs to know if this member is still there."""
         scopes = (scope for scope in self.open_scopes() if channel in scope.ranks)
-        return any(None in call.awaited() for scope in scopes for call in scope.messages)
+        return any(None in call.awaited() for scope in scopes for call in scope.live_calls())
 
     def _bear_shortage(self, channel: Channel, error: ShortageError) -> None:
         loop = self.reactor.loop
