@@ -23,7 +23,7 @@ def are_plain(*arrays: Array, result: object = None) -> bool:
     return is_made and all(type(array) is np.ndarray and array.flags.c_contiguous for array in arrays)
 
 
-def plan_for(array: Array, signature: str, body: Callable[..., object], **options: Any) -> Plan:
+def plan_for(array: Array, signature: str, body: Callable[..., Any], **options: Any) -> Plan:
     """A plan whose signature describes `array`."""
     operand = describe(array.dtype, array.shape)
     is_reusable = len(operand) <= _LONGEST_OPERAND and array.itemsize

@@ -82,7 +82,7 @@ class Pending(Future[Any]):
     def begin(self, parts: Sequence[Part], finish: Finish, hurry: bool) -> None:
         """With the baton: see to `parts`, whose results `finish` turns into the future's.
 
-        With `hurry`, this thread works on them at once, for it is about to wait. If one fails, so do the others.
+        With `hurry`, this thread works on them at once, for it is about to wait. If one fails, all do.
         """
         if self._portal.closed:
             for part in parts:
@@ -140,8 +140,10 @@ class Pending(Future[Any]):
         return self.cancelled()
 
     def interrupt(self) -> None:
-        for each in (*self._tasks, *self._operations()):
-            each.cancel()
+        for task in tuple(self._tasks):
+            task.cancel()
+        for operation in self._operations():
+            operation.cancel()
 
     def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
         portal = self._portal  # A future keeps its callbacks, so one that held `self` would keep its buffers.

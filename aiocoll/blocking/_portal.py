@@ -272,17 +272,17 @@ class Portal:
 
 
 class _Loop(asyncio.SelectorEventLoop):
-    """Calls `ring` for each callback and timer, since a borrower may add one while the loop's thread sleeps."""
+    """Calls `ring` for each callback and timer, which a borrower may add while the loop's thread sleeps."""
 
     def __init__(self, selector: selectors.BaseSelector, ring: Callable[[], None]) -> None:
         self._ring = ring
         super().__init__(selector)
 
-    def call_soon(self, *args: Any, **kwargs: Any) -> asyncio.Handle:
+    def call_soon(self, *args: Any, **kwargs: Any) -> asyncio.Handle:  # type: ignore[override]
         self._ring()
         return super().call_soon(*args, **kwargs)
 
-    def call_at(self, *args: Any, **kwargs: Any) -> asyncio.TimerHandle:
+    def call_at(self, *args: Any, **kwargs: Any) -> asyncio.TimerHandle:  # type: ignore[override]
         self._ring()
         return super().call_at(*args, **kwargs)
 

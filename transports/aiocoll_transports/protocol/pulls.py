@@ -1,4 +1,4 @@
-"""Pulls: a receiver fetches the bytes of an offer in parts, rather than grant it. GPUs take large messages so.
+"""Pulls: a receiver fetches the bytes of an offer in parts, rather than grant it, as GPUs do.
 
 The offer keeps its place in the order and stays open, so until the receiver says `Pulled`, the sender can
 withdraw it, and a cancelled `recv` puts it back for the next one to pull afresh. The parts travel in a *side
