@@ -10,7 +10,6 @@ import tracemalloc
 import msgspec
 import numpy as np
 import pytest
-from aiocoll_transports.protocol.wire.deframer import Deframer
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
