@@ -1,7 +1,7 @@
 """Agrees in the background on which calls are over everywhere, so that unused tags can be forgotten.
 
 Every rank starts a sweep after each 1,024 calls with a tag other than the default, so the sweeps pair
-up like any collective. `aiocoll_transports.protocol.matching.numbering` says what is done with the result.
+up like any collective. `aiocoll_transports.protocol.numbering` says what is done with the result.
 """
 
 import asyncio

@@ -1,10 +1,11 @@
 """The route by GPUDirect RDMA: the sender's adapter writes from its workspace into the receiver's."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from aiocoll._gpu.routes import NO_ROOM, Staged
+from aiocoll._gpu.station import Opening
 from aiocoll._gpu.work import Work
 from aiocoll_transports.devices.cuda import gpudirect
 from aiocoll_transports.devices.cuda.gpu import Gpu
@@ -14,18 +15,6 @@ from aiocoll_transports.errors import TransportError
 from aiocoll_transports.protocol.wire.channel import Channel
 
 _LONGEST_HANDLE = 4096
-
-
-class Opening(NamedTuple):
-    """A GPU's workspace, registered with the adapters of one link."""
-
-    link: Any
-    window: Any
-    rail: int
-    gpu: Gpu
-
-    def close(self) -> None:
-        self.window.close()
 
 
 def rdma_link(channel: Channel) -> Any:

@@ -4,7 +4,7 @@ import contextlib
 import heapq
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from aiocoll._gpu.port import Latch, Poller
 from aiocoll._settings import Settings
@@ -15,8 +15,17 @@ from aiocoll_transports.devices.cuda.sharing import open_workspace
 from aiocoll_transports.engine.reactor import Reactor
 from aiocoll_transports.protocol.wire.channel import Channel
 
-if TYPE_CHECKING:
-    from aiocoll._gpu.direct import Opening
+
+class Opening(NamedTuple):
+    """A GPU's workspace, registered with the adapters of one link."""
+
+    link: Any
+    window: Any
+    rail: int
+    gpu: Gpu
+
+    def close(self) -> None:
+        self.window.close()
 
 
 class Station(Poller):

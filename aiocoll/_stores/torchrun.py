@@ -6,9 +6,9 @@ import importlib.util
 from functools import partial
 from typing import Any
 
-from aiocoll._integrations.torch.store import TorchStore
 from aiocoll._stores.client import StoreClient, route_to
 from aiocoll._stores.serial_executor import SerialExecutor
+from aiocoll._stores.torch_store import TorchStore
 from aiocoll._stores.wire import StoreRequest, Verb
 from aiocoll_transports.errors import RendezvousError
 from aiocoll_transports.net.sockets import TcpAddress

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import aiocoll
-from aiocoll._integrations.torch.store import TorchStore
+from aiocoll._stores.torch_store import TorchStore
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from typing import Any
 from aiocoll import blocking
 from aiocoll._context import Context
 from aiocoll._integrations.torch.request import named_barrier
-from aiocoll._integrations.torch.store import TorchStore
+from aiocoll._stores.torch_store import TorchStore
 from aiocoll_transports.errors import MismatchError, RendezvousError
 
 _SET_BY_TORCH = {"store", "rank", "size", "name", "timeout", "join"}

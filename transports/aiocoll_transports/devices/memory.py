@@ -1,13 +1,10 @@
 """Arrays over memory that is not the host's own, and the cutting of any array into parts."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-
-if TYPE_CHECKING:
-    from aiocoll_transports.devices.cuda.driver import Mark
 
 Array: TypeAlias = NDArray[Any]
 
@@ -19,8 +16,8 @@ LARGEST_RESOLVED = 1024 * 1024
 class Origin(NamedTuple):
     device: int
     """The GPU that works on the memory."""
-    ready: "tuple[Mark, ...]" = ()
-    """The points in the caller's streams before which the memory must be left alone."""
+    ready: tuple[Any, ...] = ()
+    """The `Mark`s in the caller's streams before which the memory must be left alone."""
     beyond: int | None = None
     """The GPU that it lies on, if that is another and only copies can get there."""
 

@@ -17,8 +17,8 @@ from aiocoll_transports.protocol.faults.departures import Departure
 from aiocoll_transports.protocol.faults.watch import Watch
 from aiocoll_transports.protocol.matching.call import Call, Claim
 from aiocoll_transports.protocol.matching.ledger import AGREEMENT, COLLECTIVE, MESSAGE, UPKEEP, Ledger
-from aiocoll_transports.protocol.matching.numbering import Numbering
 from aiocoll_transports.protocol.matching.unplaced import Unplaced
+from aiocoll_transports.protocol.numbering import Numbering
 from aiocoll_transports.protocol.observe import recorder
 from aiocoll_transports.protocol.observe.wording import name_call, name_error, name_ranks, show
 from aiocoll_transports.protocol.wire import notes

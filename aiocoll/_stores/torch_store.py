@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from aiocoll._stores.serial_executor import SerialExecutor as Errands
+from aiocoll._stores.serial_executor import SerialExecutor
 from aiocoll._stores.store import Routed
 from aiocoll_transports.errors import RendezvousError
 from aiocoll_transports.net.sockets import TcpAddress, local_address, resolve
@@ -23,7 +23,7 @@ class TorchStore(Routed):
     def __init__(self, store: Any, check: Callable[[], None] | None = None) -> None:
         """`check` is called while a key is waited for, and raises if the wait has become pointless."""
         self._store, self._check = store, check
-        self._errands = Errands()
+        self._executor = SerialExecutor()
 
     async def set(self, key: str, value: bytes) -> None:
         await self._call(self._store.set, key, _PREFIX + value)
@@ -81,7 +81,7 @@ class TorchStore(Routed):
 
     async def _call(self, method: Callable[..., _T], *args: object) -> _T:
         try:
-            return await self._errands.run(partial(method, *args))
+            return await self._executor.run(partial(method, *args))
         except RuntimeError as error:
             reason = str(error).partition("\n")[0]
             raise RendezvousError(f"torch's store failed: {reason}") from error
