@@ -20,7 +20,7 @@ from aiocoll_transports.errors import DeviceError
 DLPACK_DEVICES = (2, 13)
 
 
-class _Choice(NamedTuple):
+class _ChosenStreams(NamedTuple):
     given: object = None
     """The call's `stream=`."""
     at_call: Mapping[tuple[str, int], object] = {}
@@ -28,13 +28,13 @@ class _Choice(NamedTuple):
 
 
 # That of the call whose buffers are being viewed.
-_choice: ContextVar[_Choice] = ContextVar("streams")
+_choice: ContextVar[_ChosenStreams] = ContextVar("streams")
 
 
 def following(stream: object) -> contextlib.AbstractContextManager[None]:
     """Buffers that are viewed inside follow `stream`, and not the current one."""
     read_stream(stream)
-    return _choosing(_Choice(stream))
+    return _choosing(_ChosenStreams(stream))
 
 
 def following_later(stream: object) -> Callable[[], contextlib.AbstractContextManager[None]]:
@@ -46,11 +46,11 @@ def following_later(stream: object) -> Callable[[], contextlib.AbstractContextMa
         read_stream(stream)
         return partial(following, stream)
     current = {(library, device): _current(library, device) for library, device in _devices_in_use()}
-    return partial(_choosing, _Choice(None, current)) if current else contextlib.nullcontext
+    return partial(_choosing, _ChosenStreams(None, current)) if current else contextlib.nullcontext
 
 
 @contextlib.contextmanager
-def _choosing(choice: _Choice) -> Iterator[None]:
+def _choosing(choice: _ChosenStreams) -> Iterator[None]:
     token = _choice.set(choice)
     try:
         yield
@@ -59,7 +59,7 @@ def _choosing(choice: _Choice) -> Iterator[None]:
 
 
 def stream_is_given() -> bool:
-    return _choice.get(_Choice()).given is not None
+    return _choice.get(_ChosenStreams()).given is not None
 
 
 def _devices_in_use() -> Iterator[tuple[str, int]]:
@@ -78,7 +78,7 @@ def _current(library: str, device: int) -> object:
 
 
 def _followed(library: str, device: int) -> list[object]:
-    given, at_call = _choice.get(_Choice())
+    given, at_call = _choice.get(_ChosenStreams())
     if given is not None:
         return [given]
     current = _current(library, device)

@@ -81,7 +81,7 @@ def _own_error(work: Work, side: Call) -> BaseException | None:
 
 
 def _read_back(station: Station, array: Array) -> Span | None:
-    """This blocks, for the buffer is the caller's again when `cancel` returns. A failed GPU gives nothing."""
+    """This blocks, for the buffer is the caller's again when `cancel` returns. None if the GPU failed."""
     try:
         return Span.of(station.gpu(array.origin.device).read(array) if type(array) is DeviceArray else array)
     except DeviceError:

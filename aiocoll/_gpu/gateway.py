@@ -93,7 +93,7 @@ class Gateway(Devices):
 
     @contextlib.contextmanager
     def turn(self, order: Hashable) -> Iterator[Latch | None]:
-        """Keeps a place for a send that cannot be posted yet. Gives what to await before posting it."""
+        """Keeps a place for a send that cannot be posted yet. Returns what to await before posting it."""
         earlier, waiting = self._last_turns.get(order, (None, 0))
         latch = Latch(earlier)
         self._last_turns[order] = latch, waiting + 1

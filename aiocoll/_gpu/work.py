@@ -86,7 +86,7 @@ class Work:
         mark.check()
 
     async def result(self, future: Future[_T], *, holds: bool = False) -> _T:
-        """What a thread gives."""
+        """What a thread returns."""
         if not future.done():
             latch, station = self.port.latch(holds=holds), self.station
             future.add_done_callback(lambda _: station.from_thread(latch.open))
@@ -159,7 +159,7 @@ class Work:
             await self.move(to, between)
 
     async def move_direct(self, pairs: Iterable[tuple[Array, Array]]) -> list[tuple[Array, Array]]:
-        """`move` the (target, source) pairs that a copy engine can take, in batches. Gives the others."""
+        """`move` the (target, source) pairs that a copy engine can take, in batches. Returns the others."""
         others = []
         batches: dict[Gpu, list[tuple[Array, Array]]] = {}
         for pair in pairs:

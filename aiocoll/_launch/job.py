@@ -63,7 +63,7 @@ class Node:
     count: int = 1
 
 
-class Job:
+class LocalJob:
     """A context manager that serves a store, starts ranks that can find it, and leaves no process behind.
 
     As one `node` of several it serves no store, and its ranks inherit their token from the environment.

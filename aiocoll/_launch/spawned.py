@@ -16,7 +16,7 @@ from typing import IO, Any
 
 import aiocoll
 from aiocoll._launch import pickling
-from aiocoll._launch.job import Exit, Job
+from aiocoll._launch.job import Exit, LocalJob
 from aiocoll._run import run
 from aiocoll._settings import resolve
 from aiocoll_transports.errors import AbortedError, PeerLostError
@@ -52,7 +52,7 @@ def run_ranks(
     return_exceptions: bool,
 ) -> list[Any]:
     token = resolve(token=options.get("token"), environ={}).token
-    job = Job(size, grace=GRACE, token=token, tls=options.get("tls"))
+    job = LocalJob(size, grace=GRACE, token=token, tls=options.get("tls"))
     with contextlib.ExitStack() as files:
         call = files.enter_context(_memory_file())
         call.write(_pickle_call(fn, args, options))

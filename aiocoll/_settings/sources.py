@@ -63,7 +63,7 @@ def resolve(
 
 
 def variable(setting: str, environ: Mapping[str, str] = os.environ) -> str:
-    """What the environment gives for `setting`, or "". Quotes may be part of a token, and of nothing else."""
+    """What the environment holds for `setting`, or "". Quotes may be part of a token, and of nothing else."""
     typed = environ.get(f"AIOCOLL_{setting.upper()}", "")
     if setting == "token":
         return typed if typed.strip() else ""

@@ -68,14 +68,14 @@ class _Leg(NamedTuple):
         return block[edges[self.start] : edges[self.stop]]
 
 
-class _Route(NamedTuple):
+class _Itinerary(NamedTuple):
     halvings: list[tuple[_Leg, _Leg]]
     """For each step within the team, the half that is given away and the half that is kept."""
     smaller: _Leg | None
     larger: list[_Leg]
 
 
-async def _halve(group: Group, route: _Route, block: Span, edges: list[int]) -> None:
+async def _halve(group: Group, route: _Itinerary, block: Span, edges: list[int]) -> None:
     """Leave each member of the largest team with the reduction of its part. The rest is spoiled."""
     for given, kept in route.halvings:
         half = kept.of(block, edges)
@@ -87,7 +87,7 @@ async def _halve(group: Group, route: _Route, block: Span, edges: list[int]) -> 
         await sent
 
 
-async def _double(group: Group, route: _Route, block: Span, edges: list[int]) -> None:
+async def _double(group: Group, route: _Itinerary, block: Span, edges: list[int]) -> None:
     """Give every rank the parts that the largest team holds."""
     for received in [group.recv(leg.peer, leg.of(block, edges)) for leg in route.larger]:
         await received
@@ -102,7 +102,7 @@ def _largest_team(ranks: int) -> int:
 
 
 @lru_cache(maxsize=256)
-def _route(rank: int, size: int) -> _Route:
+def _route(rank: int, size: int) -> _Itinerary:
     first, larger_team, team = 0, 0, _largest_team(size)
     while rank >= first + team:
         first, larger_team, team = first + team, team, _largest_team(size - first - team)
@@ -123,4 +123,4 @@ def _route(rank: int, size: int) -> _Route:
     if larger_team:
         width = _largest_team(size) // larger_team
         larger = [_Leg(first - larger_team + at // width, at, at + width) for at in range(start, stop, width)]
-    return _Route(halvings, smaller, larger)
+    return _Itinerary(halvings, smaller, larger)

@@ -22,7 +22,7 @@ async def allreduce(group: Group, buf: Span) -> None:
     else:
         second = _binary_tree(size - 1 - place, ranks[::-1])
 
-    async def up_and_down(node: _Node, half: Span) -> None:
+    async def up_and_down(node: _TreeNode, half: Span) -> None:
         await _collect(group, node, half, half)
         await _relay(group, node, half)
 
@@ -59,7 +59,7 @@ async def reduce_binomial(group: Group, src: Span, dst: Span | None, root: int) 
         children.append((rank + distance) % size)
         distance *= 2
     parent = (rank - (place & -place)) % size if place else None
-    await _collect(group, _Node(parent, children), src, dst)
+    await _collect(group, _TreeNode(parent, children), src, dst)
 
 
 async def reduce_pipeline(group: Group, src: Span, dst: Span | None, root: int) -> None:
@@ -70,24 +70,24 @@ async def reduce_pipeline(group: Group, src: Span, dst: Span | None, root: int) 
 async def scan_pipeline(group: Group, buf: Span) -> None:
     """P−1 steps; a rank sends S bytes. Segments pass through the ranks in order, and each adds its own."""
     rank = group.rank
-    node = _Node(rank + 1 if rank + 1 < group.size else None, [rank - 1] if rank else [])
+    node = _TreeNode(rank + 1 if rank + 1 < group.size else None, [rank - 1] if rank else [])
     await _collect(group, node, buf, buf)
 
 
-class _Node(NamedTuple):
+class _TreeNode(NamedTuple):
     """This rank's neighbours in a tree."""
 
     parent: int | None
     children: Sequence[int]
 
 
-def _chain(group: Group, root: int) -> _Node:
+def _chain(group: Group, root: int) -> _TreeNode:
     ranks, places = tour(group.hosts, root)
     place = places[group.rank]
-    return _Node(ranks[place - 1] if place else None, ranks[place + 1 : place + 2])
+    return _TreeNode(ranks[place - 1] if place else None, ranks[place + 1 : place + 2])
 
 
-def _binary_tree(place: int, ranks: Sequence[int]) -> _Node:
+def _binary_tree(place: int, ranks: Sequence[int]) -> _TreeNode:
     """Place 0 is the root, with one child. Any other is as high as its lowest set bit: leaves are odd."""
     size = len(ranks)
     height = place & -place or 1 << (size - 1).bit_length()
@@ -100,10 +100,10 @@ def _binary_tree(place: int, ranks: Sequence[int]) -> _Node:
     parent = (place - height) | 2 * height
     if parent >= size:
         parent = place - height
-    return _Node(ranks[parent] if place else None, [ranks[child] for child in children])
+    return _TreeNode(ranks[parent] if place else None, [ranks[child] for child in children])
 
 
-async def _collect(group: Group, node: _Node, src: Span, dst: Span | None) -> None:
+async def _collect(group: Group, node: _TreeNode, src: Span, dst: Span | None) -> None:
     """Reduce `src` with what the children send, into `dst` or else scratch, and pass that to the parent."""
 
     async def collect_segment(segments: list[Span]) -> None:
@@ -118,7 +118,7 @@ async def _collect(group: Group, node: _Node, src: Span, dst: Span | None) -> No
     await abreast(group, [src] if dst is None else [src, dst], collect_segment, group.chunk_size)
 
 
-async def _relay(group: Group, node: _Node, buf: Span) -> None:
+async def _relay(group: Group, node: _TreeNode, buf: Span) -> None:
     """Pass `buf` from the parent to the children, each segment as soon as it has come."""
 
     async def relay_segment(segment: Span) -> None:

@@ -16,7 +16,7 @@ _P = ParamSpec("_P")
 class Context(Calls):
     """An `aiocoll.Context` whose calls wait for their result, and which any thread may use.
 
-    With `wait=False` a call gives a `concurrent.futures.Future` instead. Either way it has taken its
+    With `wait=False` a call returns a `concurrent.futures.Future` instead. Either way it has taken its
     place in the order, and refused any bad argument, before it returns. Ctrl-C cancels a call that waits.
     """
 

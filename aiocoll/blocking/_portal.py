@@ -124,7 +124,7 @@ class Portal:
         return cast("_T", result)
 
     def _try_to_borrow(self, action: Callable[..., object], args: tuple[object, ...]) -> object:
-        """Gives `_BUSY` rather than keep signals waiting while somebody's slow function has the baton."""
+        """Returns `_BUSY` rather than keep signals waiting while a slow function has the baton."""
         outer_portals = _here.portals
         try:
             _here.portals = (*outer_portals, self)

@@ -5,7 +5,7 @@ import errno
 from collections.abc import Callable, Mapping, Sequence
 
 from aiocoll.testing._clock import VirtualLoop
-from aiocoll.testing._wire import TRANSPORT, Port, Route, Shuffle, Wire
+from aiocoll.testing._wire import TRANSPORT, Egress, Route, Shuffle, SimulatedLink
 from aiocoll_transports.inproc.connector import Hub, InprocConnector
 
 
@@ -31,8 +31,8 @@ class Fabric(Hub):
         self._measure = measure
         self._shuffle = shuffle
         self._buffering = buffering
-        self._uplinks = {host: Port() for host in hosts}
-        self._wires: list[tuple[int, int, Wire]] = []
+        self._uplinks = {host: Egress() for host in hosts}
+        self._wires: list[tuple[int, int, SimulatedLink]] = []
         self._sides: Mapping[int, int] = {}
 
     def connector(self, member: int) -> InprocConnector:
@@ -52,7 +52,7 @@ class Fabric(Hub):
             if self.separates(src, dst):
                 wire.sever(self.liveness_timeout)
             else:
-                wire.mend()
+                wire.restore()
         for pair in [pair for pair in self.blocked_dials if not self.separates(*pair)]:
             timer, connector = self.blocked_dials.pop(pair)
             timer.cancel()
@@ -61,12 +61,12 @@ class Fabric(Hub):
     def _route(self, src: int, dst: int) -> Route:
         if (src, dst) not in self.routes:
             on_one_host = self.hosts[src] == self.hosts[dst]
-            port = Port() if on_one_host else self._uplinks[self.hosts[src]]
+            port = Egress() if on_one_host else self._uplinks[self.hosts[src]]
             self.routes[src, dst] = Route(*self._measure(src, dst, on_one_host), port)
         return self.routes[src, dst]
 
-    def _pair(self, a: int, b: int) -> tuple[Wire, Wire]:
-        near, far = (Wire(self.loop, self._route(*way), self._shuffle) for way in ((a, b), (b, a)))
+    def _pair(self, a: int, b: int) -> tuple[SimulatedLink, SimulatedLink]:
+        near, far = (SimulatedLink(self.loop, self._route(*way), self._shuffle) for way in ((a, b), (b, a)))
         near.peer, far.peer = far, near
         if not self._buffering:
             near.window = far.window = 0

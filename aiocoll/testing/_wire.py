@@ -17,7 +17,7 @@ _EAGER, _OFFER, _DATA = 1, 2, 4  # the first byte of a frame
 
 
 @dataclass(slots=True)
-class Port:
+class Egress:
     """Lets out one frame at a time, for all the links that share it."""
 
     free_at: float = 0.0
@@ -29,7 +29,7 @@ class Route:
 
     latency: float
     bandwidth: float
-    port: Port
+    port: Egress
     messages: int = 0
     nbytes: int = 0
 
@@ -51,8 +51,8 @@ class _Frame:
     loan: object = None
 
 
-class Wire(FrameLink):
-    peer: "Wire"
+class SimulatedLink(FrameLink):
+    peer: "SimulatedLink"
 
     def __init__(self, loop: VirtualLoop, route: Route, shuffle: Shuffle | None) -> None:
         super().__init__(TRANSPORT, FRAME_SIZE)
@@ -116,13 +116,13 @@ class Wire(FrameLink):
                 self._cut.cancel()
 
     def sever(self, patience: float) -> None:
-        """Hold back what would arrive, and end this end unless `mend` comes within `patience` seconds."""
+        """Hold back what would arrive, and end this end unless `restore` comes within `patience` seconds."""
         if self._cut is None:
             self._cut = self._loop.call_later(patience, self.end, "its host stopped answering")
             if self.closed:
                 self._cut.cancel()
 
-    def mend(self) -> None:
+    def restore(self) -> None:
         if self._cut is not None:
             self._cut.cancel()
             self._cut = None

@@ -1,4 +1,4 @@
-"""Every algorithm gives what NumPy gives, for any number of ranks."""
+"""Every algorithm returns what NumPy returns, for any number of ranks."""
 
 import numpy as np
 import pytest

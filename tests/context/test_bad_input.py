@@ -1,4 +1,4 @@
-"""The caller's mistakes are raised by the call itself, and name the argument, the value and the mend."""
+"""The caller's mistakes are raised by the call itself, and name the argument, the value and the fix."""
 
 import asyncio
 import socket

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from aiocoll_transports.rdma import memory, verbs
-from aiocoll_transports.rdma.memory import Memory, Region
+from aiocoll_transports.rdma.memory import Memory, MemoryRegion
 
 
 @pytest.mark.parametrize(
@@ -32,9 +32,9 @@ def test_only_open_regions_of_the_host_count(monkeypatch):
     register = mock.Mock(return_value=mock.Mock(rkey=1))
     monkeypatch.setattr(verbs, "library", lambda: mock.Mock(MR=register, DmaBufMR=register))
     owner = set()
-    Region(None, Memory(4096, 1 << 30, dmabuf=3), 0, owner)
-    Region(None, Memory(4096, 1 << 30), 0, owner).close()
-    Region(None, Memory(4096, 400), 0, owner)
+    MemoryRegion(None, Memory(4096, 1 << 30, dmabuf=3), 0, owner)
+    MemoryRegion(None, Memory(4096, 1 << 30), 0, owner).close()
+    MemoryRegion(None, Memory(4096, 400), 0, owner)
     memory.check_spare(100, 1000)
     with pytest.raises(OSError, match="too near the limit"):
         memory.check_spare(101, 1000)

@@ -135,7 +135,7 @@ def _mixed_stripes(*_members):
     return [StripedLink(links, [1, 3, 2]) for links in ends]
 
 
-# Each takes the options of `connect`, and is an async context manager that gives two linked contexts.
+# Each takes the options of `connect`, and is an async context manager that yields two linked contexts.
 LINKS = {
     "tcp": functools.partial(local_group, 2, transport="tcp"),
     "tls": _tls,

@@ -1,4 +1,4 @@
-"""torch's collectives as calls of a context. Each function fills in a request, and gives the outputs.
+"""torch's collectives as calls of a context. Each function fills in a request, and returns the outputs.
 
 Tensors reach the context as they are, or as flat views. Where torch has a list of tensors and the context
 wants one buffer, each tensor gets a call of its own, which costs less than joining them.

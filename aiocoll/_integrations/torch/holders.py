@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 
-class _Relay(dist.ProcessGroup):
+class _WorkCarrier(dist.ProcessGroup):
     def __init__(self, work: Any) -> None:
         super().__init__(0, 1)
         self._work = work
@@ -23,7 +23,7 @@ class _Relay(dist.ProcessGroup):
 
 def owner_of(work: Any) -> Any:
     """A work of C++ that keeps `work` alive, and forwards `wait` and `get_future` to it."""
-    return dist.ProcessGroup.barrier(_Relay(work), dist.BarrierOptions())
+    return dist.ProcessGroup.barrier(_WorkCarrier(work), dist.BarrierOptions())
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import click
 
-from aiocoll._launch.job import Exit, Job, Node
+from aiocoll._launch.job import Exit, LocalJob, Node
 from aiocoll._stores.schemes import parse_url
 from aiocoll._stores.url import split_url
 from aiocoll.cli._run import blame
@@ -82,7 +82,7 @@ def run(
     if ranks is None:
         raise click.UsageError(f"Give the number of ranks before the script: aiocoll run -n 4 {script}")
     command = [*_program(script, is_module=is_module, no_python=no_python), *args]
-    job = Job(ranks, grace=grace, node=_node(nnodes, node_rank, store))
+    job = LocalJob(ranks, grace=grace, node=_node(nnodes, node_rank, store))
     inspector = Inspector()
     signals = SignalForwarder(job, inspector)
     relay = Relay(job.ranks, prefixed=not no_prefix)
@@ -145,7 +145,7 @@ def _program(script: str, *, is_module: bool, no_python: bool) -> list[str]:
     return [sys.executable, "--", script]
 
 
-def _start_rank(job: Job, relay: Relay, inspector: Inspector, command: Sequence[str], rank: int) -> None:
+def _start_rank(job: LocalJob, relay: Relay, inspector: Inspector, command: Sequence[str], rank: int) -> None:
     # Reading the terminal from outside its foreground process group would suspend the job.
     stdin = None if rank == 0 and not os.isatty(0) else subprocess.DEVNULL
     defaults = {"PYTHONUNBUFFERED": "1", **inspector.environment}

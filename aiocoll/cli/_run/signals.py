@@ -5,7 +5,7 @@ import signal
 import time
 from collections.abc import Iterator
 
-from aiocoll._launch.job import Job
+from aiocoll._launch.job import LocalJob
 from aiocoll.cli._run.inspector import Inspector
 
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -17,7 +17,7 @@ _SAME_KEYPRESS = 0.5
 class SignalForwarder:
     """Passes the launcher's signals to the ranks. They wait for `release`, so that none is missed."""
 
-    def __init__(self, job: Job, inspector: Inspector) -> None:
+    def __init__(self, job: LocalJob, inspector: Inspector) -> None:
         self._inspector = inspector
         self.stopped_by: signal.Signals | None = None
         self._job = job

@@ -39,7 +39,7 @@ class Knobs(ctypes.Structure):
 
 @functools.cache
 def install():
-    """Gives the knobs. Call it before CuPy's first use."""
+    """Returns the knobs. Call it before CuPy's first use."""
     os.environ["CUPY_ACCELERATORS"] = ""
     model = ctypes.CDLL(_library((HERE / "runtime.cpp").read_text, "-pthread", "-Wl,-soname,libcuda.so.1"))
     from cupy_backends.cuda.api import runtime

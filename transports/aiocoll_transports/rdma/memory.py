@@ -50,13 +50,13 @@ class Memory(NamedTuple):
     dmabuf_offset: int = 0
 
 
-class Region:
+class MemoryRegion:
     """One registration. It does not keep the memory alive. Raises OSError if the adapter refuses.
 
     It stays in `owner` until it is closed. Were it collected in a forked child, the parent would lose it.
     """
 
-    def __init__(self, domain: Any, memory: Memory, access: int, owner: set["Region"]) -> None:
+    def __init__(self, domain: Any, memory: Memory, access: int, owner: set["MemoryRegion"]) -> None:
         self.nbytes = memory.nbytes
         with verbs.attempting(f"register {memory.nbytes} bytes"):
             if memory.dmabuf is None:
@@ -90,7 +90,7 @@ class Region:
 class Window:
     """Memory that is registered on every rail of a link, for the peer to write to."""
 
-    def __init__(self, regions: list[Region]) -> None:
+    def __init__(self, regions: list[MemoryRegion]) -> None:
         self.regions = regions
         self.handle = b"".join(region.place for region in regions)
 

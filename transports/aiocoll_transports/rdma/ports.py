@@ -44,7 +44,7 @@ class Port:
     gid: Gid | None
     """The one to use."""
     problem: str | None
-    """Why it cannot be used, with the mend."""
+    """Why it cannot be used, with the fix."""
 
     def __str__(self) -> str:
         return f"{self.device}:{self.number}"

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from aiocoll_transports.rdma import verbs
-from aiocoll_transports.rdma.memory import Memory, Region, lock_advice, lock_limit
+from aiocoll_transports.rdma.memory import Memory, MemoryRegion, lock_advice, lock_limit
 from aiocoll_transports.rdma.ports import Port
 
 # A slot takes 32 KiB of payload after the longest head.
@@ -54,7 +54,7 @@ class Rail:
         self.posted = 0
         """How many work requests there have been, receives included."""
         self.pool = np.frombuffer(mmap.mmap(-1, depth * slot_size, mmap.MAP_PRIVATE), np.uint8)
-        self._regions: set[Region] = set()
+        self._regions: set[MemoryRegion] = set()
         self._context = verbs.open_device(port.device)
         # pyverbs crashes unless its objects are closed once each, the last made first.
         with contextlib.ExitStack() as undo, verbs.attempting(f"make a queue pair on {port}"):
@@ -127,9 +127,9 @@ class Rail:
             for slot in range(RECEIVE_SLOTS):
                 self.receive(slot)
 
-    def register(self, memory: Memory, access: int) -> Region:
+    def register(self, memory: Memory, access: int) -> MemoryRegion:
         """The registration ends with the rail at the latest."""
-        return Region(self._domain, memory, access, self._regions)
+        return MemoryRegion(self._domain, memory, access, self._regions)
 
     def receive(self, slot: int) -> None:
         self.posted += 1
@@ -139,7 +139,9 @@ class Rail:
         """Send from a slot."""
         self._post(verbs.SEND_WITH_IMMEDIATE, address, nbytes, self.slots.local_key, immediate)
 
-    def write(self, source: Region, offset: int, nbytes: int, address: int, key: int, immediate: int) -> None:
+    def write(
+        self, source: MemoryRegion, offset: int, nbytes: int, address: int, key: int, immediate: int
+    ) -> None:
         self._request.set_wr_rdma(key, address)
         self._post(verbs.WRITE_WITH_IMMEDIATE, source.address + offset, nbytes, source.local_key, immediate)
 
@@ -183,7 +185,7 @@ class Rail:
         self.posted += 1
         self._pair.post_send(request)
 
-    def _register_pool(self) -> Region:
+    def _register_pool(self) -> MemoryRegion:
         try:
             return self.register(Memory(self.pool.ctypes.data, self.pool.nbytes), verbs.LOCAL_WRITE)
         except OSError as error:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiocoll_transports.rdma import verbs
-from aiocoll_transports.rdma.memory import Memory, Region, check_spare, lock_limit
+from aiocoll_transports.rdma.memory import Memory, MemoryRegion, check_spare, lock_limit
 from aiocoll_transports.rdma.rail import Rail
 
 STRETCH = 4 << 20
@@ -29,7 +29,7 @@ class Target:
     place: int
     message: int
     rail: int
-    region: Region
+    region: MemoryRegion
     stage: NDArray[np.uint8] | None
     loan: object
     address: int
@@ -47,7 +47,7 @@ class Targets:
         self._rails = rails
         self._limit = lock_limit()
         self._serials = itertools.count()
-        self._stages: list[list[tuple[Region, NDArray[np.uint8]]]] = [[] for _ in rails]
+        self._stages: list[list[tuple[MemoryRegion, NDArray[np.uint8]]]] = [[] for _ in rails]
 
     def all(self) -> list[Target]:
         return [target for target in self.by_index if target is not None]
@@ -56,7 +56,7 @@ class Targets:
         target = self.by_index[place % MOST_TARGETS]
         return target if target is not None and target.place == place else None
 
-    def register(self, rail: int, address: int, nbytes: int, access: int) -> Region:
+    def register(self, rail: int, address: int, nbytes: int, access: int) -> MemoryRegion:
         """Register memory for one transfer. Raises OSError if it should go through the slots instead."""
         check_spare(nbytes, self._limit)
         return self._rails[rail].register(Memory(address, nbytes), access)
@@ -92,7 +92,7 @@ class Targets:
         else:
             target.region.close()
 
-    def _take_stage(self, rail: int) -> tuple[Region, NDArray[np.uint8]]:
+    def _take_stage(self, rail: int) -> tuple[MemoryRegion, NDArray[np.uint8]]:
         if self._stages[rail]:
             return self._stages[rail].pop()
         stage = np.empty(STRETCH, np.uint8)

@@ -66,7 +66,7 @@ def threads() -> ThreadPoolExecutor:
 
 
 class using:
-    """Makes a device current, gives CUDA's runtime, and turns its errors into `DeviceError`.
+    """Makes a device current, yields CUDA's runtime, and turns its errors into `DeviceError`.
 
     The current device belongs to the thread, so nothing may be awaited inside. A thread that had no context
     keeps this one: it counts as being on device 0, and going back there would take memory on that GPU.

@@ -36,7 +36,7 @@ class Gpu:
         return future
 
     def start(self) -> Future[Workspace]:
-        """Import CuPy, and make the streams, the workspace, which it gives, and as much pinned memory."""
+        """Import CuPy, and make the streams, the workspace, which it returns, and as much pinned memory."""
         return self._once("start", self._start)
 
     def _start(self) -> Workspace:

@@ -29,7 +29,7 @@ def pci_address(device: int) -> str:
 
 @contextlib.contextmanager
 def dma_buf(device: int, address: int, nbytes: int) -> Iterator[int | None]:
-    """A descriptor for memory that starts on a page, or None if the driver gives none."""
+    """A descriptor for memory that starts on a page, or None if the driver offers none."""
     descriptor = ctypes.c_int()
     exported = False
     if _attribute(device, _ATTRIBUTE_DMA_BUF):
