@@ -141,7 +141,8 @@ cdef class Executor:
             call_release(call.raw)
             if call.raw.state == CALL_DONE:
                 call.strike_off()
-        reactor.unlock()
+        reactor.release()
+        reactor.wake()  # even if it is over, so that a run of such calls is cut into slices
         return scope.count_call(call)
 
     cdef Operation run_schedule(self, bytes tag, timeout, Sized sized, char** operands, first, second, result):

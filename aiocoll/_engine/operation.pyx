@@ -185,7 +185,7 @@ cdef class Operation(Job):
             self.call.owner.failed_here(self.call, error)
         elif self.call.receipt.envelope != NULL:
             self.call.put_back()
-            self.error, self.first, self.custody = error, None, None
+            self.error, self.result, self.first, self.custody = error, None, None, None
         if not self.finished:
             self.call.conclude()
         if not self.finished:  # a trouble or a side call may be all that holds it
@@ -216,6 +216,7 @@ cdef class Operation(Job):
         else:
             self.result = new_tuple(self.message_type, (self.result, call.owner.ranks[call.source()]))
         if call.failed:
+            self.result = None
             unwind(call)
             self.give_up_result(self.error)
             call.owner.endpoint.flush()  # tell the peers now: the caller may block the loop next

@@ -142,7 +142,7 @@ async def test_subgroups_with_fresh_tags_leave_nothing_behind():
             async with await ctx.subgroup([2, 0], tag=f"request {request}") as pair:
                 assert pair.parent_ranks == (2, 0)
         return len(ctx._splitter._ids_given) + sum(
-            len(scope.lanes) for scope in ctx._member.endpoint.open_scopes()
+            len(scope.lanes()) for scope in ctx._member.endpoint.open_scopes()
         )
 
     assert max(await run_ranks(rank, 3, timeout=PATIENCE)) < 100

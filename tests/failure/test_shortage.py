@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import aiocoll
-from aiocoll_transports import reserve
+from aiocoll_transports.engine.reactor import RESERVE_BYTES, balance_reserve, reserve_held_bytes
 from aiocoll_transports.protocol import endpoint
 from aiocoll_transports.protocol.faults import watch
 from support.groups import PATIENCE, assert_same, assert_usable, between_processes, values
@@ -54,11 +54,11 @@ def test_messages_that_come_early_at_the_memory_limit_all_arrive(transport, coun
             with no_memory():
                 await ctx.send(0, 0)
                 await last
-                assert reserve.held() < reserve.RESERVE_BYTES
+                assert reserve_held_bytes() < RESERVE_BYTES
             for number in range(count):
                 assert_same((await ctx.recv(src=0)).data, values(number, length))
-            reserve.balance()
-            assert reserve.held() == reserve.RESERVE_BYTES
+            balance_reserve()
+            assert reserve_held_bytes() == RESERVE_BYTES
         await assert_usable(ctx)
         async with await ctx.shrink() as same:
             return same.size
@@ -75,8 +75,8 @@ def test_a_rank_that_cannot_hold_a_message_at_all_leaves_and_the_others_go_on(si
             hoard = []
             with no_memory():
                 with contextlib.suppress(MemoryError):
-                    while reserve.held():  # the program takes all that is set free
-                        reserve.balance()
+                    while reserve_held_bytes():  # the program takes all that is set free
+                        balance_reserve()
                         with contextlib.suppress(MemoryError):
                             hoard.append(bytearray(3 << 20))
                     hoard.append(bytearray(1 << 19))

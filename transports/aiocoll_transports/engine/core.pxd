@@ -288,6 +288,7 @@ cdef extern from "matching.h" nogil:
         ADMITTED, TOO_LATE, TOO_MANY, NO_MEMORY
     admission stray_admit(arrival_t* stray, ledger_t* ledger, uint64_t sequence)
     void stray_discard(arrival_t* stray)
+    bint arrival_is_complete(const arrival_t* arrival)
     void receive_accept(transfer_t* receive, char* data, size_t size)
     void receive_settle(transfer_t* receive)
     void receive_reject(transfer_t* receive)

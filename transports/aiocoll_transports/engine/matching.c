@@ -14,7 +14,7 @@ arrival_t *arrival_new(channel_t *channel, envelope_t *envelope, size_t size) {
 
 static bool is_in_mid_frame(const arrival_t *arrival) { return arrival->channel->arriving == arrival; }
 
-static bool is_complete(const arrival_t *arrival) { return !arrival->is_expected && !is_in_mid_frame(arrival); }
+bool arrival_is_complete(const arrival_t *arrival) { return !arrival->is_expected && !is_in_mid_frame(arrival); }
 
 static void drop_stash(arrival_t *arrival) {
     engine_free(engine_of(arrival), arrival->stash, arrival->size);
@@ -34,7 +34,7 @@ static void discard(arrival_t *arrival) {
     arrival->receive = NULL;
     drop_stash(arrival);
     if (arrival->awaits_grant) channel_forget(arrival);
-    if (!is_complete(arrival)) return;
+    if (!arrival_is_complete(arrival)) return;
     channel_refund(arrival);
     envelope_release(arrival->envelope);
     engine_free(engine_of(arrival), arrival, sizeof *arrival);
@@ -112,8 +112,8 @@ void arrival_progress(arrival_t *arrival) {
         if (arrival->stash) store(receive, 0, arrival->stash, arrival->received);
         engine_of(arrival)->effort += arrival->stash ? arrival->received : 0;
         drop_stash(arrival);
-        if (is_complete(arrival)) conclude(receive, arrival->size);
-    } else if (receive && is_descriptor(arrival) && is_complete(arrival)) {
+        if (arrival_is_complete(arrival)) conclude(receive, arrival->size);
+    } else if (receive && is_descriptor(arrival) && arrival_is_complete(arrival)) {
         announce_claim(receive);
     }
 }
@@ -152,7 +152,7 @@ static void bind(arrival_t *arrival, transfer_t *receive) {
     receive->state = RECEIVE_CLAIMED;
     if (is_descriptor(arrival) && arrival->awaits_grant) channel_grant(arrival); /* it had found no credit */
     if (!make_stash(arrival)) return receive_reject(receive);
-    if (!is_descriptor(arrival) || is_complete(arrival)) announce_claim(receive);
+    if (!is_descriptor(arrival) || arrival_is_complete(arrival)) announce_claim(receive);
 }
 
 void receive_accept(transfer_t *receive, char *data, size_t size) {

@@ -53,8 +53,11 @@ def reactor_for(loop):
 
 
 def balance_reserve():
-    """Top up the process's reserve of address space, or give it up. Returns how much is held."""
+    """Top up the process's reserve of address space, or give it up."""
     reserve_balance(&reserve)
+
+
+def reserve_held_bytes():
     return reserve_held(&reserve)
 
 

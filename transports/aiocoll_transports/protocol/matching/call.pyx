@@ -517,7 +517,7 @@ cdef size_t gather_channels(call_t* call, void** into, bint blocked_only) noexce
         elif transfer.arrival == NULL:
             is_awaited = True
         else:
-            is_awaited, channel = not blocked_only, transfer.arrival.channel
+            is_awaited, channel = not (blocked_only or arrival_is_complete(transfer.arrival)), transfer.arrival.channel
         if is_awaited and into != NULL:
             into[count] = NULL if channel == NULL else channel.owner
         count += is_awaited
