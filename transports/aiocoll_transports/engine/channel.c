@@ -153,7 +153,7 @@ static bool write_part(channel_t *channel, transfer_t *send) {
     if (!link->ops->has_room(link, head_length(header) + header->length, false)) return false;
     if (!is_linked(channel) || !router_lets_pass(channel, header)) return false;
 
-    const char *payload = send->data + send->written;
+    const char *payload = send->data ? send->data + send->written : NULL;
     dequeue(channel, &send->queued);
     channel->stream_next = send->state == SEND_QUEUED;
     if (send->state == SEND_QUEUED) begin_message(channel, header, head.envelope, send);

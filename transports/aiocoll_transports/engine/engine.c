@@ -12,7 +12,11 @@
 
 enum { LOCK_PATIENCE_NS = 2 * MS, LOCK_SPINS = 2000, READY_PER_CALL = 64 };
 
-#ifdef __SANITIZE_ADDRESS__
+#ifndef __has_feature
+#define __has_feature(name) 0
+#endif
+
+#if defined __SANITIZE_ADDRESS__ || __has_feature(address_sanitizer)
 enum { SPARES_KEPT = 0 }; /* they would hide a use after free */
 #else
 enum { SPARES_KEPT = 64 };
