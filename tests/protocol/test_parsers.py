@@ -162,9 +162,12 @@ def test_a_valid_stream_may_be_cut_anywhere(run, shapes, lengths, posted):
             message(data, number, part, offered=offered and posted)
             for number, (data, (_, part, offered)) in enumerate(zip(sent, shapes, strict=True), 1)
         ]
-        in_turn = itertools.zip_longest(*messages, [note(notes.Ping())] * 2)
-        async with victim(link := MuteLink()) as ctx:
+        firsts, *in_turn = itertools.zip_longest(*messages, [note(notes.Ping())] * 2)
+        async with asyncio.timeout(10), victim(link := MuteLink()) as ctx:
             calls = [ctx.recv(src=0) for _ in sent if posted]
+            feed(link, firsts, lengths)
+            while link.grants < sum(first[0] == OFFER for first in firsts):
+                await turns(1)
             feed(link, list(filter(None, itertools.chain(*in_turn))), lengths)
             calls += [ctx.recv(src=0) for _ in sent if not posted]
             assert [(await call).data.tobytes() for call in calls] == sent

@@ -66,8 +66,10 @@ def message(data, number, part, *, offered=False):
 class MuteLink(FrameLink):
     def __init__(self):
         super().__init__("mute", 64)
+        self.grants = 0
 
     def transmit(self, head, payload, loan):
+        self.grants += head[0] == GRANT
         return False
 
 
