@@ -24,7 +24,7 @@ COMPILE_FLAGS = [
 ]
 JOBS = len(os.sched_getaffinity(0))
 # Workers that are started in any other way would run this file again.
-CAN_FORK = multiprocessing.get_start_method() == "fork"
+multiprocessing.set_start_method("fork", force=True)
 
 
 def extension(root: Path, source: Path) -> Extension:
@@ -68,7 +68,7 @@ setup(
             for source in sorted((root / package).rglob("*.pyx"))
         ],
         build_dir="build/cython",
-        nthreads=JOBS if CAN_FORK else 0,
+        nthreads=JOBS,
         include_path=["transports"],
         compiler_directives={"language_level": 3, "auto_pickle": False, "cdivision": True},
     ),
