@@ -82,6 +82,24 @@ def test_wrong_results_are_counted_and_fail_the_command(monkeypatch):
     assert "2 elements were wrong" in result.stderr
 
 
+@pytest.mark.parametrize(("flags", "fresh_inputs"), [([], 4), (["--rewrite", "0"], 1)])
+def test_the_input_is_rewritten_before_each_call(flags, fresh_inputs, monkeypatch):
+    def spoiling(ctx, case):
+        trial = honest.prepare(ctx, case)
+
+        async def call():
+            inputs.append(np.array_equal(trial.input, np.resize(trial.values, case.count)))
+            trial.input[...] = -1
+
+        return dataclasses.replace(trial, call=call)
+
+    honest, inputs = WORKLOADS["allreduce"], []
+    monkeypatch.setitem(WORKLOADS, "allreduce", dataclasses.replace(honest, prepare=spoiling))
+    arguments = ["bench", "-b", "1M", "-e", "1M", "-c", "0", *QUICK, *flags]
+    assert CliRunner().invoke(main, arguments, env=LONE_RANK).exit_code == 0
+    assert (len(inputs), sum(inputs)) == (4, fresh_inputs)
+
+
 @pytest.mark.parametrize("collective", [[], ["All_Reduce"]])
 def test_flags_as_people_type_them(collective, tmp_path):
     flags = ["-e", "8", "-d", "BF16", "--json=~/a b.json", *QUICK]

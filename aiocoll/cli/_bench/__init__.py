@@ -68,6 +68,9 @@ class _ReportFile(OutputFile):
 @click.option("-r", "--root", type=WholeNumber(0), default=0, metavar="RANK", help="The root.")
 @click.option("-c", "--check", type=bool, default="1", metavar="0|1", help="Verify the results.")
 @click.option(
+    "--rewrite", type=bool, default="1", metavar="0|1", help="Rewrite the input in each timed call."
+)
+@click.option(
     "-w",
     "--warmup-iters",
     "--warmup_iters",
@@ -111,6 +114,7 @@ def bench(
     op: str,
     root: int,
     check: bool,
+    rewrite: bool,
     warmup: int,
     iters: int | None,
     seconds: float,
@@ -144,7 +148,8 @@ def bench(
         for dtype, reduction in _types_and_ops(datatype, op if workload.has_op else "sum")
         for count in dict.fromkeys(size // DTYPES[dtype].itemsize for size in sizes)
     ]
-    series = Series(collective, cases, Effort(warmup, iters, seconds, check), json_path, plot_path, device)
+    effort = Effort(warmup, iters, seconds, check, rewrite)
+    series = Series(collective, cases, effort, json_path, plot_path, device)
 
     try:
         if device == "cuda":

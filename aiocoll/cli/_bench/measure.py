@@ -1,7 +1,9 @@
 """Times and checks one row of `aiocoll bench`. Every rank takes part, and gets the same row."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from time import perf_counter
+from typing import TypeAlias
 
 import numpy as np
 
@@ -11,6 +13,8 @@ from aiocoll.cli._bench.workloads import Array, Case, Trial, Workload
 MAX_ITERATIONS = 1_000_000
 _FEWEST_ITERATIONS = 5
 
+_Step: TypeAlias = Callable[[], Awaitable[object]]
+
 
 @dataclass(frozen=True)
 class Effort:
@@ -18,6 +22,7 @@ class Effort:
     iterations: int | None  # None: as many as fit in `seconds`
     seconds: float
     check: bool
+    rewrite: bool = True
 
 
 @dataclass(frozen=True)
@@ -38,9 +43,10 @@ class Row:
 async def measure(ctx: aiocoll.Context, workload: Workload, case: Case, effort: Effort) -> Row:
     trial = workload.prepare(ctx, case)
     trial.reset()
-    await _time_calls(ctx, trial, effort.warmup)
-    iterations = effort.iterations or await _iterations_within(ctx, trial, effort.seconds)
-    durations = await _time_calls(ctx, trial, iterations)
+    step = _rewrite_and_call(trial) if effort.rewrite and workload.has_data else trial.call
+    await _time_steps(ctx, step, effort.warmup)
+    iterations = effort.iterations or await _iterations_within(ctx, step, effort.seconds)
+    durations = await _time_steps(ctx, step, iterations)
 
     mean = await _slowest(ctx, durations.mean())
     p50, p99 = np.percentile(await ctx.allreduce(durations, "max"), [50, 99])
@@ -61,20 +67,31 @@ async def measure(ctx: aiocoll.Context, workload: Workload, case: Case, effort: 
     )
 
 
-async def _time_calls(ctx: aiocoll.Context, trial: Trial, count: int) -> Array:
-    call, stamps = trial.call, [0.0] * (count + 1)
+def _rewrite_and_call(trial: Trial) -> _Step:
+    """A buffer that is sent again unchanged stays in the reader's cache, which no real program's does."""
+    rewrite, call = trial.rewriter(), trial.call
+
+    def step() -> Awaitable[object]:
+        rewrite()
+        return call()
+
+    return step
+
+
+async def _time_steps(ctx: aiocoll.Context, step: _Step, count: int) -> Array:
+    stamps = [0.0] * (count + 1)
     await ctx.barrier()
     stamps[0] = perf_counter()
     for index in range(1, count + 1):
-        await call()
+        await step()
         stamps[index] = perf_counter()
     return np.diff(stamps)
 
 
-async def _iterations_within(ctx: aiocoll.Context, trial: Trial, seconds: float) -> int:
+async def _iterations_within(ctx: aiocoll.Context, step: _Step, seconds: float) -> int:
     count = 1
     while True:
-        elapsed = await _slowest(ctx, (await _time_calls(ctx, trial, count)).sum())
+        elapsed = await _slowest(ctx, (await _time_steps(ctx, step, count)).sum())
         if elapsed >= seconds / 20 or count >= MAX_ITERATIONS:
             return int(np.clip(count * seconds / elapsed, _FEWEST_ITERATIONS, MAX_ITERATIONS))
         count *= 4

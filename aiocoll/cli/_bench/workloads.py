@@ -105,9 +105,24 @@ class Trial:
         with _on_host(self.output) as output:
             output[...] = 0
         with _on_host(self.input) as whole:
-            for start in range(0, whole.shape[-1], _PERIOD):
-                piece = whole[..., start : start + _PERIOD]
-                piece[...] = self.values[..., : piece.shape[-1]]
+            for piece, values in self._periods(whole):
+                piece[...] = values
+
+    def rewriter(self) -> Callable[[], None]:
+        """Returns the quickest way to restore the input to what `reset` has just made it."""
+        if not isinstance(self.input, np.ndarray):
+            return _gpu_rewriter(self.input)
+        periods = self._periods(self.input)
+
+        def rewrite() -> None:
+            for piece, values in periods:
+                piece[...] = values
+
+        return rewrite
+
+    def _periods(self, whole: Array) -> list[tuple[Array, Array]]:
+        pieces = (whole[..., start : start + _PERIOD] for start in range(0, whole.shape[-1], _PERIOD))
+        return [(piece, self.values[..., : piece.shape[-1]]) for piece in pieces]
 
     def count_wrong(self) -> int:
         with _on_host(self.output) as output:
@@ -121,6 +136,17 @@ class Trial:
         if self.tolerance:
             return np.asarray(abs(actual.astype(expected.dtype) - expected) <= self.tolerance * abs(expected))
         return np.asarray(actual == expected)
+
+
+def _gpu_rewriter(array: Any) -> Callable[[], None]:
+    with array.device:
+        fresh = load_cupy().asarray(array.get())
+
+    def rewrite() -> None:
+        with array.device:
+            array.data.copy_from_device_async(fresh.data, array.nbytes, load_cupy().cuda.get_current_stream())
+
+    return rewrite
 
 
 @contextmanager
