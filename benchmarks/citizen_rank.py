@@ -4,25 +4,35 @@ import asyncio
 from time import monotonic
 
 import numpy as np
-from rank import SMALLEST, start
+from rank import start
 
 TICK = 0.001
+PIECE = 1 << 16
 
 
 def awaitable(library, buf):
-    call = library.bind("allreduce", buf, None)
+    call = library.bind("allreduce", buf)
     return call if library.awaited else lambda: asyncio.to_thread(call)
 
 
+async def rewrite(array, value):
+    """In pieces, so that it is not the rewriting that makes the loop late."""
+    for first in range(0, len(array), PIECE):
+        array[first : first + PIECE] = value
+        await asyncio.sleep(0)
+
+
 async def program(library, plan):
-    large, small = np.full(plan["nbytes"] // 4, SMALLEST, np.float32), np.zeros(2, np.float32)
-    allreduce_large, allreduce_small = awaitable(library, large), awaitable(await library.twin(), small)
+    buffers = library.zeros(plan["nbytes"] // 4), library.zeros(2)
+    large, small = map(np.from_dlpack, buffers)
+    allreduce_large, allreduce_small = map(awaitable, (library, await library.twin()), buffers)
     await allreduce_large()
     lateness, small_calls = [], []
 
     async def work():
         began = monotonic()
-        for _ in range(plan["calls"]):
+        for call in range(1, plan["calls"] + 1):
+            await rewrite(large, call + library.rank)
             await allreduce_large()
         return (monotonic() - began) / plan["calls"]
 
@@ -35,15 +45,15 @@ async def program(library, plan):
     async def chatter():
         while not small[0]:  # all ranks stop together, once one has said that its work is done
             await asyncio.sleep(TICK)
-            small[0] = working.done()
             began = monotonic()
+            small[:] = working.done(), 1
             await allreduce_small()
             small_calls.append((began, monotonic()))
 
     working = asyncio.create_task(work())
     await asyncio.gather(working, tick(), chatter())
-    if (large != SMALLEST * library.size ** (plan["calls"] + 1)).any():
-        raise SystemExit("the large allreduce gave a wrong result")
+    if (large != library.size * plan["calls"] + sum(range(library.size))).any() or small[1] != library.size:
+        raise SystemExit("an allreduce returned a wrong result")
     return {"lateness": lateness, "small": small_calls, "large": working.result()}
 
 

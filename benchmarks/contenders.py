@@ -4,15 +4,19 @@ A call is bound ahead of time, in the quickest form that the library's public in
 input, and also the result where there is no `out`.
 """
 
+import asyncio
 import contextlib
 import copy
 import importlib.util
 import os
+import pickle
 import sys
 from functools import partial
 from pathlib import Path
 
-MPICH_VENV = Path(os.environ.get("MPICH_VENV", Path(__file__).parents[1] / ".venv-mpich"))
+import numpy as np
+
+MPICH_VENV = Path(os.environ.get("MPICH_VENV", Path(__file__).parents[1] / ".venv-mpich")).absolute()
 
 
 def outnumber_cores(ranks):
@@ -23,13 +27,49 @@ def installed(*modules):
     return all(map(importlib.util.find_spec, modules))
 
 
-class Aiocoll:
-    awaited = True
+def run_without_loop(program):
+    """Run a coroutine that never suspends, so that no event loop runs on a blocking caller's thread."""
+    try:
+        program.send(None)
+    except StopIteration as end:
+        return end.value
+    raise RuntimeError("this program needs an event loop")
+
+
+class Contender:
+    awaited = False
     transports = ("shm", "tcp")
+    run = staticmethod(asyncio.run)
+
+    @staticmethod
+    def zeros(shape):
+        return np.zeros(shape, np.float32)
+
+
+class OnTensors(Contender):
+    @staticmethod
+    def available():
+        return installed("torch")
+
+    @staticmethod
+    def zeros(shape):
+        import torch
+
+        return torch.zeros(shape)
+
+
+class Aiocoll(Contender):
+    awaited = True
 
     @staticmethod
     def available():
         return installed("aiocoll")
+
+    @staticmethod
+    def run(program):
+        import aiocoll
+
+        return aiocoll.run(program)
 
     @staticmethod
     def commands(ranks, transport, arguments):
@@ -51,24 +91,50 @@ class Aiocoll:
         twin.ctx = await self.ctx.split(0)
         return twin
 
-    def bind(self, collective, buf, out):
-        """The call, ready to be made without arguments."""
+    def bind(self, collective, buf, out=None, *args):
+        """The call, ready to be made without arguments. `args` are a message's peer, or pieces' counts."""
         method = getattr(self.ctx, collective)
-        return partial(method, buf) if out is None else partial(method, buf, out=out)
+        if collective == "allgather_object":
+            return lambda: method(buf.tobytes(), codec=pickle)
+        return partial(method, buf, *args) if out is None else partial(method, buf, *args, out=out)
+
+    def start_allreduce(self, buf):
+        """Returns the call that waits for it."""
+        operation = self.ctx.allreduce(buf)
+        return lambda: operation
 
 
-class Gloo:
+class AiocollOnTensors(OnTensors, Aiocoll):
+    pass
+
+
+class AiocollBlocking(Aiocoll):
     awaited = False
-    transports = ("tcp",)  # which is also the best that it has on one host
+    run = staticmethod(run_without_loop)
+
+    @contextlib.asynccontextmanager
+    async def join(self, folder):
+        import aiocoll.blocking
+
+        with aiocoll.blocking.connect() as self.ctx:
+            self.rank, self.size = self.ctx.rank, self.ctx.size
+            yield
+
+    def start_allreduce(self, buf):
+        return self.ctx.allreduce(buf, wait=False).result
+
+
+class TorchDistributed(OnTensors):
     group = None
 
     @staticmethod
-    def available():
-        return installed("torch")
-
-    @staticmethod
     def commands(ranks, transport, arguments):
-        shared = {"WORLD_SIZE": str(ranks), "GLOO_SOCKET_IFNAME": "lo"}
+        shared = {
+            "WORLD_SIZE": str(ranks),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "AIOCOLL_ADVERTISE": "127.0.0.1",
+            "AIOCOLL_TRANSPORT": transport,
+        }
         return [([sys.executable, *arguments], {**shared, "RANK": str(rank)}) for rank in range(ranks)]
 
     @contextlib.asynccontextmanager
@@ -76,7 +142,8 @@ class Gloo:
         import torch.distributed as dist
 
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        dist.init_process_group("gloo", (folder / "store").as_uri(), rank=self.rank, world_size=self.size)
+        store = (folder / "store").as_uri()
+        dist.init_process_group(self.backend, store, rank=self.rank, world_size=self.size)
         yield
         dist.barrier()
         dist.destroy_process_group()
@@ -88,11 +155,10 @@ class Gloo:
         twin.group = dist.new_group()
         return twin
 
-    def bind(self, collective, buf, out):
-        import torch
+    def bind(self, collective, buf, out=None):
         import torch.distributed as dist
 
-        buf, out = (None if array is None else torch.from_numpy(array.ravel()) for array in (buf, out))
+        buf, out = (None if tensor is None else tensor.view(-1) for tensor in (buf, out))
         return {
             "allreduce": partial(dist.all_reduce, buf, group=self.group),
             "broadcast": partial(dist.broadcast, buf, 0),
@@ -101,11 +167,28 @@ class Gloo:
             "alltoall": partial(dist.all_to_all_single, out, buf),
         }[collective]
 
+    def start_allreduce(self, buf):
+        import torch.distributed as dist
 
-class Mpi:
-    awaited = False
-    transports = ("shm", "tcp")
+        return dist.all_reduce(buf, async_op=True).wait
 
+
+class Gloo(TorchDistributed):
+    backend = "gloo"
+    transports = ("tcp",)  # which is also the best that it has on one host
+
+
+class AiocollBackend(TorchDistributed):
+    backend = "aiocoll"
+    run = staticmethod(run_without_loop)
+
+    def join(self, folder):
+        import aiocoll.torch  # noqa: F401
+
+        return super().join(folder)
+
+
+class Mpi(Contender):
     @contextlib.asynccontextmanager
     async def join(self, folder):
         from mpi4py import MPI
@@ -122,17 +205,37 @@ class Mpi:
         twin.world = self.world.Dup()
         return twin
 
-    def bind(self, collective, buf, out):
+    def bind(self, collective, buf, out=None, *args):
         from mpi4py import MPI
 
         world = self.world
+        if collective in ("allgatherv", "alltoallv"):
+            return self.bind_uneven(collective, buf, out, *args)
         return {
-            "allreduce": partial(world.Allreduce, MPI.IN_PLACE, buf),
+            "send": partial(world.Send, buf, *args),
+            "recv": partial(world.Recv, buf, *args),
+            "allgather_object": lambda: world.allgather(buf.tobytes()),
+            "allreduce": partial(world.Allreduce, *((MPI.IN_PLACE, buf) if out is None else (buf, out))),
             "broadcast": partial(world.Bcast, buf),
             "allgather": partial(world.Allgather, buf, out),
             "reduce_scatter": partial(world.Reduce_scatter_block, buf, out),
             "alltoall": partial(world.Alltoall, buf, out),
         }[collective]
+
+    def bind_uneven(self, collective, buf, out, counts=None):
+        """MPI's receivers must be told the counts first. aiocoll's learn them in the call."""
+        world = self.world
+        exchange_counts, exchange_data, sent = {
+            "allgatherv": (world.Allgather, world.Allgatherv, buf),
+            "alltoallv": (world.Alltoall, world.Alltoallv, (buf, counts)),
+        }[collective]
+        own_counts, peer_counts = np.array(counts or [len(buf)]), np.zeros(self.size, int)
+
+        def call():
+            exchange_counts(own_counts, peer_counts)
+            exchange_data(sent, (out, peer_counts.tolist()))
+
+        return call
 
 
 class OpenMpi(Mpi):
@@ -184,4 +287,13 @@ class Mpich(Mpi):
         return [([self.launcher, "-n", str(ranks), *loopback, *placement, python, *arguments], environment)]
 
 
-CONTENDERS = {"aiocoll": Aiocoll(), "gloo": Gloo(), "openmpi": OpenMpi(), "mpich": Mpich()}
+CONTENDERS = {
+    "aiocoll": Aiocoll(),
+    "aiocoll-tensors": AiocollOnTensors(),
+    "aiocoll-blocking": AiocollBlocking(),
+    "aiocoll-backend": AiocollBackend(),
+    "gloo": Gloo(),
+    "openmpi": OpenMpi(),
+    "mpich": Mpich(),
+}
+TITLES = {"aiocoll": "aiocoll", "gloo": "Gloo", "openmpi": "Open MPI", "mpich": "MPICH"}

@@ -19,15 +19,15 @@ async def fused(ctx, arrays):
 
 
 async def seconds_for(ctx, method, arrays):
-    for index, array in enumerate(arrays):
-        array.fill(index % 1000 + ctx.rank)
     await ctx.barrier()
-    start = time.perf_counter()
+    rank, start = ctx.rank, time.perf_counter()
+    for index, array in enumerate(arrays):
+        array.fill(index % 1000 + rank)
     await method(ctx, arrays)
     elapsed = await ctx.allreduce(np.array(time.perf_counter() - start), "max")
     for index, array in enumerate(arrays):
         if (array != ctx.size * (index % 1000) + sum(range(ctx.size))).any():
-            raise SystemExit(f"{method.__name__} gave a wrong result")
+            raise SystemExit(f"{method.__name__} returned a wrong result")
     return float(elapsed)
 
 

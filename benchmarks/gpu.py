@@ -35,14 +35,15 @@ def device_of(rank):
 async def allreduce(ctx, count, route):
     cupy = driver.load()
     cupy.cuda.Device(device_of(ctx.rank)).use()
-    buf = ones(count) if route is None else cupy.asarray(ones(count))
+    buf, fresh = (ones(count) if route is None else cupy.asarray(ones(count)) for _ in range(2))
     await ctx.allreduce(buf)
     await ctx.barrier()
     start = perf_counter()
     for _ in range(CALLS):
+        np.copyto(buf, fresh)
         await ctx.allreduce(buf)
     seconds = (perf_counter() - start) / CALLS
-    assert (cupy.asnumpy(buf) == 2 ** (CALLS + 1)).all()
+    assert (cupy.asnumpy(buf) == 2).all()
     sent = ctx.stats().gpu_routes.get(1 - ctx.rank, {})
     assert route == max(sent, key=sent.get, default=None), f"the bytes went {sent}, not {route}"
     return seconds
@@ -63,15 +64,16 @@ async def gloo_rank(ctx, count, kind, path):
     device = torch.device(kind, ctx.rank % library.device_count())
     library.set_device(device)
     dist.init_process_group("gloo", init_method=f"file://{path}", rank=ctx.rank, world_size=2)
-    buf = torch.ones(count, device=device)
+    buf, fresh = (torch.ones(count, device=device) for _ in range(2))
     for call in range(CALLS + 1):
         if call == 1:
             dist.barrier()
             start = perf_counter()
+        buf.copy_(fresh)
         dist.all_reduce(buf)
         library.synchronize(device)
     seconds = (perf_counter() - start) / CALLS
-    assert (buf == 2 ** (CALLS + 1)).all()
+    assert (buf == 2).all()
     dist.destroy_process_group()
     return seconds
 

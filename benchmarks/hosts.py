@@ -43,6 +43,10 @@ LAYOUTS = {
 }
 
 
+def can_make_hosts():
+    return os.geteuid() == 0 and shutil.which("tc") is not None
+
+
 async def be_rank(rank, layout, store, token, gloo_store, nbytes, rounds):
     """The seconds of each round, by contender. They take turns, after a round that is not counted."""
     async with contextlib.AsyncExitStack() as stack:
@@ -64,17 +68,18 @@ async def be_rank(rank, layout, store, token, gloo_store, nbytes, rounds):
             contenders["gloo"] = gloo
 
         pattern = np.arange(nbytes // 4, dtype=np.float32) % 251
+        fresh, buf = pattern + rank, pattern.copy()
         times = {name: [] for name in contenders}
         for _ in range(1 + rounds):
             for name, allreduce in contenders.items():
-                buf = pattern + rank
                 await ctx.barrier()
                 began = time.monotonic()
+                buf[...] = fresh
                 await allreduce(buf)
                 times[name].append((began, time.monotonic()))
                 await ctx.barrier()
                 if not np.array_equal(buf, pattern * layout.ranks + sum(range(layout.ranks))):
-                    raise SystemExit(f"{name} gave a wrong result")
+                    raise SystemExit(f"{name} returned a wrong result")
         return {name: spans[1:] for name, spans in times.items()}
 
 
@@ -110,7 +115,7 @@ def measure(layout, size, rate, rounds, gloo):
 def main(layouts, size, rate, rounds, gloo, report):
     if size < 4:
         raise click.UsageError("--size must be at least 4")
-    if os.geteuid() or not shutil.which("tc"):
+    if not can_make_hosts():
         raise click.UsageError("network namespaces need root and iproute2")
     if gloo and not importlib.util.find_spec("torch"):
         raise click.UsageError("Gloo needs torch; install it, or pass --no-gloo")

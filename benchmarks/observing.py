@@ -2,10 +2,9 @@
 
 import statistics
 import tempfile
-from functools import partial
 
 import click
-from scaling import check_zero, opposites, timed
+from scaling import check_zero, opposites, rewrite_and_allreduce, timed
 
 import aiocoll
 
@@ -18,10 +17,10 @@ async def costs(ctx, rounds):
         "recorder": (True, None),
         "recorder and tracing": (True, scope.tracer),
     }
-    seconds = {name: [] for name in states}
+    step, seconds = rewrite_and_allreduce(ctx, buf), {name: [] for name in states}
     for _ in range(rounds):
         for name, (scope.keeps_history, scope.tracer) in states.items():
-            seconds[name].append(await timed(ctx, partial(ctx.allreduce, buf), 1024))
+            seconds[name].append(await timed(ctx, step, 1024))
     check_zero(buf)
     base = seconds.pop("neither")
     return {

@@ -12,8 +12,8 @@ from collections import defaultdict
 from pathlib import Path
 
 import click
-from contenders import CONTENDERS
-from rank import COLLECTIVES
+from cases import COLLECTIVES
+from contenders import CONTENDERS, TITLES
 from rich.console import Console
 from rich.progress import track
 from rich.table import Table
@@ -36,7 +36,7 @@ class ListOf(click.ParamType):
 
 def iterations_for(nbytes, scale):
     """The most calls to time. A contender that is slow at this size makes fewer: see `rank.measure`."""
-    return max(1, round(scale * min(max(2**26 // max(nbytes, 1), 3), 20_000)))
+    return max(1, round(scale * min(max(2**28 // max(nbytes, 1), 3), 20_000)))
 
 
 def run_heat(name, ranks, transport, plan):
@@ -56,7 +56,7 @@ def run_program(program, name, ranks, transport, plan):
         for command, additions in CONTENDERS[name].commands(ranks, transport, arguments):
             environment = {**os.environ, "OMP_NUM_THREADS": "1", **additions}
             process = subprocess.Popen(
-                command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
             processes.append(stack.enter_context(process))
             stack.callback(process.terminate)
@@ -76,24 +76,38 @@ def all_succeed(processes):
     return False
 
 
-def race(contenders, rank_counts, transports, plan, rounds):
-    """Each round's seconds, by (collective, ranks, transport, bytes) and then by contender."""
-    heats = defaultdict(list)  # the rows that one heat stands for: Gloo's TCP is also its best on one host
-    for ranks, row, name in itertools.product(rank_counts, transports, contenders):
-        heats[name, ranks, row if row in CONTENDERS[name].transports else "tcp"].append(row)
-    order = list(heats)
+def interleave(plans, rounds):
+    """Run each heat's plan once a round. Returns each round's seconds, by heat and then by (case, bytes).
+
+    A heat is (contender, ranks, transport), and a plan is a list of (case, bytes, iterations).
+    """
+    order = list(plans)
     # Each round starts with another heat, so that none always follows the same one.
     schedule = [order[(turn + index) % len(order)] for turn in range(rounds) for index in range(len(order))]
 
-    times = defaultdict(lambda: defaultdict(list))
+    times = {heat: defaultdict(list) for heat in plans}
     console = Console(stderr=True)
     for heat in track(
         schedule, "racing", console=console, auto_refresh=False, disable=not console.is_terminal
     ):
-        name, ranks, _ = heat
-        for (collective, nbytes, _), seconds in zip(plan, run_heat(*heat, plan), strict=True):
-            for row in heats[heat]:
-                times[collective, ranks, row, nbytes][name].append(seconds)
+        for (case, nbytes, _), seconds in zip(plans[heat], run_heat(*heat, plans[heat]), strict=True):
+            times[heat][case, nbytes].append(seconds)
+    return times
+
+
+def heat_for(name, ranks, transport):
+    """Gloo's TCP is also its best on one host, so one heat stands for both."""
+    return name, ranks, transport if transport in CONTENDERS[name].transports else "tcp"
+
+
+def race(contenders, rank_counts, transports, plan, rounds):
+    """Each round's seconds, by (collective, ranks, transport, bytes) and then by contender."""
+    entries = list(itertools.product(contenders, rank_counts, transports))
+    by_heat = interleave({heat_for(*entry): plan for entry in entries}, rounds)
+    times = defaultdict(dict)
+    for name, ranks, transport in entries:
+        for (collective, nbytes), seconds in by_heat[heat_for(name, ranks, transport)].items():
+            times[collective, ranks, transport, nbytes][name] = seconds
     return times
 
 
@@ -131,7 +145,7 @@ def show(cells, contenders):
 @click.option("--collectives", type=ListOf(COLLECTIVES), default="allreduce", help=", ".join(COLLECTIVES))
 @click.option("--transports", type=ListOf(("shm", "tcp")), default="shm,tcp")
 @click.option(
-    "--contenders", type=ListOf(tuple(CONTENDERS)), help="Those of aiocoll, gloo, openmpi, mpich at hand."
+    "--contenders", type=ListOf(tuple(TITLES)), help="Those of aiocoll, gloo, openmpi, mpich at hand."
 )
 @click.option("--rounds", type=click.IntRange(1), default=3)
 @click.option("--scale", type=click.FloatRange(0, 1000), default=1, help="Multiplies the iteration counts.")
@@ -139,13 +153,13 @@ def show(cells, contenders):
     "--json", "report", type=click.File("w", lazy=False), help="Also write every round's times here."
 )
 def main(ranks, sizes, collectives, transports, contenders, rounds, scale, report):
-    missing = [name for name in contenders or CONTENDERS if not CONTENDERS[name].available()]
+    missing = [name for name in contenders or TITLES if not CONTENDERS[name].available()]
     if missing:
         problem = f"Not installed: {', '.join(missing)}. `make bench` installs every contender."
         if contenders:
             raise click.UsageError(problem)
         click.echo(problem, err=True)
-    contenders = [name for name in contenders or CONTENDERS if name not in missing]
+    contenders = [name for name in contenders or TITLES if name not in missing]
     plan = [(name, nbytes, iterations_for(nbytes, scale)) for name in collectives for nbytes in sizes]
     cells = list(summarise(race(contenders, ranks, transports, plan, rounds)))
     show(cells, contenders)

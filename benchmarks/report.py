@@ -1,4 +1,4 @@
-"""Runs every benchmark of one host, and writes their tables (report.md) and plots into a folder."""
+"""Runs every benchmark that `make bench` has, and writes their tables (report.md) and plots into a folder."""
 
 import json
 import subprocess
@@ -8,7 +8,9 @@ from pathlib import Path
 
 import click
 import numpy as np
+from contenders import TITLES
 from matplotlib.figure import Figure
+from tables import markdown, name_size, name_time
 
 HERE = Path(__file__).parent
 RACES = {
@@ -18,7 +20,6 @@ RACES = {
     "--collectives broadcast,allgather,reduce_scatter,alltoall",
 }
 OTHERS = ["citizen.py", "scaling.py", "fused.py", "idle.py", "observing.py"]
-NAMES = {"aiocoll": "aiocoll", "gloo": "Gloo", "openmpi": "Open MPI", "mpich": "MPICH"}
 
 
 def run(program, *arguments):
@@ -26,26 +27,15 @@ def run(program, *arguments):
     return subprocess.check_output([sys.executable, HERE / program, *map(str, arguments)], text=True)
 
 
-def name_size(nbytes):
-    for unit, factor in ("MiB", 1 << 20), ("KiB", 1 << 10), ("B", 1):
-        if nbytes >= factor:
-            return f"{nbytes / factor:g} {unit}"
-    return "0 B"
-
-
-def name_time(microseconds):
-    return "" if microseconds is None else f"{microseconds:,.{int(microseconds < 100)}f}"
-
-
 def table(cells):
-    names = [name for name in NAMES if any(name in cell["median_us"] for cell in cells)]
-    rows = [["call", "ranks", "link", "size", *(NAMES[name] for name in names), "ratio"]]
+    names = [name for name in TITLES if any(name in cell["median_us"] for cell in cells)]
+    rows = [["call", "ranks", "link", "size", *(TITLES[name] for name in names), "ratio"]]
     rows.append(["---", "---:", "---", *["---:"] * (len(names) + 2)])
     for cell in cells:
         where = cell["collective"], str(cell["ranks"]), cell["transport"], name_size(cell["bytes"])
         times = (name_time(cell["median_us"].get(name)) for name in names)
         rows.append([*where, *times, "" if cell["ratio"] is None else f"{cell['ratio']:.2f}"])
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    return markdown(rows)
 
 
 def memcpy_rate(nbytes):
@@ -66,10 +56,10 @@ def plot(cells, transport, path):
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     figure.suptitle(f"allreduce of float32, 2 ranks, {'one host' if transport == 'shm' else 'loopback TCP'}")
     time_axes, rate_axes = figure.subplots(1, 2)
-    for name in (name for name in NAMES if name in cells[0]["median_us"]):
+    for name in (name for name in TITLES if name in cells[0]["median_us"]):
         times = np.array([cell["median_us"][name] for cell in cells])
         style = {"marker": "o", "markersize": 3, "linewidth": 2.5 if name == "aiocoll" else 1}
-        time_axes.loglog(sizes, times, label=NAMES[name], **style)
+        time_axes.loglog(sizes, times, label=TITLES[name], **style)
         rate_axes.semilogx(sizes, sizes / times / 1e3, **style)
     copied = sizes[sizes >= 1 << 20]
     rate_axes.semilogx(copied, list(map(memcpy_rate, copied)), "--", color="gray", label="memcpy on one core")
@@ -89,6 +79,8 @@ def plot(cells, transport, path):
 def main(rounds, folder):
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "report.md").open("w", buffering=1) as report:
+        click.echo(output := run("targets.py", "--rounds", rounds, "--json", folder / "targets.json"))
+        report.write(f"## targets.py\n\n{output}\n")
         for race, arguments in RACES.items():
             path = folder / f"{race}.json"
             click.echo(run("race.py", *arguments.split(), "--rounds", rounds, "--json", path))

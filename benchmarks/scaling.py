@@ -46,19 +46,36 @@ async def ratio(ctx, rounds, first, second):
 
 
 def opposites(ctx, nbytes, dtype=np.float32):
-    """Two ranks' values that sum to zero, so that a sum in place can be repeated for ever."""
+    """Two ranks' values that sum to zero."""
     return np.full(nbytes // np.dtype(dtype).itemsize, 1.5 - 3 * ctx.rank, dtype)
+
+
+def rewriter(buf):
+    """Returns a call that restores `opposites`. It needs no copy of them, and costs the same for any type."""
+    words = buf.view(np.uint64)
+    return partial(words.fill, words[0])
+
+
+def rewrite_and_allreduce(ctx, buf):
+    rewrite = rewriter(buf)
+
+    def step():
+        rewrite()
+        return ctx.allreduce(buf)
+
+    return step
 
 
 def check_zero(*buffers):
     if any(buf.view(np.uint8).any() for buf in buffers):
-        raise SystemExit("an allreduce gave a wrong result")
+        raise SystemExit("an allreduce returned a wrong result")
 
 
 async def halves(ctx, rounds, nbytes, dtype):
     half, single = opposites(ctx, nbytes, dtype), opposites(ctx, nbytes)
     repeats = max(2, 128 * MiB // nbytes)
-    result = await ratio(ctx, rounds, *((partial(ctx.allreduce, buf), repeats) for buf in (half, single)))
+    steps = [(rewrite_and_allreduce(ctx, buf), repeats) for buf in (half, single)]
+    result = await ratio(ctx, rounds, *steps)
     check_zero(half, single)
     return result
 
@@ -66,12 +83,19 @@ async def halves(ctx, rounds, nbytes, dtype):
 async def contexts(ctx, rounds):
     eight = [await aiocoll.connect(name=f"context {number}") for number in range(8)]
     buffers = [opposites(ctx, 16 * MiB) for _ in eight]
+    rewriters = list(map(rewriter, buffers))
+
+    def rewrite_all():  # first in both cases, so that both find as much of the data in the caches
+        for rewrite in rewriters:
+            rewrite()
 
     async def one():
+        rewrite_all()
         for buf in buffers:
             await ctx.allreduce(buf)
 
     async def all_at_once():
+        rewrite_all()
         await asyncio.gather(*(each.allreduce(buf) for each, buf in zip(eight, buffers, strict=True)))
 
     result = await ratio(ctx, rounds, (one, 3), (all_at_once, 3))
@@ -91,7 +115,7 @@ async def extra_memory(ctx, nbytes):
 
 async def huge(ctx, rounds, nbytes, smaller):
     buf = opposites(ctx, nbytes)
-    calls = partial(ctx.allreduce, buf), partial(ctx.allreduce, buf[: smaller // 4])
+    calls = rewrite_and_allreduce(ctx, buf), rewrite_and_allreduce(ctx, buf[: smaller // 4])
     result = await ratio(ctx, rounds, (calls[0], 1), (calls[1], 5)) * smaller / nbytes
     check_zero(buf)
     return result
@@ -101,7 +125,7 @@ def seconds_to_connect():
     """From when all of 8 fresh processes have imported aiocoll until the last has its context."""
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "aiocoll", "run", "-n", "8", "--no-python", sys.executable, "-c"]
-        lines = subprocess.check_output([*command, CONNECT, folder], text=True).splitlines()
+        lines = subprocess.check_output([*command, CONNECT, folder], cwd=folder, text=True).splitlines()
     began, ended = zip(*(map(float, line.split()[1:]) for line in lines), strict=True)
     return max(ended) - min(began)
 
@@ -131,7 +155,7 @@ def main(rounds, huge_mib):
         f"time per byte, {huge_mib} MiB ÷ {smaller} MiB",
         f"{on_two(huge, rounds, huge_mib * MiB, smaller * MiB):.2f}",
     )
-    imports = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(rounds)]
+    imports = [float(subprocess.check_output([sys.executable, "-P", "-c", IMPORT])) for _ in range(rounds)]
     row("`import aiocoll` after NumPy", f"{statistics.median(imports) * 1e3:.0f} ms")
     row("8 ranks connect", f"{statistics.median(seconds_to_connect() for _ in range(rounds)) * 1e3:.0f} ms")
 

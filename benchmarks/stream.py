@@ -1,6 +1,7 @@
 """Streams a real model from rank 0 to servers, against one flat broadcast of as many bytes.
 
 Each is timed into memory that the servers already hold, and into new memory, which they must page in.
+A transfer's time includes rank 0's rewriting of what it sends.
 Rounds are interleaved, and after each transfer every server compares all bits with the model's file.
 """
 
@@ -31,7 +32,7 @@ async def flat(ctx, model, held):
 
 async def stream(ctx, model, held):
     out = None if held is None else cut(held, model)
-    async with ctx.broadcast_stream(None if ctx.rank else model, out=out) as items:
+    async with ctx.broadcast_stream(None if ctx.rank else out, out=out) as items:
         return {name: array async for name, array in items}
 
 
@@ -83,6 +84,8 @@ async def measure(ctx, method, memory, model, whole):
     await ctx.barrier()
     ticker = asyncio.create_task(tick(lateness, stop)) if is_server else None
     start = time.perf_counter()
+    if not is_server:
+        np.concatenate([bits(array) for array in model.values()], out=whole)
     received = await method(ctx, model, None if allocates else whole)
     seconds = time.perf_counter() - start
     extra = peak_memory() - before - allocates * whole.nbytes

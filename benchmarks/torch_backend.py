@@ -14,8 +14,7 @@ import aiocoll.torch  # noqa: F401
 from aiocoll._settings.units import parse_size
 
 BACKENDS = ("gloo", "aiocoll")
-# Summing in place multiplies by the number of ranks, and this keeps a round of calls from overflowing.
-SMALLEST, MOST_CALLS = 2.0**-120, 60
+MOST_CALLS = 200
 
 
 def slowest_rank(seconds):
@@ -26,16 +25,16 @@ def slowest_rank(seconds):
 
 def time_all_reduce(group, nbytes):
     size, calls = dist.get_world_size(), max(3, min(MOST_CALLS, 2**26 // max(nbytes, 1)))
-    pattern = (torch.arange(max(1, nbytes // 4)) % 1021 + 1) * SMALLEST
-    tensor = pattern * (dist.get_rank() + 1)
+    pattern = torch.arange(max(1, nbytes // 4)) % 1021 + 1.0
+    fresh, tensor = pattern * (dist.get_rank() + 1), torch.zeros_like(pattern)
     for _ in range(2):  # the second finds every rank awake
         dist.barrier(group)
     start = time.perf_counter()
     for _ in range(calls):
+        tensor.copy_(fresh)
         dist.all_reduce(tensor, group=group)
     seconds = slowest_rank((time.perf_counter() - start) / calls)
-    wanted = pattern.double() * sum(range(size + 1)) * float(size) ** (calls - 1)
-    torch.testing.assert_close(tensor, wanted.float(), rtol=1e-4, atol=0)
+    torch.testing.assert_close(tensor, pattern * sum(range(size + 1)), rtol=0, atol=0)
     return seconds
 
 
