@@ -81,6 +81,10 @@ cdef class Executor:
         operation.invocation = invocation  # only the methods that an `Entry` stands before have plans
         return operation
 
+    def prepare_stage(self, Plan plan not None, Span src not None, Span dst not None):
+        """For `Group._run_stage`: a part of a call whose lengths are known ahead, and are those of these spans."""
+        return self.size(plan, plan.signature, [src, dst], ())
+
     cdef Sized size(self, Plan plan, bytes signature, list spans, tuple args):
         """`plan` for spans of these lengths. Their memory is not touched."""
         cdef Sized sized = Sized.__new__(Sized)
@@ -136,7 +140,7 @@ cdef class Executor:
             scope.greet(call)
             reactor.lock()
         if sized is not None and not call.failed:
-            schedule_start(call.raw, &sized.schedule.raw, operands)
+            schedule_start(call.raw, &sized.schedule.raw, operands, 0, NULL)
             call.activities, reactor.coroutines = 0, reactor.coroutines - 1
             call_release(call.raw)
             if call.raw.state == CALL_DONE:

@@ -9,6 +9,7 @@ cimport cython
 from cpython.ref cimport Py_DECREF, PyObject
 from libc.string cimport memset
 
+from aiocoll._engine.plans cimport Sized
 from aiocoll_transports.devices.kernels cimport Kernel
 from aiocoll_transports.engine.core cimport *
 from aiocoll_transports.engine.reactor cimport Reactor
@@ -162,6 +163,18 @@ cdef class Group:
         step.src, step.src_size, step.src_itemsize = src.data, src.nbytes, src.itemsize
         step.kernel, step.divisor = kernel.function, divisor
         return self.post(&step, dst, src, None)
+
+    def _run_stage(self, Sized stage not None, Span src not None, Span dst not None):
+        """Run what `Executor.prepare_stage` returned, on the whole group and in host memory."""
+        cdef char* operands[2]
+        self.check_live()
+        if stage.schedule is None:
+            return stage.plan.body(self, src, dst)
+        operands[0], operands[1] = src.data, dst.data
+        cdef Step work = self.call.post_schedule(Step.__new__(Step), &stage.schedule.raw, operands)
+        if work.pending:
+            work.first, work.second, work.third = src, dst, stage
+        return work
 
     def _breathe(self):
         """Awaited between the steps of long work in Python, to let the loop turn when that is due."""

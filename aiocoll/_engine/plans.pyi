@@ -28,6 +28,9 @@ class Plan:
     def on(self, *arrays: NDArray[Any], result: object = None, args: Iterable[object] = ()) -> Invocation: ...
 
 @final
+class Sized: ...
+
+@final
 class Invocation:
     def __init__(
         self,

@@ -331,7 +331,7 @@ cdef extern from "schedule.h" nogil:
     ctypedef struct routine_t:
         const instruction_t* code
         size_t length, inherited, parameters, scratch_size, latches
-    void schedule_start(call_t* call, const routine_t* main, char** operands)
+    void schedule_start(call_t* call, const routine_t* main, char** operands, uint64_t number, latch_t* latch)
 
 
 # From a node or an event to what it lies in, which Cython cannot spell.

@@ -9,6 +9,7 @@ typedef struct strand {
     struct strand *parent;
     const instruction_t *fork;
     size_t item;
+    latch_t *joined; /* released at its end, unless it has a next item to do */
     latch_t *latches;
     char *buffers[];
 } strand_t;
@@ -39,6 +40,7 @@ static strand_t *begin_item(strand_t *parent, const instruction_t *fork, size_t 
     strand->parent = parent;
     strand->fork = fork;
     strand->item = index;
+    strand->joined = &parent->latches[fork->latch];
     memcpy(strand->buffers, parent->buffers, routine->inherited * sizeof(char *));
     for (size_t parameter = 0; parameter < routine->parameters; parameter++)
         strand->buffers[routine->inherited + parameter] = address(parent, item->arguments[parameter]);
@@ -90,18 +92,21 @@ static void run_strand(job_t *job) {
     while (advance(strand)) {
         strand_t ended = *strand;
         activity_finish(&strand->activity); /* first, so that the next item gets its scratch, which is in cache */
-        if (!ended.parent) return;
+        if (!ended.parent) return latch_release(engine, ended.joined);
         size_t next = ended.item + ended.fork->depth;
-        if (next >= ended.fork->item_count) return latch_release(engine, &ended.parent->latches[ended.fork->latch]);
+        if (next >= ended.fork->item_count) return latch_release(engine, ended.joined);
         if (!(strand = begin_item(ended.parent, ended.fork, next))) return;
         engine->effort += EFFORT_PER_STEP;
         if (engine_is_spent(engine)) return engine_schedule(engine, &strand->activity.job);
     }
 }
 
-void schedule_start(call_t *call, const routine_t *main, char *const *operands) {
+void schedule_start(call_t *call, const routine_t *main, char *const *operands, uint64_t number, latch_t *latch) {
+    if (latch) latch->pending++;
     strand_t *strand = new_strand(call, main);
     if (!strand) return;
+    strand->number = number;
+    strand->joined = latch;
     for (size_t index = 0; index < main->parameters; index++) strand->buffers[main->inherited + index] = operands[index];
     run_strand(&strand->activity.job);
 }

@@ -40,5 +40,6 @@ struct routine {
     size_t scratch_size, latches;
 };
 
-/* Runs `main` up to its first wait. Its parameters are `operands`. */
-void schedule_start(call_t *call, const routine_t *main, char *const *operands);
+/* Runs `main` as strand `number`, up to its first wait. Its parameters are `operands`. Until it ends it is
+ * pending in `latch`, which is null for the schedule of a whole call. */
+void schedule_start(call_t *call, const routine_t *main, char *const *operands, uint64_t number, latch_t *latch);

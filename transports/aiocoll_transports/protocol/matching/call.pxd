@@ -2,7 +2,7 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
 from aiocoll_transports.devices.span cimport Span
 from aiocoll_transports.engine.core cimport (
-    call_t, envelope_t, event_t, latch_t, ledger_t, receipt_t, step_t, transfer_t, trouble_t,
+    call_t, envelope_t, event_t, latch_t, ledger_t, receipt_t, routine_t, step_t, transfer_t, trouble_t,
 )
 from aiocoll_transports.engine.reactor cimport Reactor, Waitable
 from aiocoll_transports.protocol.wire.channel cimport Channel
@@ -86,6 +86,8 @@ cdef class Call(Waitable):
     cdef object read_back
 
     cdef Step post(self, Step work, const step_t* step)
+    cdef Step post_schedule(self, Step work, const routine_t* routine, char** operands)
+    cdef void track(self, Step work) noexcept
     cdef int enter(self) except -1
     cdef int leave(self) except -1
     cdef int hold(self) except -1

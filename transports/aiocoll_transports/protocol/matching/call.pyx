@@ -274,18 +274,29 @@ cdef class Call(Waitable):
     # Work
 
     cdef Step post(self, Step work, const step_t* step):
-        work.call, work.event.owner = self, <void*>work
         self.reactor.lock()
         if self.reactor.awake and step.kind >= STEP_COPY and self.reactor.slice_is_over():
             self.reactor.engine.effort = EFFORT_PER_ROUND  # so that a run of local steps lets the loop turn
         step_post(self.raw, step, self.strand, &work.latch)
+        self.track(work)
+        self.reactor.unlock()
+        return work
+
+    cdef Step post_schedule(self, Step work, const routine_t* routine, char** operands):
+        self.reactor.lock()
+        schedule_start(self.raw, routine, operands, self.strand, &work.latch)
+        self.track(work)
+        self.reactor.unlock()
+        return work
+
+    cdef void track(self, Step work) noexcept:
+        """With the lock: list work that has just been posted, unless it is done already."""
+        work.call, work.event.owner = self, <void*>work
         if work.latch.pending:
             work.latch.event, work.pending = &work.event, 1
             work.earlier, self.last_step = self.last_step, work
             if work.earlier is not None:
                 work.earlier.later = work
-        self.reactor.unlock()
-        return work
 
     cdef int hold(self) except -1:
         """Keep the call from ending, even if it fails, until `let_go`."""
