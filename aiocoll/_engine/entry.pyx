@@ -111,6 +111,12 @@ cdef class Entry(Method):
         self.default_tag = ledger.DEFAULT_TAG if space == ledger.COLLECTIVE else ledger.DEFAULT_MESSAGE_TAG
         update_wrapper(self, function)
 
+    cdef Entry flattening(self):
+        """A twin with the same plans, whose `start_cached` takes any array as the row of its elements."""
+        cdef Entry twin = Entry(self.function, self.space)
+        twin.sees_flat = True
+        return twin
+
     cdef Operation start_cached(self, Executor executor, PyObject* const* args, Py_ssize_t count, tuple names, bint is_blocking):
         """None if the call must go the long way. With `is_blocking`, that is also if Python would have to run."""
         cdef Arguments given
@@ -283,12 +289,14 @@ cdef bint put_value(Key* key, value) except -1:
     return not overflow and put(key, <uint64_t>Py_TYPE(value)) and put(key, word)
 
 
-cdef bint put_array(Arguments* given, int index, array) except -1:
+cdef bint put_array(Arguments* given, int index, array, bint flat) except -1:
     cdef Plain* plain = &given.arrays[index]
     cdef int axis
     if not see_plainly(array, plain):
         return False
     given.objects[index] = <PyObject*>array
+    if flat:
+        plain.ndim, plain.shape[0] = 1, plain.count
     put(&given.shapes, plain.ndim)
     for axis in range(plain.ndim):
         put(&given.shapes, plain.shape[axis])
@@ -302,8 +310,8 @@ cdef bint read_arguments(Arguments* given, Entry entry, PyObject* const* args, P
     given.objects[0] = given.objects[1] = given.tag = NULL
     given.arrays[0].count = 0
     given.arrays[0].is_tensor = given.arrays[1].is_tensor = False
-    put(&given.options, <uint64_t><PyObject*>entry + count)
-    if count and not put_array(given, 0, <object>args[0]):
+    put(&given.options, <uint64_t><PyObject*>entry.function + count)
+    if count and not put_array(given, 0, <object>args[0], entry.sees_flat):
         return False
     for index in range(1, count):
         if not put_value(&given.options, <object>args[index]):
@@ -317,7 +325,9 @@ cdef bint read_arguments(Arguments* given, Entry entry, PyObject* const* args, P
         elif name is BUF or not is_interned(name) or not put(&given.options, <uint64_t><PyObject*>name):
             return False
         elif name is OUT and value is not None:
-            if not (count and put_array(given, 1, value) and lie_apart(&given.arrays[0], &given.arrays[1])):
+            if not (count and put_array(given, 1, value, entry.sees_flat)):
+                return False
+            if not lie_apart(&given.arrays[0], &given.arrays[1]):
                 return False
         elif not put_value(&given.options, value):
             return False

@@ -10,8 +10,6 @@ from typing import Any, TypeAlias
 
 import torch
 
-from aiocoll._buffers import storages
-from aiocoll._buffers.tensors import view
 from aiocoll._collectives.arguments import check_rank
 from aiocoll._collectives.replicas import Replicas
 from aiocoll._integrations.torch.request import Request
@@ -37,7 +35,7 @@ def broadcast(request: Request, tensors: Tensors) -> Tensors:
     written = request.root != request.ctx.rank or len(tensors) > 1
     rows = [request.target(tensor) if written else request.source(tensor) for tensor in tensors]
     rows.insert(0, rows.pop(request.root_tensor))
-    request.add(request.ctx.broadcast, _buffer(request, rows, writable=written), request.root)
+    request.add(request.ctx.broadcast, _buffer(rows), request.root)
     return tensors
 
 
@@ -46,7 +44,7 @@ def allreduce(request: Request, tensors: Tensors) -> Tensors:
     if tensors[0].is_sparse:
         return _allreduce_sparse(request, _only(tensors))
     rows = [_in_place(request, tensor) for tensor in tensors]
-    request.add(request.ctx.allreduce, _buffer(request, rows, writable=True), request.op)
+    request.add(request.ctx.allreduce, _buffer(rows), request.op)
     return tensors
 
 
@@ -236,16 +234,8 @@ def _exchange(
         request.add(ctx.send, row, rank)
 
 
-def _buffer(request: Request, rows: Tensors, *, writable: bool) -> object:
-    if len(rows) > 1:
-        return Replicas(rows)
-    if not rows[0].is_cpu:
-        return rows[0]
-    # For a NumPy array the context reuses the plan of an earlier call. As the result, it outlives the call.
-    array = view(rows[0], "tensor", writable, holds=False)
-    if not request.hurry:
-        request.held.append(storages.hold(rows[0].untyped_storage()))
-    return array
+def _buffer(rows: Tensors) -> object:
+    return rows[0] if len(rows) == 1 else Replicas(rows)
 
 
 def _in_place(request: Request, tensor: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from aiocoll import blocking
 from aiocoll._engine.finalizers import in_collector
-from aiocoll._integrations.torch import collectives
+from aiocoll._integrations.torch import collectives, shortcuts
 from aiocoll._integrations.torch.holders import adapt_reducer
 from aiocoll._integrations.torch.meeting import meet
 from aiocoll._integrations.torch.request import Request
@@ -43,16 +43,18 @@ def _create(given: Any, options: object) -> "Group":
     return Group(ctx, given.store, timeout)
 
 
-def _collective(name: str, translate: Callable[..., list[Any]]) -> Any:
+def _collective(
+    name: str, translate: Callable[..., list[Any]], shortcut: Callable[..., Work | None] | None = None
+) -> Any:
     """A method of `Group`. It takes the arguments of `translate`, and then torch's options."""
     count = translate.__code__.co_argcount - 1
 
     def method(self: "Group", *args: Any, **options: Any) -> Work:
+        if shortcut and (work := shortcut(self, (*args, *options.values()) if options else args)):
+            return work
         request = Request(self._ctx, name)
         pending, outputs = self._start(request, translate, args[:count], (*args[count:], *options.values()))
-        if not pending.succeeded:
-            self._unfinished.add(pending)
-        return Work(pending, outputs, request.hurry)
+        return self._work(pending, outputs, request.hurry)
 
     return method
 
@@ -62,30 +64,33 @@ class Group(dist.ProcessGroup):
     def __init__(self, ctx: blocking.Context, store: Any, timeout: float) -> None:
         super().__init__(ctx._inner.rank, ctx._inner.size)
         self._blocking, self._ctx, self._store = ctx, ctx._inner, store
-        self._timeout, self._numbers = timeout, itertools.count()
+        self._size, self._numbers = ctx._inner.size, itertools.count()
+        self._set_timeout(timeout)
         self._unfinished: weakref.WeakSet[Pending] = weakref.WeakSet()
         self._name = self._description = ""
 
     allgather = _collective("all_gather", collectives.allgather)
     allgather_coalesced = _collective("all_gather", collectives.allgather_coalesced)
-    allreduce = _collective("all_reduce", collectives.allreduce)
+    allreduce = _collective("all_reduce", collectives.allreduce, shortcuts.allreduce)
     allreduce_coalesced = _collective("all_reduce", collectives.allreduce_coalesced)
     alltoall = _collective("all_to_all", collectives.alltoall)
-    barrier = _collective("barrier", collectives.barrier)
-    broadcast = _collective("broadcast", collectives.broadcast)
+    barrier = _collective("barrier", collectives.barrier, shortcuts.barrier)
+    broadcast = _collective("broadcast", collectives.broadcast, shortcuts.broadcast)
     gather = _collective("gather", collectives.gather)
-    reduce = _collective("reduce", collectives.reduce)
+    reduce = _collective("reduce", collectives.reduce, shortcuts.reduce)
     reduce_scatter = _collective("reduce_scatter", collectives.reduce_scatter)
     scatter = _collective("scatter", collectives.scatter)
 
     # Each under its name since torch 2.13, and the one before.
-    all_gather_single = _allgather_base = _collective("all_gather", collectives.all_gather_single)
+    all_gather_single = _allgather_base = _collective(
+        "all_gather", collectives.all_gather_single, shortcuts.all_gather_single
+    )
     all_gather_single_coalesced = allgather_into_tensor_coalesced = _collective(
         "all_gather", collectives.all_gather_single_coalesced
     )
     all_to_all_single = alltoall_base = _collective("all_to_all", collectives.all_to_all_single)
     reduce_scatter_single = _reduce_scatter_base = _collective(
-        "reduce_scatter", collectives.reduce_scatter_single
+        "reduce_scatter", collectives.reduce_scatter_single, shortcuts.reduce_scatter_single
     )
     reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced = _collective(
         "reduce_scatter", collectives.reduce_scatter_single_coalesced
@@ -99,6 +104,11 @@ class Group(dist.ProcessGroup):
 
     def recv_anysource(self, tensors: list[Any], tag: int) -> Work:
         return self._message("recvAnySource", "from any rank", collectives.recv, tensors, None, tag)
+
+    def _work(self, pending: Pending, outputs: list[Any], hurried: bool) -> Work:
+        if not pending.succeeded:
+            self._unfinished.add(pending)
+        return Work(pending, outputs, hurried)
 
     def _message(self, name: str, peer: str, translate: Callable[..., list[Any]], *args: Any) -> Work:
         request = Request(self._ctx, name)
@@ -114,8 +124,8 @@ class Group(dist.ProcessGroup):
         outputs, refusal = [], None
         with _profiled(request.name):
             try:
-                if self._timeout != self._ctx._member.settings.timeout and not request.is_message:
-                    request.timeout = self._timeout
+                if not request.is_message:
+                    request.timeout = self._changed_timeout
                 for option in options:
                     request.read(option)
                 outputs = translate(request, *args)
@@ -147,7 +157,11 @@ class Group(dist.ProcessGroup):
         self._blocking.abort()
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._timeout = timeout.total_seconds() or math.inf
+        self._set_timeout(timeout.total_seconds() or math.inf)
+
+    def _set_timeout(self, seconds: float) -> None:
+        self._timeout = seconds
+        self._changed_timeout = None if seconds == self._ctx._member.settings.timeout else seconds
 
     # A group written in C++ has a backend for each device, which keeps its names and answers the rest.
 

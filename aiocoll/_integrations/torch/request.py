@@ -17,7 +17,7 @@ from aiocoll.blocking._pending import Part, Pending
 from aiocoll_transports.protocol.matching.ledger import DEFAULT_TAG
 
 _Kind = dist.ReduceOp.RedOpType
-_OPS = {
+OPS = {
     _Kind.SUM: "sum",
     _Kind.AVG: "avg",
     _Kind.PRODUCT: "prod",
@@ -46,8 +46,6 @@ class Request:
     def __init__(self, ctx: Context, name: str) -> None:
         self.ctx, self.name = ctx, name
         self.calls: list[Callable[..., Part]] = []
-        self.held: list[object] = []
-        """Keeps tensors from being resized until the calls have ended."""
         self._afterwards: list[Callable[[list[Any]], object]] = []
         self._stream: Any = None
         self._inference = False
@@ -74,9 +72,9 @@ class Request:
 
     def _read_op(self, op: Any) -> None:
         kind = getattr(op, "op", op)
-        if kind not in _OPS:
+        if kind not in OPS:
             raise ValueError(f"op={kind!r:.80} is not a reduction; give one such as ReduceOp.SUM")
-        self.op = _OPS[kind]
+        self.op = OPS[kind]
         if self.op == "sum" and kind == _Kind.PREMUL_SUM:
             self.factor = op.__getstate__()[1]
 
@@ -163,7 +161,6 @@ class Request:
         ]
 
     def _finish(self, results: list[Any]) -> list[Any]:
-        self.held.clear()
         if self._afterwards:
             stream = contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
             with torch.inference_mode(self._inference), torch.no_grad(), stream:

@@ -1,0 +1,141 @@
+"""torch's synchronous calls on one plain CPU tensor, by the blocking context's shortcut.
+
+Each function takes a group and the arguments of its method, and returns a work. It returns None if it has
+started nothing, and the call must then go the long way. That way leaves the plan that the next call finds here,
+so each function must call the context just as its namesake in `collectives` does.
+"""
+
+from datetime import timedelta
+
+cimport cython
+from cpython.ref cimport PyObject
+
+from aiocoll._engine.entry cimport Entry, take_custody
+from aiocoll._engine.operation cimport Operation
+from aiocoll.blocking._shortcut cimport run_briefly
+
+import torch
+from torch._C import _distributed_c10d as c10d
+
+from aiocoll._context import Context
+from aiocoll._integrations.torch.request import OPS
+from aiocoll._integrations.torch.work import Work
+from aiocoll.blocking._pending import Pending
+
+
+cdef extern from "Python.h":
+    PyObject** PySequence_Fast_ITEMS(object sequence)
+
+
+cdef Entry flat(Entry entry):
+    """torch pairs tensors by length, not by shape."""
+    return entry.flattening()
+
+
+cdef Entry ALLGATHER = flat(Context.allgather), ALLREDUCE = flat(Context.allreduce), BARRIER = flat(Context.barrier)
+cdef Entry BROADCAST = flat(Context.broadcast), REDUCE = flat(Context.reduce)
+cdef Entry REDUCE_SCATTER = flat(Context.reduce_scatter)
+
+cdef object Tensor = torch.Tensor, is_profiled = torch.autograd._profiler_enabled, NO_TIME = timedelta()
+cdef dict UNSCALED_OPS = {kind.value: op for kind, op in OPS.items() if kind.name != "PREMUL_SUM"}
+
+
+def allreduce(group, tuple args):
+    if is_synchronous(args, 1, c10d.AllreduceOptions) and is_single(args[0]):
+        tensors, options = args
+        if op := op_of(options):
+            return run(group, options, ALLREDUCE, (tensors[0], op), (), tensors)
+
+
+def reduce(group, tuple args):
+    if is_synchronous(args, 1, c10d.ReduceOptions) and is_single(args[0]):
+        tensors, options = args
+        if op := op_of(options):
+            return run(group, options, REDUCE, (tensors[0], options.rootRank, op), (), tensors)
+
+
+def broadcast(group, tuple args):
+    if is_synchronous(args, 1, c10d.BroadcastOptions) and is_single(args[0]):
+        tensors, options = args
+        if not options.rootTensor:
+            return run(group, options, BROADCAST, (tensors[0], options.rootRank), (), tensors)
+
+
+def barrier(group, tuple args):
+    if is_synchronous(args, 0, c10d.BarrierOptions):
+        return run(group, args[0], BARRIER, (), (), [])
+
+
+def all_gather_single(group, tuple args):
+    if is_synchronous(args, 2, c10d.AllgatherOptions):
+        output, tensor, options = args
+        return run(group, options, ALLGATHER, (tensor, output), ("out",), [output])
+
+
+def reduce_scatter_single(group, tuple args):
+    if is_synchronous(args, 2, c10d.ReduceScatterOptions):
+        output, tensor, options = args
+        # The context would take uneven pieces too.
+        if isinstance(tensor, Tensor) and not tensor.numel() % group._size and (op := op_of(options)):
+            return run(group, options, REDUCE_SCATTER, (tensor, op, output), ("out",), [output])
+
+
+cdef bint is_synchronous(tuple args, Py_ssize_t operands, options_type) except -1:
+    return len(args) == operands + 1 and type(args[operands]) is options_type and not args[operands].asyncOp
+
+
+cdef inline bint is_single(tensors) noexcept:
+    return type(tensors) is list and len(<list>tensors) == 1
+
+
+cdef object op_of(options):
+    return UNSCALED_OPS.get(options.reduceOp.op.value)
+
+
+cdef object run(group, options, Entry entry, tuple args, tuple names, list outputs):
+    """The last of `args` are those with `names`."""
+    if is_profiled():
+        return None
+    cdef Py_ssize_t count = len(args) - len(names)
+    limit, blocking = options.timeout, group._blocking
+    timeout = limit.total_seconds() if limit > NO_TIME else group._changed_timeout
+    if timeout is not None:
+        args, names = (*args, timeout), (*names, "timeout")
+    cdef Operation operation = run_briefly(entry, blocking, PySequence_Fast_ITEMS(args), count, names)
+    if operation is None:
+        return None
+    next(group._numbers)
+    if operation.finished and operation.error is None:
+        return finished(blocking, outputs)
+    try:
+        take_custody(operation)
+        return group._work(blocking._see_through(operation), outputs, True)
+    except BaseException:
+        blocking._see_through(operation).cancel()
+        raise
+
+
+cdef FinishedWork finished(blocking, list outputs):
+    cdef FinishedWork work = FinishedWork.__new__(FinishedWork)
+    work.blocking, work.outputs = blocking, outputs
+    return work
+
+
+@cython.final
+cdef class FinishedWork:
+    """Stands in for the `Work` of a call that has succeeded. To make a real one takes as long as the call."""
+
+    cdef object blocking
+    cdef list outputs
+
+    def wait(self, timeout=None):
+        return True
+
+    @property
+    def __class__(self):
+        return Work
+
+    def __getattr__(self, name):
+        pending = Pending(self.blocking._portal)
+        pending.set_result([])
+        return getattr(Work(pending, self.outputs, True), name)
