@@ -3,6 +3,8 @@
 import math
 from functools import partial
 
+import numpy as np
+
 from aiocoll._buffers import check_lasting, kind_of, view
 from aiocoll._collectives.arguments import (
     Array,
@@ -32,7 +34,7 @@ def allgather(planner: Planner, buf: object, out: object, algorithm: object) -> 
         return Invocation(choice.signature, _allgather_apart, chosen, source, target, result=result)
     if are_plain(source, target, result=result):
         if not overlap(source, target):
-            plan = choice.plan(partial(_allgather_body, chosen), fit=partial(_fit_stack, planner.size))
+            plan = choice.plan(partial(allgather_body, chosen), fit=partial(_fit_stack, planner.size))
             return plan.on(source, target, result=result)
         if same_elements(source, target[planner.rank, ...]):
             return choice.plan(partial(_from_own_piece, chosen)).on(target, result=result)
@@ -67,7 +69,7 @@ def alltoall(planner: Planner, buf: object, out: object, algorithm: object) -> I
     choice = planner.prepare("alltoall", algorithm, source, source.itemsize)
     chosen, counts = choice.algorithm, [source.size // planner.size] * planner.size
     if are_plain(source, target, result=out) and not in_use:
-        plan = choice.plan(partial(_alltoall_body, chosen), fit=partial(_fit_rows, planner.size))
+        plan = choice.plan(partial(alltoall_body, chosen), fit=partial(_fit_rows, planner.size))
         return plan.on(source, target, result=out)
     return filling(out, choice.signature, alltoall_array, chosen, source, counts, target, counts, in_use)
 
@@ -118,12 +120,12 @@ def _as_stack(out: object, piece: Array, size: int) -> Array:
 # Bodies
 
 
-async def _allgather_body(algorithm: Algorithm, group: Group, src: Span, dst: Span) -> None:
+async def allgather_body(algorithm: Algorithm, group: Group, src: Span, dst: Span) -> None:
     await algorithm.run(group, src, [len(src)] * group.size, dst)
 
 
 async def _from_own_piece(algorithm: Algorithm, group: Group, whole: Span) -> None:
-    await _allgather_body(algorithm, group, whole.split(group.size)[group.rank], whole)
+    await allgather_body(algorithm, group, whole.split(group.size)[group.rank], whole)
 
 
 async def _gather_body(
@@ -132,8 +134,17 @@ async def _gather_body(
     await algorithm.run(group, src, None if dst is None else dst.split(group.size), root)
 
 
-async def _alltoall_body(algorithm: Algorithm, group: Group, src: Span, dst: Span) -> None:
+async def alltoall_body(algorithm: Algorithm, group: Group, src: Span, dst: Span) -> None:
     await algorithm.run(group, src.split(group.size), dst.split(group.size))
+
+
+async def allgather_numbers(group: Group, planner: Planner, *numbers: int) -> Array:
+    """Every rank's 64-bit `numbers`, a row each."""
+    table = np.empty((group.size, len(numbers)), np.int64)
+    table[group.rank] = numbers
+    algorithm = planner.choose("allgather", "auto", table.nbytes)
+    await algorithm.run(group, Span.of(table[group.rank]), [len(numbers)] * group.size, Span.of(table))
+    return table
 
 
 # Staging, and pieces of different lengths

@@ -14,15 +14,23 @@ from aiocoll._collectives.arguments import (
     check_counts,
     check_rank,
     check_within_or_apart,
-    in_elements,
     misfit,
     view_of_rows,
 )
-from aiocoll._collectives.gather import allgather_array, alltoall_array, contribute, gather_array
+from aiocoll._collectives.gather import (
+    allgather_array,
+    allgather_body,
+    alltoall_array,
+    alltoall_body,
+    contribute,
+    gather_array,
+)
+from aiocoll._collectives.heads import HeadRound, check_length
 from aiocoll._collectives.planner import Planner
+from aiocoll._collectives.plans import Shape
 from aiocoll._collectives.staging import on_gpu
 from aiocoll._engine.plans import Invocation
-from aiocoll.algorithms import Group, Span
+from aiocoll.algorithms import Group
 from aiocoll.algorithms._selection import Algorithm
 from aiocoll_transports.devices.dtypes import same_type
 from aiocoll_transports.errors import TransportError
@@ -55,6 +63,10 @@ class Rows:
         elif not same_type(room.dtype, dtype) or not room.ndim or room.shape[1:] != row_shape:
             raise misfit(room, dtype, (_ANY_ROWS, *row_shape))
 
+    def in_elements(self, counts: tuple[int, ...]) -> list[int]:
+        width = math.prod(self.row_shape)
+        return [count * width for count in counts]
+
     def take(self, count: int) -> tuple[Array, Any]:
         """`count` rows, as an array and as the caller's kind of array, which may be `Unmade`."""
         if count > self.limit:
@@ -76,58 +88,70 @@ class Rows:
         return array, kind_of(self.out).wrap(array)
 
 
-def check_claims(claims: Array, limit: int, unit: str) -> tuple[int, ...]:
-    """Lengths that peers sent, as ints."""
-    lengths = tuple(claims.tolist())
-    if min(lengths) < 0 or max(lengths) > limit:
-        absurd = next(length for length in lengths if not 0 <= length <= limit)
-        raise TransportError(f"a peer announced {absurd} {unit}, but there can be from 0 to {limit}")
-    return lengths
+class _Allgatherv:
+    """All of the call that stays the same for rows of one type and shape."""
+
+    def __init__(self, planner: Planner, algorithm: object, dtype: np.dtype[Any], row_shape: Shape) -> None:
+        name = planner.asked_for("allgather", algorithm)
+        self.signature = planner.signature("allgatherv", _operand(dtype, row_shape), algorithm=name)
+        self.heads = HeadRound(planner, "allgather", "auto", allgather_body, sent=1)
+        self.choose = planner.chooser("allgather", algorithm)
+
+    async def run(self, group: Group, source: Array, rows: Rows) -> Ragged:
+        heads = self.heads.new([len(source)])
+        await heads.exchange(group)
+        counts = heads.lengths(rows.limit, "rows")
+        target, data = rows.take(sum(counts))
+        await allgather_array(group, self.choose(target.nbytes), source, target, rows.in_elements(counts))
+        return Ragged(made(data), counts)
 
 
-async def allgather_numbers(group: Group, planner: Planner, *numbers: int) -> Array:
-    """Every rank's 64-bit `numbers`, a row each."""
-    table = np.empty((group.size, len(numbers)), np.int64)
-    table[group.rank] = numbers
-    algorithm = planner.choose("allgather", "auto", table.nbytes)
-    await algorithm.run(group, Span.of(table[group.rank]), [len(numbers)] * group.size, Span.of(table))
-    return table
+class _Alltoallv:
+    def __init__(self, planner: Planner, algorithm: object, dtype: np.dtype[Any], row_shape: Shape) -> None:
+        self.algorithm = chosen = planner.choose("alltoall", algorithm, 0)
+        self.signature = planner.signature("alltoallv", _operand(dtype, row_shape), algorithm=chosen.name)
+        self.heads = HeadRound(planner, "alltoall", algorithm, alltoall_body, sent=planner.size)
+
+    async def run(
+        self, group: Group, source: Array, sent: tuple[int, ...], rows: Rows, in_use: bool
+    ) -> Ragged:
+        heads = self.heads.new(sent)
+        await heads.exchange(group)
+        counts = heads.lengths(rows.limit, "rows")
+        target, data = rows.take(sum(counts))
+        outgoing, incoming = rows.in_elements(sent), rows.in_elements(counts)
+        await alltoall_array(group, self.algorithm, source, outgoing, target, incoming, in_use)
+        return Ragged(made(data), counts)
 
 
 def allgatherv(planner: Planner, buf: object, out: object, algorithm: object) -> Invocation:
     source = view_of_rows(buf)
     rows, _ = _rows_like(buf, source, out)
-    name = planner.asked_for("allgather", algorithm)
-    return Invocation(
-        planner.signature("allgatherv", _operand(source), algorithm=name),
-        _allgatherv,
-        planner,
-        algorithm,
-        source,
-        rows,
-    )
+    call = planner.cached(_Allgatherv, algorithm, rows.dtype, rows.row_shape)
+    return Invocation(call.signature, call.run, source, rows)
+
+
+def alltoallv(planner: Planner, buf: object, counts: object, out: object, algorithm: object) -> Invocation:
+    source = view_of_rows(buf)
+    sent = check_counts(counts, planner.size, len(source))
+    rows, in_use = _rows_like(buf, source, out)
+    call = planner.cached(_Alltoallv, algorithm, rows.dtype, rows.row_shape)
+    return Invocation(call.signature, call.run, source, sent, rows, in_use)
 
 
 def gatherv(planner: Planner, buf: object, root: object, out: object, algorithm: object) -> Invocation:
     root = check_rank(root, "root", planner.size)
     source = view_of_rows(buf)
     chosen = planner.choose("gather", algorithm, 0)
-    signature = planner.signature("gatherv", _operand(source), root=root, algorithm=chosen.name)
+    operand = _operand(source.dtype, source.shape[1:])
+    signature = planner.signature("gatherv", operand, root=root, algorithm=chosen.name)
     if planner.rank != root:
         return Invocation(signature, _contribute_rows, chosen, source, root)
     return Invocation(signature, _gatherv, chosen, source, _rows_like(buf, source, out)[0])
 
 
-def alltoallv(planner: Planner, buf: object, counts: object, out: object, algorithm: object) -> Invocation:
-    source = view_of_rows(buf)
-    sent = check_counts(counts, planner.size, len(source))
-    chosen = planner.choose("alltoall", algorithm, 0)
-    signature = planner.signature("alltoallv", _operand(source), algorithm=chosen.name)
-    return Invocation(signature, _alltoallv, chosen, source, sent, *_rows_like(buf, source, out))
-
-
-def _operand(source: Array) -> str:
-    return describe(source.dtype, (_ANY_ROWS, *source.shape[1:]))
+def _operand(dtype: np.dtype[Any], row_shape: Shape) -> str:
+    return describe(dtype, (_ANY_ROWS, *row_shape))
 
 
 def _rows_like(buf: object, source: Array, out: object) -> tuple[Rows, bool]:
@@ -136,44 +160,15 @@ def _rows_like(buf: object, source: Array, out: object) -> tuple[Rows, bool]:
     return rows, rows.room is not None and check_within_or_apart(source, rows.room)
 
 
-def _land(rows: Rows, claims: Array) -> tuple[Array, list[int], Ragged]:
-    counts = check_claims(claims, rows.limit, "rows")
-    target, data = rows.take(sum(counts))
-    return target, in_elements(counts, target), Ragged(data, counts)
-
-
-def _made(result: Ragged) -> Ragged:
-    return Ragged(made(result.data), result.counts)
-
-
-async def _allgatherv(group: Group, planner: Planner, algorithm: object, source: Array, rows: Rows) -> Ragged:
-    target, counts, result = _land(rows, (await allgather_numbers(group, planner, len(source)))[:, 0])
-    await allgather_array(
-        group, planner.choose("allgather", algorithm, target.nbytes), source, target, counts
-    )
-    return _made(result)
-
-
 async def _contribute_rows(group: Group, algorithm: Algorithm, source: Array, root: int) -> None:
     await contribute(group, algorithm, np.array(len(source), np.int64), root)
     await contribute(group, algorithm, source, root)
 
 
 async def _gatherv(group: Group, algorithm: Algorithm, source: Array, rows: Rows) -> Ragged:
-    claims = np.empty(group.size, np.int64)
-    await gather_array(group, algorithm, np.array(len(source), np.int64), claims, [1] * group.size)
-    target, counts, result = _land(rows, claims)
-    await gather_array(group, algorithm, source, target, counts)
-    return _made(result)
-
-
-async def _alltoallv(
-    group: Group, algorithm: Algorithm, source: Array, sent: tuple[int, ...], rows: Rows, in_use: bool
-) -> Ragged:
-    claims = np.empty(group.size, np.int64)
-    await algorithm.run(
-        group, Span.of(np.array(sent, np.int64)).split(group.size), Span.of(claims).split(group.size)
-    )
-    target, received, result = _land(rows, claims)
-    await alltoall_array(group, algorithm, source, in_elements(sent, source), target, received, in_use)
-    return _made(result)
+    announced = np.empty(group.size, np.int64)
+    await gather_array(group, algorithm, np.array(len(source), np.int64), announced, [1] * group.size)
+    counts = tuple([check_length(count, rows.limit, "rows") for count in announced.tolist()])
+    target, data = rows.take(sum(counts))
+    await gather_array(group, algorithm, source, target, rows.in_elements(counts))
+    return Ragged(made(data), counts)

@@ -13,8 +13,8 @@ from itertools import islice
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 from aiocoll._collectives.arguments import check_rank, check_timeout
+from aiocoll._collectives.gather import allgather_numbers
 from aiocoll._collectives.planner import Planner
-from aiocoll._collectives.ragged import allgather_numbers
 from aiocoll._collectives.refusals import Refused, valid_tag
 from aiocoll._collectives.sweep import Sweeper
 from aiocoll._engine.operation import Operation

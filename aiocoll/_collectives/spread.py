@@ -17,10 +17,11 @@ from aiocoll._collectives.arguments import (
     view_by_rank,
     view_of_rows,
 )
+from aiocoll._collectives.heads import check_length
 from aiocoll._collectives.objects import share_bytes
 from aiocoll._collectives.planner import Planner
 from aiocoll._collectives.plans import are_plain, filling
-from aiocoll._collectives.ragged import Rows, check_claims
+from aiocoll._collectives.ragged import Rows
 from aiocoll._collectives.replicas import Replicas, replica_views
 from aiocoll._collectives.staging import contiguous, copy, copy_to_all, workspace
 from aiocoll._engine.plans import Invocation, Plan
@@ -135,7 +136,7 @@ class _Scatter:
         rows = Rows(dtype, shape[1:], self.out, self.kind)
         count = np.empty(1, np.int64)
         await self.algorithm.run(group, None, Span.of(count), self.root)
-        target, result = rows.take(*check_claims(count, shape[0], "rows"))
+        target, result = rows.take(check_length(count.item(), shape[0], "rows"))
         await self._fill(group, target)
         return made(result)
 

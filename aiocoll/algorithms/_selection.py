@@ -135,8 +135,13 @@ def choose(collective: str, algorithm: object, situation: Situation, **settings:
     return Algorithm(f"{name}({shown})", partial(known[name], **bound), is_recordable)
 
 
+def size_limits(collective: str) -> list[int]:
+    """The numbers of bytes past which `auto` may choose otherwise, in ascending order."""
+    return sorted({int(rule.max_bytes) for rule in AUTO[collective] if rule.max_bytes < math.inf})
+
+
 def sizes_like(collective: str, nbytes: int) -> tuple[int, int]:
     """The least and the most bytes for which `auto` is sure to choose as it does for `nbytes`."""
-    limits = [int(rule.max_bytes) for rule in AUTO[collective] if rule.max_bytes < math.inf]
+    limits = size_limits(collective)
     least = max((limit + 1 for limit in limits if limit < nbytes), default=0)
     return least, min((limit for limit in limits if limit >= nbytes), default=2**62)

@@ -7,6 +7,7 @@ import pytest
 
 from aiocoll import AbortedError, MismatchError, Replicas, TransportError
 from aiocoll._collectives import objects, ragged
+from aiocoll._collectives.heads import HeadRound
 from aiocoll.testing import run_ranks
 from support.groups import PATIENCE, assert_usable
 
@@ -210,13 +211,20 @@ async def test_an_object_past_the_limit_is_refused_by_its_sender(monkeypatch):
 
 
 @pytest.mark.parametrize("length", [-1, 2**62])
-@pytest.mark.parametrize("call", [lambda c: c.allgather_object(1), lambda c: c.allgatherv(f(1))])
+@pytest.mark.parametrize(
+    "call", [lambda c: c.allgather_object(1), lambda c: c.allgatherv(f(1)), lambda c: c.alltoallv(f(1), [1])]
+)
 async def test_an_absurd_length_is_refused_before_allocation(call, length, monkeypatch):
-    honest = ragged.allgather_numbers
+    class Lying:
+        def __init__(self, *args, **kwargs):
+            self.honest = HeadRound(*args, **kwargs)
+            self.room = self.honest.room
+
+        def new(self, lengths, payload=b""):
+            return self.honest.new([length], payload)
+
     for module in objects, ragged:
-        monkeypatch.setattr(
-            module, "allgather_numbers", lambda group, planner, _: honest(group, planner, length)
-        )
+        monkeypatch.setattr(module, "HeadRound", Lying)
     (error,) = await outcomes(call)
     assert isinstance(error, TransportError)
     assert f"announced {length}" in str(error)
