@@ -29,6 +29,7 @@ cdef extern from "Python.h":
 cdef enum:
     LOCAL_STEP_BYTES = 256 * 1024
     MOST_AT_ONCE = 15
+    MOST_NESTING = 8
 
 
 class Abandoned(BaseException):
@@ -282,6 +283,8 @@ cdef class Group:
         cdef Strand strand
         cdef Py_ssize_t index, count = min(depth, len(items))
         self.check_live()
+        if nesting_of(self.call.strand) >= MOST_NESTING:
+            raise ValueError(f"pipeline and together nest at most {MOST_NESTING} deep")
         if self.forks is None:
             self.forks = {}
         earlier = self.forks.get(self.call.strand)

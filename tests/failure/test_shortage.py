@@ -136,10 +136,10 @@ async def test_a_failed_dial_for_a_diagnosis_changes_nothing(transport):
 @pytest.mark.timeout(180)
 def test_24_ranks_with_44_descriptors_each_log_who_is_late_and_go_on():
     async def rank(ctx):
-        watch.LOG_AFTER = 2
-        lines = []
+        lines, usual = [], watch.LOG_AFTER
         logging.getLogger("aiocoll").addFilter(lambda record: lines.append(record.getMessage()))
         await ctx.barrier()
+        watch.LOG_AFTER = 2
         with limited(resource.RLIMIT_NOFILE, max(44, descriptors() + 12)):
             if ctx.rank == 5:
                 await ctx.recv(src=4)
@@ -148,6 +148,7 @@ def test_24_ranks_with_44_descriptors_each_log_who_is_late_and_go_on():
                 await until(lambda: lines)
                 await ctx.send(0, 5)
             assert await total == 24
+            watch.LOG_AFTER = usual
             await assert_usable(ctx)
         await ctx.alltoall(np.arange(24))
         return lines

@@ -311,6 +311,7 @@ cdef extern from "schedule.h" nogil:
         uint32_t src_itemsize, dst_itemsize
         double divisor
     void step_post(call_t* call, const step_t* step, uint64_t strand, latch_t* latch)
+    uint64_t nesting_of(uint64_t strand)
     uint64_t strand_of_item(uint64_t parent, uint64_t item)
 
     ctypedef struct routine_t

@@ -174,8 +174,14 @@ static bool needs_timers(lookout_t *lookout, int64_t now) {
     return true;
 }
 
+/* Near the limit of the address space, malloc takes a page for each small block of any thread but the first. */
+static bool should_spare_memory(engine_t *engine) {
+    return !engine->loop_is_away && reserve_held(engine->reserve) < RESERVE_PIECES * RESERVE_PIECE_BYTES;
+}
+
 static bool may_drive(engine_t *engine) {
-    return thread_is_needed(engine) && engine->event_count < MOST_EVENTS && !engine->thread.must_stop;
+    if (engine->thread.must_stop || engine->event_count >= MOST_EVENTS) return false;
+    return thread_is_needed(engine) && !should_spare_memory(engine);
 }
 
 /* A loop that has armed the links will hear of their news as soon as we would, unless it is blocked. */

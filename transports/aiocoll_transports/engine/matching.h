@@ -64,9 +64,9 @@ void router_route(arrival_t *arrival);
 char *arrival_landing(arrival_t *arrival);
 void arrival_store(arrival_t *arrival, const char *payload, size_t size);
 uint32_t arrival_expose(arrival_t *arrival, size_t offset, size_t size);
-/* A frame of it is complete. */
 /* Whether all of its frames have come, so that its sender is needed no more. */
 bool arrival_is_complete(const arrival_t *arrival);
+/* A frame of it is complete. */
 void arrival_progress(arrival_t *arrival);
 void arrival_withdraw(arrival_t *arrival);
 /* Whether a frame may be written. May shorten the payload of `header`, which is null for an urgent frame. */

@@ -28,5 +28,12 @@ typedef struct {
 /* Starts `step`. Whatever is not done on return is pending in `latch`. */
 void step_post(call_t *call, const step_t *step, uint64_t strand, latch_t *latch);
 
+/* A strand's top bits count the forks that lead to it, so small numbers are free for other uses. */
+enum { NESTING_SHIFT = 60 };
+
+static inline uint64_t nesting_of(uint64_t strand) { return strand >> NESTING_SHIFT; }
+
 /* The strand of a pipeline's item. It depends on the item's number alone, not on how many run at a time. */
-static inline uint64_t strand_of_item(uint64_t parent, uint64_t item) { return mix(mix(parent) + item + 1); }
+static inline uint64_t strand_of_item(uint64_t parent, uint64_t item) {
+    return (nesting_of(parent) + 1) << NESTING_SHIFT | mix(mix(parent) + item + 1) >> (64 - NESTING_SHIFT);
+}
