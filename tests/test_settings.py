@@ -28,6 +28,16 @@ def test_every_setting_is_an_argument_or_an_option():
     assert arguments | set(Options.__annotations__) == {field.name for field in dataclasses.fields(Settings)}
 
 
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("loop", "loop"), (" LOOP\n", "loop"), ("'Loop'", "loop"), ('"auto"', "auto"), ("", "auto")],
+)
+def test_progress_as_people_type_it(typed, meant):
+    assert settle({"AIOCOLL_PROGRESS": typed}).progress == meant
+    assert settle({"AIOCOLL_PROGRESS": typed}, progress=None).progress == meant
+    assert settle({"AIOCOLL_PROGRESS": typed}, progress="Auto").progress == "auto"
+
+
 def test_arguments_win_over_the_environment():
     environ = {
         "AIOCOLL_STORE": f" {STORE} ",
@@ -59,6 +69,9 @@ def test_arguments_win_over_the_environment():
         ({"rank": -1}, "rank=-1 must be a whole number from 0"),
         ({"size": 0}, "size=0 must be a whole number from 1"),
         ({"environ": {"AIOCOLL_SIZE": "two"}}, "AIOCOLL_SIZE='two' must be a whole number"),
+        ({"progress": "lop"}, "progress='lop' is not known.*did you mean 'loop'"),
+        ({"environ": {"AIOCOLL_PROGRESS": "thread"}}, "AIOCOLL_PROGRESS='thread' is not known.*'auto' for a"),
+        ({"environ": {"AIOCOLL_PROGRESS": "0"}}, "AIOCOLL_PROGRESS='0' is not known.*'loop' for none"),
         ({"transport": "smh"}, "transport='smh' is not a transport.*'shm'.*auto, tcp"),
         ({"timeout": 0}, "timeout=0 leaves no time"),
         ({"liveness_timeout": "inf"}, "liveness_timeout='inf' must be .* finite"),
