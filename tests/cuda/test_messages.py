@@ -13,6 +13,7 @@ import aiocoll
 import machine
 from aiocoll import testing
 from aiocoll_transports.devices.memory import blocks
+from aiocoll_transports.protocol.matching.ledger import MESSAGE
 from machine import (
     ROUTES,
     SMALL_WORKSPACE,
@@ -411,7 +412,7 @@ def test_receives_from_anyone_cancelled_at_random_lose_nothing_and_leave_nothing
             taken[src] += 1
         await asyncio.gather(*sends)
         await ctx.barrier()
-        assert not ctx._scope.mailboxes
+        assert not any(tag.startswith(MESSAGE) for tag in ctx._scope.lanes())
         assert not any(channel.unmatched for channel in ctx._scope.channels)
         return buffers
 
