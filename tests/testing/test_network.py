@@ -98,6 +98,7 @@ def story(seed, pause=0.0):
                 events.append((ctx.rank, src, int(data[0]), network.elapsed))
             time.sleep(pause)
             await asyncio.gather(*sends, ctx.allreduce(np.ones(30_000)))
+        await asyncio.sleep(1)  # a death would fail the last allreduce on ranks that are still in it
         if ctx.rank == 2:
             aiocoll.testing.kill(ctx, after_bytes=1000)
         try:
