@@ -15,6 +15,7 @@ from support.links import (
     KiB,
     channel_of,
     check_delivery,
+    go_turn_by_turn,
     lengthy,
     on_every_link,
     pattern,
@@ -60,7 +61,7 @@ async def test_reduction_on_receive(a, b):
 
 @on_every_link
 async def test_a_small_message_overtakes_a_large_one(a, b):
-    a._scope.reactor.slice_ns = 0
+    go_turn_by_turn(a, b)
     data = lengthy(a)
     landing = np.zeros_like(data)
     large = [b.recv(landing, 0), a.send(data, 1)]

@@ -22,6 +22,7 @@ from support.links import (
     channel_of,
     check_books,
     check_delivery,
+    go_turn_by_turn,
     lengthy,
     linked_by,
     mappings,
@@ -60,7 +61,7 @@ async def test_close_waits_for_an_offered_send(a, b):
 @pytest.mark.parametrize("in_transfer", [False, True], ids=["idle", "in_transfer"])
 @on_every_link
 async def test_a_cut_link_fails_both_sides(a, b, in_transfer):
-    a._scope.reactor.slice_ns = 0
+    go_turn_by_turn(a, b)
     calls = {a.recv(src=1, tag="never"): 1, b.recv(src=0, tag="never"): 0}
     if in_transfer:
         data = lengthy(a)

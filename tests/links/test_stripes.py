@@ -64,10 +64,11 @@ async def test_a_lane_that_breaks_while_both_ends_hold_it_is_noticed():
     sockets = []
 
     def pair(*_members):
-        return [StripedLink(ends) for ends in zip(tcp_pair(), tcp_pair(sockets), strict=True)]
+        return [StripedLink(ends) for ends in zip(LateLink.pair(), tcp_pair(sockets), strict=True)]
 
     async with asyncio.timeout(20), linked_by(pair) as (a, b):
-        channel_of(b).link.links[0].hold(True)  # so that the turn never comes to the broken lane there
+        # So that the turn never comes to the broken lane there.
+        channel_of(b).link.links[0].deliver = lambda _frame: None
         sockets[0].shutdown(socket.SHUT_RDWR)
         with pytest.raises(ConnectionError):
             await a.send(pattern(MiB), 1)

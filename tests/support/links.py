@@ -199,6 +199,13 @@ async def check_books(a, b):
         assert not mailboxes(near)
 
 
+def go_turn_by_turn(*contexts):
+    """From now on, bytes move only by a single round in each turn of the loop."""
+    for ctx in contexts:
+        ctx._scope.reactor.slice_ns = 0
+        ctx._scope.reactor.wish_for_thread(ctx._scope.endpoint, False)
+
+
 async def turns(count):
     for _ in range(count):
         await asyncio.sleep(0)
