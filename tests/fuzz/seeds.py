@@ -1,0 +1,83 @@
+"""Writes the fuzzer's first inputs to a directory: sound conversations, in the language of `script.c`."""
+
+import itertools
+import struct
+import sys
+from pathlib import Path
+
+from support.frames import CANCEL, CREDIT, DATA, EAGER, GRANT, NOTE, OFFER, frame
+
+TAGS = [b"m#0", b"m#1", b"c#0", b"c#1", b"u#0"]
+SEND, RECEIVE, EXCHANGE, CLAIM = range(4)
+REDUCES, IN_PLACE, INDIRECT, LARGE = 1, 2, 4, 8
+PLAIN, STRETCHED, STRIPED, OTHER_STRIPE = range(4)
+MiB = 1 << 20
+TURN, LEAVE, CANCEL_CALL = b"T", b"L\0", b"C\0"
+
+
+def feed(port, data):
+    return struct.pack("<cBH", b"F", port, len(data)) + data
+
+
+def zeros(port, nbytes):
+    return struct.pack("<cBH", b"Z", port, nbytes // 16)
+
+
+def call(tag, kind, peer, size, flags=0):
+    """Makes call 0, with the signature "a" and one step."""
+    return struct.pack("<c4Bc3BHB", b"O", 0, 0, TAGS.index(tag), 1, b"P", 0, kind, peer, size, flags)
+
+
+def messages(tag):
+    """The ways in which 96 bytes can come, or fail to."""
+    head = {"tag": tag, "signature": b"a", "size": 96, "number": 1}
+    part = frame(DATA, bytes(32), number=1)
+    yield frame(EAGER, bytes(96), **head) + frame(EAGER, bytes(96), size=96, sequence=1), b""
+    yield frame(EAGER, bytes(32), **head), part * 2
+    yield frame(EAGER, bytes(32), **head), frame(CANCEL, number=1)
+    yield frame(EAGER, bytes(96), **head, indirect=True), b""
+    yield frame(EAGER, bytes(96), **head, epoch=1), frame(NOTE, b"note")
+    yield frame(OFFER, **head), part * 3
+    yield frame(OFFER, **head), frame(CANCEL, number=1)
+
+
+def receiving():
+    steps = [(TAGS[0], RECEIVE, 0), (TAGS[0], CLAIM, 0), (TAGS[2], EXCHANGE, REDUCES | IN_PLACE)]
+    for port, (tag, kind, flags) in itertools.product([PLAIN, STRETCHED], steps):
+        post = b"B%c" % port + call(tag, kind, port, 96, flags)
+        for first, rest in messages(tag):
+            ending = TURN + feed(port, rest) + b"U%c" % port + LEAVE + TURN
+            yield post + feed(port, first) + ending
+            yield feed(port, first[:-8]) + post + feed(port, first[-8:]) + ending
+            yield post + feed(port, first[:-8]) + CANCEL_CALL + TURN + post + feed(port, first[-8:]) + ending
+
+
+def sending():
+    for port, flags in itertools.product([PLAIN, STRETCHED, STRIPED], [LARGE, LARGE | INDIRECT]):
+        grants = feed(port, frame(GRANT, number=1, size=64, strand=1) * 2)
+        yield (
+            b"B%c" % port
+            + call(TAGS[0], SEND, port, 32, flags)
+            + grants
+            + TURN
+            + LEAVE
+            + b"U%c" % port
+            + TURN
+        )
+    yield b"S\0" + call(TAGS[0], SEND, PLAIN, 8) + b"U\0" + TURN + feed(PLAIN, frame(CREDIT, credit=8))
+
+
+def limits():
+    yield feed(PLAIN, b"".join(frame(OFFER, b"", TAGS[2], number=n, sequence=n) for n in range(1, 12))) + TURN
+    yield feed(PLAIN, b"".join(frame(EAGER, bytes(16), TAGS[0], number=n, size=MiB) for n in range(1, 5)))
+    unwanted = frame(EAGER, b"", TAGS[0], context=9, length=MiB - 16, size=MiB - 16)
+    yield feed(PLAIN, unwanted) + zeros(PLAIN, MiB - 16) + TURN + TURN
+    out_of_turn = feed(OTHER_STRIPE, frame(EAGER, bytes(16), size=16) + frame(NOTE, b"note"))
+    whole_turn = frame(EAGER, b"", TAGS[0], length=32 << 10, size=32 << 10)
+    yield out_of_turn + feed(STRIPED, whole_turn) + zeros(STRIPED, 32 << 10) + TURN
+    yield feed(PLAIN, frame(EAGER, b"", b"m" * 260, bytes(4096)))
+
+
+if __name__ == "__main__":
+    for number, seed in enumerate(itertools.chain(receiving(), sending(), limits())):
+        Path(sys.argv[1], str(number)).write_bytes(seed)
