@@ -2,6 +2,8 @@
 # make test     run the tests; SLOW=1 adds the slow ones, ARGS="-k shm" goes to pytest
 # make test-cuda   run the GPU tests: on the GPUs if there are any, else on a simulated CUDA runtime
 # make test-sanitizers   run the compiled core's tests on a separate build with ASan and UBSan
+# make test-threads      run the tests of the progress thread and of blocking callers under ThreadSanitizer
+# make fuzz     fuzz the frame parser with libFuzzer, ASan and UBSan; SECONDS=3600 for an hour
 # make test-packaging    build the sdist and the wheel, and run an allreduce from a fresh installation
 # make test-pythons      install a git URL for other Pythons, and run the core tests; PYTHONS="3.12 3.13" chooses them
 # make test-rdma   run the RDMA tests on this machine's device, or else on Soft-RoCE in an emulated guest
@@ -14,6 +16,7 @@ VENV ?= .venv
 MPICH_VENV ?= .venv-mpich
 SLOW ?= $(CI)
 PYTHONS ?= 3.12 3.13
+SECONDS = 60
 
 # Every process that the tests start would otherwise compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -25,7 +28,7 @@ NATIVE := $(shell find aiocoll transports -name '*.pyx' -o -name '*.px[di]' -o -
 LISTED := $(BIN)/python -c 'import functools, sys, tomllib; \
 	print(*functools.reduce(dict.get, sys.argv[1:], tomllib.load(open("pyproject.toml", "rb"))), sep="\n")'
 
-.PHONY: demo test test-cuda test-rdma test-sanitizers lint bench build clean
+.PHONY: demo test test-cuda test-rdma test-sanitizers test-threads fuzz lint bench build clean always
 .NOTPARALLEL:
 
 demo: build $(VENV)/extra-demo
@@ -42,19 +45,26 @@ test-rdma: build $(VENV)/extra-test
 
 # Python is not built with the sanitizers, so their libraries are preloaded, and what it keeps until
 # exit is not counted as leaked. Its allocator and Cython's free lists would hide freed objects.
-# ASan must find the C++ library at its start, to pass on torch's exceptions.
-SANITIZED := build/sanitized
+# A sanitizer must find the C++ library at its start, to pass on torch's exceptions.
+SANITIZE_asan := -fsanitize=address,undefined -fno-sanitize-recover=all -DCYTHON_USE_FREELISTS=0
+SANITIZE_tsan := -fsanitize=thread -Wno-tsan
+library = $(shell $(CC) -print-file-name=lib$1.so)
+sanitized_pytest = PYTHONSAFEPATH=1 PYTHONPATH=$(abspath build/$1/lib):$(abspath tests) \
+	$(BIN)/pytest -q -p support.sanitized --sanitizer=$1 --capture=sys --timeout=600 -m "not slow"
+
 SANITIZED_TESTS ?= $(addprefix tests/,links protocol algorithms collectives context test_kernels.py)
-test-sanitizers: build $(VENV)/extra-test $(VENV)/extra-torch
-	AIOCOLL_CFLAGS="-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -DCYTHON_USE_FREELISTS=0" \
-		$(BIN)/python setup.py --quiet build --build-base $(SANITIZED) --build-lib $(SANITIZED)/lib \
-		$$(find transports -name '*.h' -newer $(SANITIZED)/built -printf --force -quit 2>/dev/null)
-	@touch $(SANITIZED)/built
-	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libubsan.so) libstdc++.so.6" \
+test-sanitizers: build build/asan/built $(VENV)/extra-test $(VENV)/extra-torch
+	LD_PRELOAD="$(call library,asan) $(call library,ubsan) libstdc++.so.6" PYTHONMALLOC=malloc \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
-		PYTHONMALLOC=malloc PYTHONSAFEPATH=1 PYTHONPATH=$(abspath $(SANITIZED))/lib:$(abspath tests) \
-		$(BIN)/pytest -q -p support.sanitized --capture=sys --timeout=600 -m "not slow" \
-		$(SANITIZED_TESTS) $(ARGS)
+		$(call sanitized_pytest,asan) $(SANITIZED_TESTS) $(ARGS)
+
+THREADED_TESTS ?= tests/links/test_threads.py tests/test_blocking.py
+test-threads: build build/tsan/built $(VENV)/extra-test
+	LD_PRELOAD="$(call library,tsan) libstdc++.so.6" TSAN_OPTIONS=halt_on_error=1:die_after_fork=0 \
+		$(call sanitized_pytest,tsan) $(THREADED_TESTS) $(ARGS)
+
+fuzz: build
+	PATH="$(abspath $(BIN)):$$PATH" tests/fuzz/run $(SECONDS) $(ARGS)
 
 .PHONY: test-packaging test-pythons
 test-packaging: $(VENV)/extra-packaging
@@ -92,6 +102,12 @@ $(VENV)/installed: pyproject.toml setup.py | $(BIN)/python
 # setuptools does not see that one header includes another.
 $(VENV)/built: $(NATIVE) | $(VENV)/installed
 	$(BIN)/python setup.py --quiet build_ext --inplace $(if $(filter %.h,$?),--force)
+	@touch $@
+
+# A sanitized build has copies of the Python files too, so setuptools is always asked.
+build/%/built: $(NATIVE) always | $(VENV)/installed
+	AIOCOLL_CFLAGS="-O0 -g1 $(SANITIZE_$*)" $(BIN)/python setup.py --quiet \
+		build --build-base $(@D) --build-lib $(@D)/lib $(if $(filter %.h,$?),--force)
 	@touch $@
 
 # Asking pip for `.[extra]` would compile the core again.

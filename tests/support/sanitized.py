@@ -1,4 +1,4 @@
-"""A pytest plugin for `make test-sanitizers`: no test passes on modules that were built without them."""
+"""A pytest plugin for the sanitizers' targets: no test passes on modules that were built without them."""
 
 import importlib.util
 from pathlib import Path
@@ -7,6 +7,9 @@ import pytest
 
 from support.commands import ROOT
 
+# What instrumented code calls.
+SYMBOLS = {"asan": [b"__asan_report_", b"__ubsan_handle_"], "tsan": [b"__tsan_read"]}
+
 
 def compiled_modules():
     for root, package in (ROOT, "aiocoll"), (ROOT / "transports", "aiocoll_transports"):
@@ -14,10 +17,15 @@ def compiled_modules():
             yield ".".join(source.relative_to(root).with_suffix("").parts)
 
 
-def pytest_sessionstart():
+def pytest_addoption(parser):
+    parser.addoption("--sanitizer", choices=list(SYMBOLS), default="asan")
+
+
+def pytest_sessionstart(session):
+    sanitizer = session.config.getoption("sanitizer")
     libraries = [Path(importlib.util.find_spec(name).origin) for name in compiled_modules()]
     assert libraries
     for library in libraries:
         code = library.read_bytes()
-        if b"__asan_report_" not in code or b"__ubsan_handle_" not in code:
-            raise pytest.UsageError(f"{library} would be imported, and was not built with ASan and UBSan")
+        if not all(symbol in code for symbol in SYMBOLS[sanitizer]):
+            raise pytest.UsageError(f"{library} would be imported, and was not built with {sanitizer}")
