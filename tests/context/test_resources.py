@@ -7,6 +7,7 @@ import random
 import socket
 import sys
 import threading
+import urllib.parse
 import weakref
 from pathlib import Path
 
@@ -68,7 +69,11 @@ def test_renumbering_in_real_processes(transport):
 
 
 def live_blocks():
+    """Without Python's own caches of URLs and attribute names, which are bounded but slow to fill."""
+    urllib.parse.clear_cache()
+    (sys._clear_internal_caches if sys.version_info >= (3, 13) else sys._clear_type_cache)()
     gc.collect()
+    gc.collect()  # the free-threaded build puts off freeing some of what the first has found
     return sys.getallocatedblocks()
 
 
