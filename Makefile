@@ -5,7 +5,7 @@
 # make test-threads      run the tests of the progress thread and of blocking callers under ThreadSanitizer
 # make fuzz     fuzz the frame parser with libFuzzer, ASan and UBSan; SECONDS=3600 for an hour
 # make test-packaging    build the sdist and the wheel, and run an allreduce from a fresh installation
-# make test-pythons      install a git URL for other Pythons, and run the core tests; PYTHONS="3.12 3.13" chooses them
+# make test-pythons      install a git URL for other Pythons, and run the core tests; PYTHONS="3.13 3.14t" chooses them
 # make test-rdma   run the RDMA tests on this machine's device, or else on Soft-RoCE in an emulated guest
 # make lint     check style, types and the direction of imports
 # make bench    race against Gloo, Open MPI and MPICH, and write tables and plots to build/bench
@@ -15,7 +15,7 @@ PYTHON ?= python3
 VENV ?= .venv
 MPICH_VENV ?= .venv-mpich
 SLOW ?= $(CI)
-PYTHONS ?= 3.12 3.13
+PYTHONS ?= 3.12 3.14 3.14t
 SECONDS = 60
 
 # Every process that the tests start would otherwise compile the package anew.
