@@ -49,8 +49,8 @@ size_t reserve_held(reserve_t *reserve) {
 }
 
 void *reserve_realloc(reserve_t *reserve, void *memory, size_t size) {
-    if ((reserve->unchecked_bytes += size) > BYTES_BETWEEN_CHECKS || now_ns() > reserve->next_check)
-        reserve_balance(reserve);
+    size_t unchecked = atomic_fetch_add(&reserve->unchecked_bytes, size) + size;
+    if (unchecked > BYTES_BETWEEN_CHECKS || now_ns() > reserve->next_check) reserve_balance(reserve);
     void *result;
     while (!(result = realloc(memory, size ? size : 1)) && release_piece(reserve)) continue;
     return result;
