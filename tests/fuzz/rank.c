@@ -40,8 +40,8 @@ ledger_t *rank_ledger(int context) { return &rank.ledgers[context]; }
 
 void fail_allocation_after(int successes) { rank.allocations_left = successes; }
 
-/* In place of reserve.c's, whose work depends on the clock. */
-void *reserve_realloc(reserve_t *reserve, void *memory, size_t size) {
+/* The linker puts this in the place of `reserve_realloc`, whose work depends on the clock. */
+void *__wrap_reserve_realloc(reserve_t *reserve, void *memory, size_t size) {
     assert(size <= 2 * MAX_PAYLOAD); /* no peer can make us ask for more */
     return rank.allocations_left-- ? realloc(memory, size ? size : 1) : NULL;
 }
