@@ -13,6 +13,7 @@ from cpython.ref cimport PyObject
 from aiocoll._engine.entry cimport Entry, take_custody
 from aiocoll._engine.operation cimport Operation
 from aiocoll.blocking._shortcut cimport run_briefly
+from aiocoll_transports.protocol.matching.ledger cimport Ledger
 
 import torch
 from torch._C import _distributed_c10d as c10d
@@ -101,7 +102,15 @@ cdef object run(group, options, Entry entry, tuple args, tuple names, list outpu
     timeout = limit.total_seconds() if limit > NO_TIME else group._changed_timeout
     if timeout is not None:
         args, names = (*args, timeout), (*names, "timeout")
-    cdef Operation operation = run_briefly(entry, blocking, PySequence_Fast_ITEMS(args), count, names)
+    cdef Operation operation
+    cdef Ledger scope = group._ctx._scope
+    made = scope.collectives_made
+    try:
+        operation = run_briefly(entry, blocking, PySequence_Fast_ITEMS(args), count, names)
+    except BaseException:
+        if scope.collectives_made != made:  # a signal came after the call had taken its place
+            next(group._numbers)
+        raise
     if operation is None:
         return None
     next(group._numbers)
@@ -111,7 +120,8 @@ cdef object run(group, options, Entry entry, tuple args, tuple names, list outpu
         take_custody(operation)
         return group._work(blocking._see_through(operation), outputs, True)
     except BaseException:
-        blocking._see_through(operation).cancel()
+        if operation.on_done is None and not operation.finished:  # a signal came before anyone was seeing to it
+            blocking._see_through(operation).cancel()
         raise
 
 
