@@ -81,9 +81,9 @@ cdef class Executor:
         operation.invocation = invocation  # only the methods that an `Entry` stands before have plans
         return operation
 
-    def prepare_stage(self, Plan plan not None, Span src not None, Span dst not None):
-        """For `Group._run_stage`: a part of a call whose lengths are known ahead, and are those of these spans."""
-        return self.size(plan, plan.signature, [src, dst], ())
+    def prepare_stage(self, Plan plan not None, Span src not None, Span dst not None, tuple args not None):
+        """For `Group._run_stage`: a part of a call, on any spans that have the lengths of these."""
+        return self.size(plan, plan.signature, [src, dst], args)
 
     cdef Sized size(self, Plan plan, bytes signature, list spans, tuple args):
         """`plan` for spans of these lengths. Their memory is not touched."""

@@ -36,6 +36,9 @@ class Abandoned(BaseException):
     """Unwinds an algorithm whose call has failed; the call has the real error."""
 
 
+cdef Waitable DONE = Waitable.__new__(Waitable)
+
+
 cdef class Devices:
     """Does a group's work where a span is on a GPU. Other sends too go to it while any are `deferred`."""
 
@@ -170,7 +173,7 @@ cdef class Group:
         cdef char* operands[2]
         self.check_live()
         if stage.schedule is None:
-            return stage.plan.body(self, src, dst)
+            return stage.plan.body(self, src, dst, *stage.args)
         operands[0], operands[1] = src.data, dst.data
         cdef Step work = self.call.post_schedule(Step.__new__(Step), &stage.schedule.raw, operands)
         if work.pending:
@@ -180,7 +183,7 @@ cdef class Group:
     def _breathe(self):
         """Awaited between the steps of long work in Python, to let the loop turn when that is due."""
         self.check_live()
-        return apply_function(self, None, None, None, None)
+        return apply_function(self, None, None, None, None) if self.call.reactor.slice_is_over() else DONE
 
     def _wait_for(self, future):
         """Awaitable until an asyncio future is done, whatever its outcome."""
@@ -419,8 +422,8 @@ cdef class Strand(Job):
                 item = self.items[self.next_item]
                 self.next_item += self.stride
                 self.coroutine = item if self.body is None else self.body(item)
-            if type(self.coroutine) is not CoroutineType and not isinstance(self.coroutine, Waitable):
-                check_steppable(self.coroutine)
+                if type(self.coroutine) is not CoroutineType and not isinstance(self.coroutine, Waitable):
+                    check_steppable(self.coroutine)
             status = PyIter_Send(self.coroutine, None, &raw)
             value = <object>raw
             Py_DECREF(value)

@@ -27,6 +27,8 @@ cdef enum:
 cpdef bytes encode_tag(bytes space, tag):
     """A user's tag as it travels: by value, and 1 apart from "1"."""
     cdef bytes text
+    if type(tag) is int and not tag and (space is COLLECTIVE or space is MESSAGE):
+        return default_tag if space is COLLECTIVE else default_message_tag
     if isinstance(tag, str):
         text = b"$" + tag.encode("utf-8", "surrogatepass")
     else:
