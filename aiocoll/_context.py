@@ -7,7 +7,7 @@ from traceback import clear_frames
 from types import TracebackType
 from typing import Any, Self, TypeAlias, TypeVar, overload
 
-from aiocoll._collectives import fused, gather, messages, objects, ragged, reduce, split, spread
+from aiocoll._collectives import fused, gather, messages, objects, reduce, split, spread, uneven
 from aiocoll._collectives.agree import Voter
 from aiocoll._collectives.arguments import check_rank, check_timeout
 from aiocoll._collectives.messages import Message
@@ -403,7 +403,7 @@ class Context:
         algorithm: str = "auto",
     ) -> Operation[Ragged]:
         """Return every rank's rows, end to end, and how many each had. `out` may have rows to spare."""
-        return self._collective(ragged.allgatherv, tag, timeout, buf, out, algorithm, stream=stream)
+        return self._collective(uneven.allgatherv, tag, timeout, buf, out, algorithm, stream=stream)
 
     @collective
     def gatherv(
@@ -418,7 +418,7 @@ class Context:
         algorithm: str = "auto",
     ) -> Operation[Ragged | None]:
         """As `allgatherv` on the root. Elsewhere it returns None, and does not touch `out`."""
-        return self._collective(ragged.gatherv, tag, timeout, buf, root, out, algorithm, stream=stream)
+        return self._collective(uneven.gatherv, tag, timeout, buf, root, out, algorithm, stream=stream)
 
     @collective
     def scatterv(
@@ -455,7 +455,7 @@ class Context:
         algorithm: str = "auto",
     ) -> Operation[Ragged]:
         """Send `counts[j]` rows of `buf` to rank `j`, and return what came. `out` may have rows to spare."""
-        return self._collective(ragged.alltoallv, tag, timeout, buf, counts, out, algorithm, stream=stream)
+        return self._collective(uneven.alltoallv, tag, timeout, buf, counts, out, algorithm, stream=stream)
 
     @collective
     def broadcast_object(

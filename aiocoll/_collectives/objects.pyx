@@ -2,30 +2,31 @@
 
 import io
 import json
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import numpy as np
 
-from aiocoll._collectives.arguments import Array, check_rank
+cimport cython
+
+from aiocoll._collectives.stages cimport Heads, HeadStage, check_length
+from aiocoll_transports.devices.span cimport span_of
+
+from aiocoll._collectives.arguments import check_rank
 from aiocoll._collectives.gather import allgather_array, allgather_body
-from aiocoll._collectives.heads import HeadRound, Heads, check_length
-from aiocoll._collectives.planner import Planner
 from aiocoll._engine.plans import Invocation
-from aiocoll.algorithms import Group, Span
 from aiocoll_transports.devices.memory import STEP_BYTES
 
 MAX_OBJECT_BYTES = 256 * 1024 * 1024
 
-# An encoded object ends in one byte that says whether the codec gave text.
-_TEXT, _BYTES = b"t", b"b"
-# A first message holds a length and this much of the payload, which for most payloads is all.
-_LENGTH_BYTES, _INLINE_BYTES = 8, 248
-# Among many ranks there is less room for each, lest the first round cost more than a second would.
-_INLINE_BYTES_OF_ALL = 48 * 1024
-_BINARY = bytes, bytearray, memoryview
+# An encoded object ends in one byte that says whether the codec returned text.
+cdef bytes TEXT = b"t", BYTES = b"b"
 
-_Encoded: TypeAlias = tuple[bytes, bytes]
-"""What the codec returned, and the marker."""
+cdef enum:
+    # A first message holds a length and this much of the payload, which for most payloads is all.
+    LENGTH_BYTES = 8
+    INLINE_BYTES = 248
+    # Among many ranks there is less room for each, lest the first stage cost more than a second would.
+    INLINE_BYTES_OF_ALL = 48 * 1024
 
 
 class Codec(Protocol):
@@ -33,97 +34,84 @@ class Codec(Protocol):
     def loads(self, data: Any, /) -> Any: ...
 
 
-class _AllgatherObject:
+def broadcast_object(planner, obj, root, codec, algorithm):
+    root = check_rank(root, "root", planner.size)
+    codec_name, name = name_of(codec), planner.asked_for("broadcast", algorithm)
+    signature = planner.signature("broadcast_object", root=root, codec=codec_name, algorithm=name)
+    encoded = encode(obj, codec) if planner.rank == root else None
+    return Invocation(signature, share_object, planner, encoded, root, codec, algorithm)
+
+
+def allgather_object(planner, obj, codec, algorithm):
+    cdef AllgatherObject call = planner.cached(AllgatherObject, algorithm, name_of(codec))
+    data, marker = encode(obj, codec)
+    return Invocation(call.signature, call.run, data, marker, codec)
+
+
+async def share_bytes(group, planner, payload, root, limit, algorithm="auto"):
+    """The root's `payload`, whose length the others need not know."""
+    return (await share(group, planner, np.frombuffer(payload, np.uint8), root, limit, algorithm)).tobytes()
+
+
+async def share(group, planner, payload, root, limit, algorithm):
+    start = len(payload).to_bytes(LENGTH_BYTES, "little") + payload[:INLINE_BYTES].tobytes()
+    head = np.frombuffer(bytearray(start.ljust(LENGTH_BYTES + INLINE_BYTES)), np.uint8)
+    await planner.choose("broadcast", algorithm, len(head)).run(group, span_of(head), root)
+    length = check_length(np.frombuffer(head, "<i8", 1).item(), limit, "bytes")
+    if length <= INLINE_BYTES:
+        return head[LENGTH_BYTES : LENGTH_BYTES + length]
+    whole = payload if group.rank == root else np.empty(length, np.uint8)
+    await planner.choose("broadcast", algorithm, length).run(group, span_of(whole), root)
+    return whole
+
+
+async def share_object(group, planner, encoded, root, codec, algorithm):
+    payload = np.empty(0, np.uint8) if encoded is None else await join(group, *encoded)
+    shared = await share(group, planner, payload, root, MAX_OBJECT_BYTES + 1, algorithm)
+    return await decode_in_steps(group, shared.data, codec)
+
+
+@cython.final
+cdef class AllgatherObject:
     """All of the call that stays the same for one codec."""
 
-    def __init__(self, planner: Planner, algorithm: object, codec_name: str) -> None:
+    cdef str signature
+    cdef object choose
+    cdef HeadStage heads
+
+    def __init__(self, planner, algorithm, codec_name):
         name = planner.asked_for("allgather", algorithm)
         self.signature = planner.signature("allgather_object", codec=codec_name, algorithm=name)
-        room = min(_INLINE_BYTES, _INLINE_BYTES_OF_ALL // planner.size)
-        self.heads = HeadRound(planner, "allgather", algorithm, allgather_body, sent=1, room=room)
         self.choose = planner.chooser("allgather", algorithm)
+        room = min(<int>INLINE_BYTES, INLINE_BYTES_OF_ALL // planner.size)
+        self.heads = HeadStage(planner, self.choose, allgather_body, sent=1, room=room)
 
-    async def run(self, group: Group, encoded: _Encoded, codec: Codec) -> list[Any]:
-        data, marker = encoded
-        heads = self.heads.new([len(data) + 1], data + marker if len(data) < self.heads.room else b"")
+    async def run(self, group, bytes data, bytes marker, codec):
+        cdef Heads heads = self.heads.new((len(data) + 1,), data + marker if len(data) < self.heads.room else b"")
+        cdef list objects = []
         await heads.exchange(group)
-        payloads = heads.payloads() or await self._gather_long(group, encoded, heads)
-        objects: list[Any] = []
+        payloads = heads.payloads()
+        if payloads is None:
+            lengths = list(heads.lengths(MAX_OBJECT_BYTES + 1, "bytes"))
+            whole = np.empty(sum(lengths), np.uint8)
+            await allgather_array(group, self.choose(whole.nbytes), await join(group, data, marker), whole, lengths)
+            payloads = [piece.array.data for piece in span_of(whole).cut(lengths)]
         for payload in payloads:
             if objects:
                 await group._breathe()
-            objects.append(await _decode(group, payload, codec))
+            objects.append(decode(payload, codec) if type(payload) is bytes else await decode_in_steps(group, payload, codec))
         return objects
 
-    async def _gather_long(self, group: Group, encoded: _Encoded, heads: Heads) -> list[memoryview]:
-        lengths = list(heads.lengths(MAX_OBJECT_BYTES + 1, "bytes"))
-        whole = np.empty(sum(lengths), np.uint8)
-        await allgather_array(group, self.choose(whole.nbytes), await _joined(group, encoded), whole, lengths)
-        return [piece.array.data for piece in Span.of(whole).cut(lengths)]
 
-
-def broadcast_object(
-    planner: Planner, obj: object, root: object, codec: Codec, algorithm: object
-) -> Invocation:
-    root = check_rank(root, "root", planner.size)
-    signature = planner.signature(
-        "broadcast_object", root=root, codec=_name(codec), algorithm=planner.asked_for("broadcast", algorithm)
-    )
-    payload = _encode(obj, codec) if planner.rank == root else None
-    return Invocation(signature, _broadcast_object, planner, payload, root, codec, algorithm)
-
-
-def allgather_object(planner: Planner, obj: object, codec: Codec, algorithm: object) -> Invocation:
-    call = planner.cached(_AllgatherObject, algorithm, _name(codec))
-    return Invocation(call.signature, call.run, _encode(obj, codec), codec)
-
-
-async def share_bytes(
-    group: Group, planner: Planner, payload: bytes, root: int, limit: int, algorithm: object = "auto"
-) -> bytes:
-    """The root's `payload`, whose length the others need not know."""
-    return (await _share(group, planner, np.frombuffer(payload, np.uint8), root, limit, algorithm)).tobytes()
-
-
-async def _share(
-    group: Group, planner: Planner, payload: Array, root: int, limit: int, algorithm: object
-) -> Array:
-    start = len(payload).to_bytes(_LENGTH_BYTES, "little") + payload[:_INLINE_BYTES].tobytes()
-    head = np.frombuffer(bytearray(start.ljust(_LENGTH_BYTES + _INLINE_BYTES)), np.uint8)
-    await planner.choose("broadcast", algorithm, len(head)).run(group, Span.of(head), root)
-    length = check_length(np.frombuffer(head, "<i8", 1).item(), limit, "bytes")
-    if length <= _INLINE_BYTES:
-        return head[_LENGTH_BYTES : _LENGTH_BYTES + length]
-    whole = payload if group.rank == root else np.empty(length, np.uint8)
-    await planner.choose("broadcast", algorithm, length).run(group, Span.of(whole), root)
-    return whole
-
-
-async def _broadcast_object(
-    group: Group, planner: Planner, encoded: _Encoded | None, root: int, codec: Codec, algorithm: object
-) -> Any:
-    payload = np.empty(0, np.uint8) if encoded is None else await _joined(group, encoded)
-    shared = await _share(group, planner, payload, root, MAX_OBJECT_BYTES + 1, algorithm)
-    return await _decode(group, shared.data, codec)
-
-
-async def _joined(group: Group, encoded: _Encoded) -> Array:
-    data, marker = encoded
-    if len(data) <= STEP_BYTES:
-        return np.frombuffer(data + marker, np.uint8)
-    whole = np.empty(len(data) + 1, np.uint8)
-    await group.local(Span.of(whole[:-1]), Span.of(np.frombuffer(data, np.uint8)))
-    whole[-1] = ord(marker)
-    return whole
-
-
-def _name(codec: object) -> str:
+cdef str name_of(codec):
     if not (callable(getattr(codec, "dumps", None)) and callable(getattr(codec, "loads", None))):
         raise TypeError(f"codec={codec!r:.80} has no dumps and loads; pass a module such as json or pickle")
-    return str(getattr(codec, "__name__", type(codec).__name__))
+    name = getattr(codec, "__name__", None)
+    return f"{type(codec).__name__ if name is None else name}"
 
 
-def _encode(obj: object, codec: Codec) -> _Encoded:
+cdef tuple encode(obj, codec):
+    """The bytes, and the marker that is to follow them."""
     try:
         encoded = codec.dumps(obj)
     except TypeError as error:
@@ -131,26 +119,39 @@ def _encode(obj: object, codec: Codec) -> _Encoded:
             raise
         raise TypeError(f"obj cannot be sent as JSON ({error}); convert it, or pass codec=pickle") from None
     if isinstance(encoded, str):
-        data, marker = encoded.encode(errors="surrogatepass"), _TEXT
-    elif isinstance(encoded, _BINARY):
-        data, marker = bytes(encoded), _BYTES
+        data, marker = str.encode(encoded, "utf-8", "surrogatepass"), TEXT
+    elif isinstance(encoded, (bytes, bytearray, memoryview)):
+        data, marker = as_bytes(encoded), BYTES
     else:
         raise TypeError(f"codec.dumps returned a {type(encoded).__name__}; it must return str or bytes")
     if len(data) > MAX_OBJECT_BYTES:
-        raise ValueError(
-            f"obj takes {len(data)} bytes and the limit is {MAX_OBJECT_BYTES}; send large data as arrays"
-        )
+        raise ValueError(f"obj takes {len(data)} bytes and the limit is {MAX_OBJECT_BYTES}; send large data as arrays")
     return data, marker
 
 
-async def _decode(group: Group, payload: bytes | memoryview, codec: Codec) -> Any:
-    data = payload[:-1]
-    if payload[-1:] == _TEXT:
-        return codec.loads(str(data, "utf-8", "surrogatepass"))
+async def join(group, bytes data, bytes marker):
     if len(data) <= STEP_BYTES:
-        return codec.loads(bytes(data))
-    whole = io.BytesIO()  # the one way to fill a bytes object in steps: `getvalue` does not copy
+        return np.frombuffer(data + marker, np.uint8)
+    whole = np.empty(len(data) + 1, np.uint8)
+    await group.local(span_of(whole[:-1]), span_of(np.frombuffer(data, np.uint8)))
+    whole[-1] = marker[0]
+    return whole
+
+
+cdef object decode(payload, codec):
+    data = payload[:-1]
+    return codec.loads(str(data, "utf-8", "surrogatepass") if payload[-1:] == TEXT else as_bytes(data))
+
+
+async def decode_in_steps(group, payload, codec):
+    if len(payload) <= STEP_BYTES or payload[-1:] == TEXT:
+        return decode(payload, codec)
+    data, whole = payload[:-1], io.BytesIO()  # the one way to fill a bytes object in steps: `getvalue` does not copy
     for start in range(0, len(data), STEP_BYTES):
         whole.write(data[start : start + STEP_BYTES])
         await group._breathe()
     return codec.loads(whole.getvalue())
+
+
+cdef bytes as_bytes(data):
+    return data if type(data) is bytes else memoryview(data).tobytes()

@@ -17,13 +17,13 @@ from aiocoll._collectives.arguments import (
     view_by_rank,
     view_of_rows,
 )
-from aiocoll._collectives.heads import check_length
 from aiocoll._collectives.objects import share_bytes
 from aiocoll._collectives.planner import Planner
 from aiocoll._collectives.plans import are_plain, filling
-from aiocoll._collectives.ragged import Rows
 from aiocoll._collectives.replicas import Replicas, replica_views
+from aiocoll._collectives.stages import check_length
 from aiocoll._collectives.staging import contiguous, copy, copy_to_all, workspace
+from aiocoll._collectives.uneven import Rows
 from aiocoll._engine.plans import Invocation, Plan
 from aiocoll.algorithms import Group, Span
 from aiocoll.algorithms._selection import Algorithm

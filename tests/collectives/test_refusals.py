@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from aiocoll import AbortedError, MismatchError, Replicas, TransportError
-from aiocoll._collectives import objects, ragged
-from aiocoll._collectives.heads import HeadRound
+from aiocoll._collectives import objects
+from aiocoll.algorithms._registry import ALGORITHMS
 from aiocoll.testing import run_ranks
 from support.groups import PATIENCE, assert_usable
 
@@ -215,16 +215,14 @@ async def test_an_object_past_the_limit_is_refused_by_its_sender(monkeypatch):
     "call", [lambda c: c.allgather_object(1), lambda c: c.allgatherv(f(1)), lambda c: c.alltoallv(f(1), [1])]
 )
 async def test_an_absurd_length_is_refused_before_allocation(call, length, monkeypatch):
-    class Lying:
-        def __init__(self, *args, **kwargs):
-            self.honest = HeadRound(*args, **kwargs)
-            self.room = self.honest.room
+    async def allgather(group, src, counts, dst):
+        dst.array[0] = length
 
-        def new(self, lengths, payload=b""):
-            return self.honest.new([length], payload)
+    async def alltoall(group, outgoing, incoming):
+        incoming[0].array[0] = length
 
-    for module in objects, ragged:
-        monkeypatch.setattr(module, "HeadRound", Lying)
+    monkeypatch.setitem(ALGORITHMS["allgather"], "direct", allgather)
+    monkeypatch.setitem(ALGORITHMS["alltoall"], "direct", alltoall)
     (error,) = await outcomes(call)
     assert isinstance(error, TransportError)
     assert f"announced {length}" in str(error)

@@ -1,5 +1,6 @@
 """What calls give and leave alone: kinds of array, forms of `out`, precision, objects, fused calls."""
 
+import json
 import pickle
 import tracemalloc
 
@@ -177,6 +178,48 @@ async def test_objects():
         assert await ctx.allgather_object("é" * ctx.rank, codec=Text) == ["!", "É!", "ÉÉ!"]
 
     await run_ranks(rank, 3)
+
+
+@pytest.mark.parametrize("algorithm", ["auto", *algorithms.names("allgather")])
+async def test_objects_on_both_sides_of_what_fits_the_first_message(algorithm):
+    async def rank(ctx):
+        for longest in range(225, 260):
+            for codec, letter in (json, "x"), (pickle, b"x"):
+                everyones = [letter * length for length in (0, longest, longest - 1)]
+                assert (
+                    await ctx.allgather_object(everyones[ctx.rank], codec=codec, algorithm=algorithm)
+                    == everyones
+                )
+
+    await run_ranks(rank, 3)
+
+
+@pytest.mark.parametrize("algorithm", ["auto", *algorithms.names("allgather")])
+async def test_allgatherv_as_lengths_change_and_return(algorithm):
+    """Rank 1's rows are strided, so it steps the algorithm that the others have recorded."""
+
+    async def rank(ctx):
+        for turn in [*range(20), 3000, 40_000] * 2:
+            for width in 2, 3:
+                pieces = [values(peer, (turn * (2 - peer) + 2 * peer, width)) for peer in range(ctx.size)]
+                own = np.asfortranarray(pieces[1]) if ctx.rank == 1 else pieces[ctx.rank]
+                data, counts = await ctx.allgatherv(own, algorithm=algorithm)
+                assert_same(data, np.concatenate(pieces))
+                assert counts == tuple(map(len, pieces))
+
+    await run_ranks(rank, 3)
+
+
+@pytest.mark.parametrize("algorithm", algorithms.names("alltoall"))
+async def test_alltoallv_that_sends_the_same_and_receives_otherwise(algorithm):
+    async def rank(ctx):
+        for counts_of_rank_1 in [(1, 2), (2, 1), (0, 3), (3, 0)] * 2:
+            counts = (2, 1), counts_of_rank_1
+            pieces = [np.split(values(peer, (3, 2)), counts[peer][:1])[ctx.rank] for peer in range(2)]
+            data, _ = await ctx.alltoallv(values(ctx.rank, (3, 2)), counts[ctx.rank], algorithm=algorithm)
+            assert_same(data, np.concatenate(pieces))
+
+    await run_ranks(rank, 2)
 
 
 async def test_fused_calls_take_mixed_types_sizes_and_containers():
