@@ -11,7 +11,7 @@ from typing import Any, Unpack
 from aiocoll._collectives.regroup import grown_context
 from aiocoll._context import Context
 from aiocoll._diagnostics import inspection
-from aiocoll._member import Member
+from aiocoll._member import LocalMember
 from aiocoll._opening import Opening
 from aiocoll._settings import Duration, Options, Settings, resolve
 from aiocoll._settings.hosts import Hosts, name_hosts
@@ -99,7 +99,7 @@ async def closing_all(contexts: list[Context]) -> AsyncIterator[list[Context]]:
 async def link_locally(hub: Hub, hosts: Sequence[Hashable], settings: Settings) -> list[Context]:
     ranks = range(len(hosts))
     host_of = dict(enumerate(hosts))
-    members = [Member(rank, hub.connector(rank), host_of, settings) for rank in ranks]
+    members = [LocalMember(rank, hub.connector(rank), host_of, settings) for rank in ranks]
     contexts = [Context._create(member, ROOT_CONTEXT, ranks) for member in members]
     try:
         await asyncio.gather(*(_link_ring(ctx, settings) for ctx in contexts))
@@ -135,7 +135,7 @@ async def _connect(settings: Settings) -> Context:
     inspection.start(asyncio.get_running_loop())
     meeting = await meet(settings)
     own = meeting.connector.card
-    member = Member(own.id, meeting.connector, {c.id: c.host for c in meeting.cards}, settings, meeting)
+    member = LocalMember(own.id, meeting.connector, {c.id: c.host for c in meeting.cards}, settings, meeting)
     members = [card.id for card in meeting.cards]
     ctx = Context._create(member, grown_context(members) if settings.join else ROOT_CONTEXT, members)
     try:
@@ -149,19 +149,19 @@ async def _connect(settings: Settings) -> Context:
 
 async def _link_ring(ctx: Context, settings: Settings) -> None:
     """Link to both neighbours. Other links are lazy; these make sure that every death has a witness."""
-    scope = ctx._scope
+    comm = ctx._comm
     neighbours = sorted({(ctx.rank + 1) % ctx.size, (ctx.rank - 1) % ctx.size} - {ctx.rank})
-    channels = [scope.channels[rank] for rank in neighbours]
+    channels = [comm.channels[rank] for rank in neighbours]
     for channel in channels:
-        scope.endpoint.require(channel)
+        comm.endpoint.require(channel)
     try:
         async with deadline(settings.connect_timeout):
-            await scope.endpoint.ping(channels)
+            await comm.endpoint.ping(channels)
     except DeadlineError:
         raise RendezvousError(
             f"rank {ctx.rank} met its group, but could not link to its neighbours {neighbours} within "
             f"connect_timeout={settings.connect_timeout:g} s"
         ) from None
-    for channel, departure in scope.departed.items():
+    for channel, departure in comm.departed.items():
         if departure.kind == "unusable":
-            raise TransportError(f"rank {scope.ranks[channel]} {departure.story}")
+            raise TransportError(f"rank {comm.ranks[channel]} {departure.story}")

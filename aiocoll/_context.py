@@ -26,14 +26,14 @@ from aiocoll._engine.executor import Executor
 from aiocoll._engine.operation import Operation
 from aiocoll._engine.plans import Invocation
 from aiocoll._gpu.buffers import following
-from aiocoll._gpu.gateway import Gateway
-from aiocoll._member import Member
+from aiocoll._gpu.ops import DeviceOps
+from aiocoll._member import LocalMember
 from aiocoll._settings import Duration
 from aiocoll._stores.store import Store
+from aiocoll_transports.protocol.communicator import Communicator
 from aiocoll_transports.protocol.matching.ledger import COLLECTIVE, MESSAGE, encode_tag
 from aiocoll_transports.protocol.observe import recorder
 from aiocoll_transports.protocol.observe.wording import name_error
-from aiocoll_transports.protocol.scope import Scope
 
 Tag: TypeAlias = int | str
 Timeout: TypeAlias = Duration | None
@@ -50,9 +50,9 @@ class Context:
     peers that wait for it too, and leaves the context usable.
     """
 
-    _member: Member
-    _scope: Scope
-    _gateway: Gateway
+    _member: LocalMember
+    _comm: Communicator
+    _device_ops: DeviceOps
     _executor: Executor
     _planner: Planner
     _sweeper: Sweeper
@@ -67,7 +67,7 @@ class Context:
     @classmethod
     def _create(
         cls,
-        member: Member,
+        member: LocalMember,
         context_id: int,
         members: Sequence[int],
         parent_ranks: tuple[int | None, ...] | None = None,
@@ -77,28 +77,28 @@ class Context:
         host_numbers: dict[object, int] = {}
         hosts = tuple([host_numbers.setdefault(member.hosts[peer], len(host_numbers)) for peer in members])
         self._member = member
-        self._scope = member.endpoint.open_scope(context_id, members, settings.timeout)
-        self._gateway = Gateway(member.station, self._scope)
-        self._scope.devices, self._scope.pool = self._gateway, member.pool
+        self._comm = member.endpoint.open_comm(context_id, members, settings.timeout)
+        self._device_ops = DeviceOps(member.gpu_runtime, self._comm)
+        self._comm.devices, self._comm.pool = self._device_ops, member.pool
         chunk_size = member.chunk_size(members)
-        self._executor = Executor(self._scope, self._gateway, self.rank, hosts, chunk_size)
+        self._executor = Executor(self._comm, self._device_ops, self.rank, hosts, chunk_size)
         self._planner = Planner(self.rank, hosts, member.are_crowded(members), chunk_size, self._executor)
-        member.observe(self._scope)
-        self._sweeper = Sweeper(self._scope, self._executor)
+        member.observe(self._comm)
+        self._sweeper = Sweeper(self._comm, self._executor)
         create = partial(cls._create, member)
-        self._splitter = Splitter(member, self._scope, self._planner, create)
-        self._voter = Voter(self._scope, self._executor)
-        self._regrouper = Regrouper(member, self._scope, self._executor, self._voter, create)
+        self._splitter = Splitter(member, self._comm, self._planner, create)
+        self._voter = Voter(self._comm, self._executor)
+        self._regrouper = Regrouper(member, self._comm, self._executor, self._voter, create)
         self._parent_ranks = parent_ranks
         return self
 
     @property
     def rank(self) -> int:
-        return self._scope.rank
+        return self._comm.rank
 
     @property
     def size(self) -> int:
-        return self._scope.size
+        return self._comm.size
 
     @property
     def parent_ranks(self) -> tuple[int | None, ...] | None:
@@ -109,20 +109,20 @@ class Context:
         return self._parent_ranks
 
     def __repr__(self) -> str:
-        return f"<Context rank {self.rank} of {self.size}{', closed' * self._scope.closed}>"
+        return f"<Context rank {self.rank} of {self.size}{', closed' * self._comm.closed}>"
 
     def transport_to(self, peer: int) -> str:
         """How bytes travel to `peer`: "shm", "rdma", "tcp" or "inproc"; before first contact, the plan."""
-        channel = self._scope.channels[check_rank(peer, "peer", self.size)]
+        channel = self._comm.channels[check_rank(peer, "peer", self.size)]
         return self._member.endpoint.transport_to(channel.member)
 
     def stats(self) -> Stats:
         """A snapshot of this context's totals: in all, and by collective, peer and transport."""
-        return take_stats(self._scope, self._gateway.routes)
+        return take_stats(self._comm, self._device_ops.routes)
 
     def describe(self) -> str:
         """The flight recorder, as text: the last calls, and those under way with whom they wait for."""
-        return recorder.describe(self._scope)
+        return recorder.describe(self._comm)
 
     # Reductions
 
@@ -605,7 +605,7 @@ class Context:
     def abort(self) -> None:
         """Leave the group at once. Unfinished calls fail with `ClosedError`, and sent data may be lost."""
         self._splitter.abort_venues("has aborted its context")
-        self._member.abort(self._scope, "has aborted its context")
+        self._member.abort(self._comm, "has aborted its context")
 
     async def __aenter__(self) -> Self:
         return self
@@ -620,14 +620,14 @@ class Context:
 
     async def _close(self, story: str, patience: float) -> None:
         self._splitter.abort_venues(story)
-        await self._member.close(self._scope, story, patience)
+        await self._member.close(self._comm, story, patience)
         await self._sweeper.wait_closed()
         await self._splitter.wait_closed()
         await self._voter.wait_closed()
 
     def _abandon(self) -> None:
         """Close a context that its caller never got."""
-        self._member.abort(self._scope, "gave up the call that made this context")
+        self._member.abort(self._comm, "gave up the call that made this context")
 
     # Starting a call
 

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 
 from aiocoll._diagnostics import inspection
 from aiocoll._engine.finalizers import defer_if_unsafe
-from aiocoll._gpu.station import Station
+from aiocoll._gpu.runtime import GpuRuntime
 from aiocoll._settings import CHUNK_SIZE, RDMA_CHUNK_SIZE, Settings
 from aiocoll_transports.devices.span import Pool
 from aiocoll_transports.fork import call_in_children
 from aiocoll_transports.inproc.link import InprocLink
+from aiocoll_transports.protocol.communicator import Communicator
 from aiocoll_transports.protocol.connector import Connector
 from aiocoll_transports.protocol.endpoint import Endpoint
 from aiocoll_transports.protocol.observe.tracing import Tracer
-from aiocoll_transports.protocol.scope import Scope
 
 if TYPE_CHECKING:
     from aiocoll._bootstrap.meet import Meeting
@@ -27,7 +27,7 @@ log = logging.getLogger("aiocoll")
 HURRIED_CLOSE = 0.25
 
 
-class Member:
+class LocalMember:
     def __init__(
         self,
         member_id: int,
@@ -48,7 +48,7 @@ class Member:
             max_unmatched=settings.max_unmatched,
             after_close=self._after_close,
         )
-        self.station = Station(self.endpoint.reactor, settings)
+        self.gpu_runtime = GpuRuntime(self.endpoint.reactor, settings)
         self.meeting = meeting
         self._loop_watch: AsyncGenerator[None, None] | None = None
         self._deferred_closes: set[asyncio.Task[None]] = set()
@@ -57,15 +57,15 @@ class Member:
         self.endpoint.reactor.wish_for_thread(self.endpoint, settings.progress == "auto")
         connector.start(self.endpoint)
 
-    def observe(self, scope: Scope) -> None:
+    def observe(self, comm: Communicator) -> None:
         """Show a new context in traces, to the launcher and to the reactor."""
         self._pace()
         run = self.meeting.connector.run if self.meeting else id(self.hosts) ^ os.getpid() << 48
         if self.settings.trace is not None:
-            self._tracer = self._tracer or Tracer(self.settings.trace, run, self.settings.name, scope)
-            self._tracer.follow(scope)
-        inspection.show(run, scope)
-        log.debug("rank %d of %d has opened context %x", scope.rank, scope.size, scope.context)
+            self._tracer = self._tracer or Tracer(self.settings.trace, run, self.settings.name, comm)
+            self._tracer.follow(comm)
+        inspection.show(run, comm)
+        log.debug("rank %d of %d has opened context %x", comm.rank, comm.size, comm.context)
 
     def are_crowded(self, members: Iterable[int]) -> bool:
         """Whether these members, if they share a host, are short of processors. The same on all of them."""
@@ -87,10 +87,10 @@ class Member:
             finally:
                 if self._loop_watch is not None:
                     self._loop_watch = None
-                    for scope in self.endpoint.open_scopes():
-                        scope.why_closed = "the context was closed when its event loop ended; connect anew"
+                    for comm in self.endpoint.open_comms():
+                        comm.why_closed = "the context was closed when its event loop ended; connect anew"
                         await self.close(
-                            scope, "has ended its program or event loop", self.settings.close_timeout
+                            comm, "has ended its program or event loop", self.settings.close_timeout
                         )
                     if not self.endpoint.forked:
                         await self.endpoint.cut()  # the runner may have cancelled what `abort` began
@@ -98,39 +98,39 @@ class Member:
         self._loop_watch = watch()
         await anext(self._loop_watch)
 
-    async def close(self, scope: Scope, story: str, patience: float) -> None:
+    async def close(self, comm: Communicator, story: str, patience: float) -> None:
         """Close one context, after giving its sends `patience` seconds. Cancelling it cuts that short."""
         if not self.endpoint.forked and not defer_if_unsafe(
-            self.endpoint.reactor, self._start_closing, scope, story, patience
+            self.endpoint.reactor, self._start_closing, comm, story, patience
         ):
-            await self._close(scope, story, patience)
+            await self._close(comm, story, patience)
 
-    def _start_closing(self, scope: Scope, story: str, patience: float) -> None:
-        task = asyncio.create_task(self._close(scope, story, patience), name="aiocoll close")
+    def _start_closing(self, comm: Communicator, story: str, patience: float) -> None:
+        task = asyncio.create_task(self._close(comm, story, patience), name="aiocoll close")
         self._deferred_closes.add(task)
         task.add_done_callback(self._deferred_closes.discard)
 
-    async def _close(self, scope: Scope, story: str, patience: float) -> None:
+    async def _close(self, comm: Communicator, story: str, patience: float) -> None:
         endpoint, loop = self.endpoint, self.endpoint.reactor.loop
         deadline = loop.time() + patience
         try:
-            if not scope.closed:
-                scope.stop_receiving()
-            await endpoint.wait_until(lambda: not any(scope.live_calls()), patience)
+            if not comm.closed:
+                comm.stop_receiving()
+            await endpoint.wait_until(lambda: not any(comm.live_calls()), patience)
         except asyncio.CancelledError:
-            self._abort(scope, story)
+            self._abort(comm, story)
             raise
-        endpoint.close_scope(scope, story)
+        endpoint.close_comm(comm, story)
         self._pace()
         if endpoint.closing:
             await endpoint.wind_down(max(deadline - loop.time(), HURRIED_CLOSE))
 
-    def abort(self, scope: Scope, story: str) -> None:
-        if not self.endpoint.forked and not defer_if_unsafe(self.endpoint.reactor, self._abort, scope, story):
-            self._abort(scope, story)
+    def abort(self, comm: Communicator, story: str) -> None:
+        if not self.endpoint.forked and not defer_if_unsafe(self.endpoint.reactor, self._abort, comm, story):
+            self._abort(comm, story)
 
-    def _abort(self, scope: Scope, story: str) -> None:
-        self.endpoint.close_scope(scope, story)
+    def _abort(self, comm: Communicator, story: str) -> None:
+        self.endpoint.close_comm(comm, story)
         self._pace()
         if self.endpoint.closing:
             self.endpoint.cut()
@@ -145,7 +145,7 @@ class Member:
     async def _after_close(self) -> None:
         if self._tracer is not None:
             self._tracer.close()
-        self.station.close()
+        self.gpu_runtime.close()
         if self.meeting is not None:
             await self.meeting.close()
         watch, self._loop_watch = self._loop_watch, None

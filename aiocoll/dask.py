@@ -125,7 +125,7 @@ async def _perform(step: Step, dask_worker: Any) -> Any:
 
 async def _call(state: WorkerState, fn: Callable[..., Awaitable[Any]], args: Sequence[Any], name: str) -> Any:
     ctx = state.context(name, _HOW)
-    if ctx._scope.closed:
+    if ctx._comm.closed:
         raise ClosedError(f"the context of rank {ctx.rank} is closed, as after a function has raised; {_FIX}")
     try:
         if not inspect.isawaitable(running := fn(ctx, *args)):

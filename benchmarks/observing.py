@@ -11,15 +11,15 @@ import aiocoll
 
 async def costs(ctx, rounds):
     """One context is switched between the three states, so that all run on the same ring."""
-    scope, buf = ctx._scope, opposites(ctx, 64 << 10)
+    comm, buf = ctx._comm, opposites(ctx, 64 << 10)
     states = {
         "neither": (False, None),
         "recorder": (True, None),
-        "recorder and tracing": (True, scope.tracer),
+        "recorder and tracing": (True, comm.tracer),
     }
     step, seconds = rewrite_and_allreduce(ctx, buf), {name: [] for name in states}
     for _ in range(rounds):
-        for name, (scope.keeps_history, scope.tracer) in states.items():
+        for name, (comm.keeps_history, comm.tracer) in states.items():
             seconds[name].append(await timed(ctx, step, 1024))
     check_zero(buf)
     base = seconds.pop("neither")

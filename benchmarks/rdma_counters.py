@@ -14,7 +14,7 @@ MOST_REQUESTS_PER_MIB = 4
 
 
 def totals(ctx):
-    links = [channel.link for channel in ctx._scope.channels if channel.link]
+    links = [channel.link for channel in ctx._comm.channels if channel.link]
     return np.sum([link.counters() for link in links if link.transport == "rdma"], axis=0)
 
 

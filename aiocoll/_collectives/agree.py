@@ -14,9 +14,9 @@ from aiocoll._engine.operation import Operation
 from aiocoll._engine.plans import Invocation
 from aiocoll.algorithms import Group
 from aiocoll_transports.errors import MismatchError, PeerLostError
+from aiocoll_transports.protocol.communicator import Communicator
 from aiocoll_transports.protocol.faults.agreement import Agreement, Decide
 from aiocoll_transports.protocol.matching.ledger import AGREEMENT, COLLECTIVE, encode_tag
-from aiocoll_transports.protocol.scope import Scope
 
 _Result = TypeVar("_Result")
 
@@ -26,19 +26,19 @@ _YES, _NO, _OUT_OF_STEP = b"y", b"n", b"?"
 class Voter:
     """Takes this rank's part in the agreements of one context."""
 
-    def __init__(self, scope: Scope, executor: Executor) -> None:
-        self._scope = scope
+    def __init__(self, comm: Communicator, executor: Executor) -> None:
+        self._comm = comm
         self._executor = executor
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def agree(self, flag: bool, tag: int | str, timeout: float | None) -> Operation[bool]:
-        self._scope.fence(encode_tag(COLLECTIVE, tag))
-        vote = (_YES if flag else _NO) + self._scope.mark(AGREEMENT)
+        self._comm.fence(encode_tag(COLLECTIVE, tag))
+        vote = (_YES if flag else _NO) + self._comm.mark(AGREEMENT)
 
         async def decide(votes: Mapping[int, bytes]) -> bytes:
             if len({each[1:] for each in votes.values()}) > 1:
                 return _OUT_OF_STEP
-            return _YES if [each[:1] for each in votes.values()] == [_YES] * self._scope.size else _NO
+            return _YES if [each[:1] for each in votes.values()] == [_YES] * self._comm.size else _NO
 
         async def take_part(agreement: Agreement, unwanted: asyncio.Event) -> bool:
             outcome = await self.outcome("agree", agreement, vote, decide)
@@ -56,15 +56,15 @@ class Voter:
             self.agree(False, tag, None).cancel()
         else:  # this rank has skipped a fence too
             for space in AGREEMENT, COLLECTIVE:
-                self._scope.refuse_unplaced(space, self._scope.collectives_made)
+                self._comm.refuse_unplaced(space, self._comm.collectives_made)
 
     async def outcome(self, call: str, agreement: Agreement, vote: bytes, decide: Decide) -> bytes:
         outcome = await agreement.run(vote, decide)
         self._executor.check_usable()
         if outcome is None:
-            others = (rank for rank in range(self._scope.size) if rank != self._scope.rank)
+            others = (rank for rank in range(self._comm.size) if rank != self._comm.rank)
             raise PeerLostError(
-                f"{call} failed: rank {self._scope.rank} has been excluded from this context", others
+                f"{call} failed: rank {self._comm.rank} has been excluded from this context", others
             )
         return outcome
 
@@ -76,9 +76,9 @@ class Voter:
         take_part: Callable[[Agreement, asyncio.Event], Coroutine[Any, Any, _Result]],
     ) -> Operation[_Result]:
         """Start `take_part` in the tag's next agreement. Its event is set if nobody waits any more."""
-        scope = self._scope
+        comm = self._comm
         unwanted = asyncio.Event()
-        agreement = scope.agreements.open(tag, scope.next_sequence(tag))
+        agreement = comm.agreements.open(tag, comm.next_sequence(tag))
         task = self._start_task(take_part(agreement, unwanted))
 
         async def wait(group: Group) -> _Result:
@@ -92,14 +92,14 @@ class Voter:
         return self._executor.start(tag, timeout, Invocation(call, wait, discard=discard))
 
     async def wait_closed(self) -> None:
-        if self._tasks and not self._scope.endpoint.forked:
+        if self._tasks and not self._comm.endpoint.forked:
             for task in self._tasks:
                 task.cancel()
             await asyncio.wait(self._tasks)
 
     def _start_task(self, work: Coroutine[Any, Any, _Result]) -> asyncio.Task[_Result]:
         # Not create_task: under an eager task factory the work would start before its call.
-        task = asyncio.Task(work, loop=self._scope.reactor.loop, name="aiocoll agreement")
+        task = asyncio.Task(work, loop=self._comm.reactor.loop, name="aiocoll agreement")
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task

@@ -20,7 +20,7 @@ from aiocoll._collectives.replicas import Replicas
 from aiocoll._collectives.spread import broadcast_array
 from aiocoll._collectives.staging import copy, on_gpu, steps
 from aiocoll._engine.plans import Invocation
-from aiocoll._gpu.work import Work
+from aiocoll._gpu.work import DeviceWork
 from aiocoll.algorithms import Group, Span
 
 # Packing a bucket must not hold up the loop.
@@ -134,7 +134,7 @@ class _Bundle:
                     await transfer(group, part)
                 return
             if on_gpu(*arrays):
-                await self._carry_on_gpu(Work(group), transfer, count, arrays)
+                await self._carry_on_gpu(DeviceWork(group), transfer, count, arrays)
                 return
             packed = group.scratch(Span.of(np.empty(0, dtype)), count)
             if self.sends:
@@ -151,7 +151,9 @@ class _Bundle:
         else:  # still meet the others, who may have some
             await self.planner.choose("barrier", "auto", 0).run(group)
 
-    async def _carry_on_gpu(self, work: Work, transfer: _Transfer, count: int, arrays: list[Array]) -> None:
+    async def _carry_on_gpu(
+        self, work: DeviceWork, transfer: _Transfer, count: int, arrays: list[Array]
+    ) -> None:
         packed = work.scratch(next(filter(on_gpu, arrays)), count=count)
         ends = accumulate(array.size for array in arrays)
         slots = [packed[end - a.size : end].reshape(a.shape) for a, end in zip(arrays, ends, strict=True)]

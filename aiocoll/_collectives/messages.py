@@ -13,9 +13,9 @@ from aiocoll._collectives.planner import Planner
 from aiocoll._collectives.plans import are_plain, plan_for
 from aiocoll._collectives.staging import contiguous, copy, on_gpu, spare
 from aiocoll._engine.plans import Invocation
-from aiocoll._gpu import fetching, transfer
-from aiocoll._gpu.port import Port
-from aiocoll._gpu.work import Work
+from aiocoll._gpu import pull, transfer
+from aiocoll._gpu.bridge import Bridge
+from aiocoll._gpu.work import DeviceWork
 from aiocoll.algorithms import Group, Span
 from aiocoll_transports.devices.memory import STEP_BYTES
 from aiocoll_transports.errors import TransportError
@@ -83,17 +83,17 @@ def _post(group: Group, data: Array, dst: int) -> Awaitable[None]:
     if on_gpu(data):
         sent: Awaitable[None] = group._devices.send_array(group, dst, data)
         return sent
-    port = Port(group)
-    return port.spawn(_send_a_copy(port, data, dst))
+    bridge = Bridge(group)
+    return bridge.spawn(_send_a_copy(bridge, data, dst))
 
 
-async def _send_a_copy(port: Port, array: Array, dst: int) -> None:
+async def _send_a_copy(bridge: Bridge, array: Array, dst: int) -> None:
     """The loop turns while the copy is made, and later sends of the tag wait behind this one."""
-    with port.group._devices.turn(port.order(dst)) as earlier:
-        data = await contiguous(port.group, array)
+    with bridge.group._devices.turn(bridge.order(dst)) as earlier:
+        data = await contiguous(bridge.group, array)
         if earlier is not None:
             await earlier
-        sent = port.send(dst, data)
+        sent = bridge.send(dst, data)
     await sent
 
 
@@ -137,7 +137,7 @@ class _Reception:
 
     async def _accept(self, group: Group, claim: Claim) -> None:
         """The message is known now: find it room, and have its bytes come by the way that suits both ends."""
-        work, src = Work(group), group._sender(claim)
+        work, src = DeviceWork(group), group._sender(claim)
         try:
             if self.target is None:
                 self.target, self.buf = self._allocate(claim.signature, claim.nbytes)
@@ -156,7 +156,7 @@ class _Reception:
             await work.prepare(target)
             self.work = spare(group, target, target.shape, target.dtype)
         room = target if self.work is None else self.work
-        await (fetching.fetch(work, src, claim, room) if is_pulled else claim.accept(Span.of(room)))
+        await (pull.fetch(work, src, claim, room) if is_pulled else claim.accept(Span.of(room)))
 
     def _allocate(self, signature: bytes, nbytes: int) -> tuple[Array, Any]:
         try:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from aiocoll._gpu.work import Work
+from aiocoll._gpu.work import DeviceWork
 from aiocoll.algorithms import Group, Span
 from aiocoll_transports.devices import kernels
 from aiocoll_transports.devices.dtypes import is_packed, type_name
@@ -35,7 +35,7 @@ class Reduction(NamedTuple):
         if not self.averages or contributions < 2:
             return
         if total._is_on_gpu:
-            await Work(group).divide(total._elements, contributions)
+            await DeviceWork(group).divide(total._elements, contributions)
         else:
             await group._convert(total, total, kernels.find_division(self.dtype), contributions)
 

@@ -24,7 +24,7 @@ from aiocoll._collectives.replicas import Replicas, replica_views
 from aiocoll._collectives.staging import contiguous, copy, copy_to_all, on_gpu, steps, workspace
 from aiocoll._engine.plans import Invocation
 from aiocoll._gpu import nccl
-from aiocoll._gpu.work import Work
+from aiocoll._gpu.work import DeviceWork
 from aiocoll.algorithms import Group, Span
 from aiocoll.algorithms._blocks import block_size
 from aiocoll.algorithms._presets import PRESETS
@@ -278,7 +278,7 @@ async def reduce_in_place(
     async def reduce_block(arrays: Sequence[Array]) -> None:
         inputs, outputs = arrays[:count], arrays[count:]
         if preset and preset.on_host and on_gpu(*arrays):
-            work = await _combine_on_host(Work(group), reduction, inputs)
+            work = await _combine_on_host(DeviceWork(group), reduction, inputs)
         else:
             work = workspace(group, outputs[0], reduction.dtype)
             await _combine(group, work, inputs)
@@ -324,7 +324,7 @@ async def _staged_reduce_scatter(
 async def _combine(group: Group, total: Array, sources: Sequence[Array]) -> None:
     step = STEP_BYTES
     if on_gpu(total, *sources):
-        work = Work(group)
+        work = DeviceWork(group)
         await work.prepare(total, *sources)
         if await nccl.reduce(work, total, sources):
             return
@@ -337,7 +337,7 @@ async def _combine(group: Group, total: Array, sources: Sequence[Array]) -> None
             await group.local(span, span, await contiguous(group, addend, total.dtype))
 
 
-async def _combine_on_host(work: Work, reduction: Reduction, sources: Sequence[Array]) -> Array:
+async def _combine_on_host(work: DeviceWork, reduction: Reduction, sources: Sequence[Array]) -> Array:
     await work.prepare(*sources)
     total = work.host_room(sources[0], reduction.dtype)
     for part, *pieces in steps(total, *sources, nbytes=work.part_size):

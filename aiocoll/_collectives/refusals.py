@@ -55,11 +55,11 @@ def refused_by(take_place: Callable[[Any, Refused], None]) -> Callable[[_Method]
 
 
 def _refuse_collective(ctx: Any, call: Refused) -> None:
-    scope = ctx._scope
+    comm = ctx._comm
     if tag := valid_tag(COLLECTIVE, call.argument("tag", default=0)):
-        scope.refuse(tag, call.name, call.error)
+        comm.refuse(tag, call.name, call.error)
     else:
-        scope.refuse_unplaced(COLLECTIVE, scope.collectives_made)
+        comm.refuse_unplaced(COLLECTIVE, comm.collectives_made)
 
 
 collective = refused_by(_refuse_collective)

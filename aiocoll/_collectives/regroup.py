@@ -16,7 +16,7 @@ from aiocoll._collectives.refusals import Refused
 from aiocoll._collectives.split import Create, Made
 from aiocoll._engine.executor import Executor
 from aiocoll._engine.operation import Operation
-from aiocoll._member import Member
+from aiocoll._member import LocalMember
 from aiocoll._settings import Duration, resolve
 from aiocoll._stores.store import Store
 from aiocoll_transports.errors import (
@@ -27,10 +27,10 @@ from aiocoll_transports.errors import (
     RendezvousError,
     TransportError,
 )
+from aiocoll_transports.protocol.communicator import Communicator
 from aiocoll_transports.protocol.faults.agreement import Agreement
 from aiocoll_transports.protocol.matching.ledger import AGREEMENT
 from aiocoll_transports.protocol.observe.wording import name_error, name_ranks, printable
-from aiocoll_transports.protocol.scope import Scope
 from aiocoll_transports.waiting import race
 
 if TYPE_CHECKING:
@@ -89,17 +89,17 @@ class Regrouper(Generic[Made]):
     """Runs the `shrink` and `grow` of one context."""
 
     def __init__(
-        self, member: Member, scope: Scope, executor: Executor, voter: Voter, create: Create[Made]
+        self, member: LocalMember, comm: Communicator, executor: Executor, voter: Voter, create: Create[Made]
     ) -> None:
         self._member = member
-        self._scope = scope
+        self._comm = comm
         self._executor = executor
         self._voter = voter
         self._create = create
 
     def shrink(self, exclude: Iterable[int], quorum: bool, timeout: Duration | None) -> Operation[Made]:
-        excluded, seconds = check_exclusions(exclude, self._scope.size), check_timeout(timeout)
-        self._scope.agreements.exclude(excluded)
+        excluded, seconds = check_exclusions(exclude, self._comm.size), check_timeout(timeout)
+        self._comm.agreements.exclude(excluded)
         take_part = partial(self._regroup, Wish("shrink", bool(quorum)), None)
         return self._voter.settle("shrink", _TAG, seconds, take_part)
 
@@ -126,7 +126,7 @@ class Regrouper(Generic[Made]):
         async def give_up() -> Setback:
             await race(unwanted.wait(), agreement.wait_until_moot())
             return Setback(
-                "abandoned", f"rank {self._scope.rank} gave up waiting for joiners", (self._scope.rank,)
+                "abandoned", f"rank {self._comm.rank} gave up waiting for joiners", (self._comm.rank,)
             )
 
         async def recruit() -> Regrouping | Setback:
@@ -135,10 +135,10 @@ class Regrouper(Generic[Made]):
             try:
                 if meeting is not None and wish.most:
                     door = await stack.enter_async_context(meeting.door(store))
-                    joiners = await door.gather(wish.least, wish.most, _room_for_cards(self._scope.size))
+                    joiners = await door.gather(wish.least, wish.most, _room_for_cards(self._comm.size))
             except Exception as error:  # a user's store may raise anything, and the others must hear
                 return Setback("store", name_error(error).removeprefix(f"{RendezvousError.__name__}: "))
-            return await regroup(self._scope, wish, joiners)
+            return await regroup(self._comm, wish, joiners)
 
         async def decide(votes: Mapping[int, bytes]) -> bytes:
             if obstacle := find_obstacle(votes):
@@ -150,10 +150,10 @@ class Regrouper(Generic[Made]):
             outcome = decode_outcome(decided)
             if isinstance(outcome, Setback):
                 raise outcome.error(wish.call)
-            if self._scope.rank not in outcome.survivors:
-                message = f"{wish.call} failed: the others took rank {self._scope.rank} for lost, and went on"
+            if self._comm.rank not in outcome.survivors:
+                message = f"{wish.call} failed: the others took rank {self._comm.rank} for lost, and went on"
                 raise PeerLostError(message, outcome.survivors)
-            members = [self._scope.channels[rank].member for rank in outcome.survivors]
+            members = [self._comm.channels[rank].member for rank in outcome.survivors]
             if meeting is not None and outcome.joiners:
                 cards = meeting.introduce(outcome.joiners)
                 self._member.hosts.update((card.id, card.host) for card in cards)
@@ -162,9 +162,9 @@ class Regrouper(Generic[Made]):
                     door.admit(meeting.roster(members))
         self._executor.check_usable()
         made = self._create(outcome.context, members, outcome.survivors + (None,) * len(outcome.joiners))
-        scope = made._scope
+        comm = made._comm
         for step in 1, -1:  # close the ring again, so that every death has a witness
-            self._member.endpoint.require(scope.channels[(scope.rank + step) % scope.size])
+            self._member.endpoint.require(comm.channels[(comm.rank + step) % comm.size])
         return made
 
 
@@ -224,11 +224,11 @@ def find_obstacle(votes: Mapping[int, bytes]) -> Setback | None:
     return None
 
 
-async def regroup(scope: Scope, wish: Wish, joiners: Sequence["Card"]) -> Regrouping | Setback:
+async def regroup(comm: Communicator, wish: Wish, joiners: Sequence["Card"]) -> Regrouping | Setback:
     """The survivors as they are now, unless those who may be alive elsewhere are as many."""
-    in_doubt = wish.quorum and 2 * len(scope.departed) >= scope.size
-    silent = await _find_silent(scope) if in_doubt else ()
-    survivors = tuple(rank for rank, channel in enumerate(scope.channels) if channel not in scope.departed)
+    in_doubt = wish.quorum and 2 * len(comm.departed) >= comm.size
+    silent = await _find_silent(comm) if in_doubt else ()
+    survivors = tuple(rank for rank, channel in enumerate(comm.channels) if channel not in comm.departed)
     if len(survivors) <= len(silent):
         text = (
             f"{name_ranks(silent)} cannot be reached but may be alive, and {name_ranks(survivors)} would be "
@@ -239,22 +239,22 @@ async def regroup(scope: Scope, wish: Wish, joiners: Sequence["Card"]) -> Regrou
     return Regrouping(context, survivors, tuple(card.encode() for card in joiners))
 
 
-async def _find_silent(scope: Scope) -> tuple[int, ...]:
+async def _find_silent(comm: Communicator) -> tuple[int, ...]:
     """The ranks that are out of this group, yet may go on as another."""
-    endpoint = scope.endpoint
-    excluded = [scope.channels[rank] for rank in scope.agreements.excluded]
+    endpoint = comm.endpoint
+    excluded = [comm.channels[rank] for rank in comm.agreements.excluded]
     await endpoint.wait_until(lambda: all(channel.flushed() for channel in excluded), TELLING_TIME)
     exited: dict[int, bool] = {}
-    while unasked := [rank for rank in _cut_off(scope) if rank not in exited]:
-        answers = [endpoint.connector.has_exited(scope.channels[rank].member) for rank in unasked]
+    while unasked := [rank for rank in _cut_off(comm) if rank not in exited]:
+        answers = [endpoint.connector.has_exited(comm.channels[rank].member) for rank in unasked]
         exited.update(zip(unasked, await asyncio.gather(*answers), strict=True))
     return tuple(rank for rank, has_exited in exited.items() if not has_exited)
 
 
-def _cut_off(scope: Scope) -> list[int]:
+def _cut_off(comm: Communicator) -> list[int]:
     """The ranks that did not say that they were leaving, and that cannot be told that they are out."""
     return [
-        scope.ranks[channel]
-        for channel, departure in scope.departed.items()
+        comm.ranks[channel]
+        for channel, departure in comm.departed.items()
         if departure.kind != "left" and (channel.closed or not channel.flushed())
     ]

@@ -19,12 +19,12 @@ from aiocoll._collectives.refusals import Refused, valid_tag
 from aiocoll._collectives.sweep import Sweeper
 from aiocoll._engine.operation import Operation
 from aiocoll._engine.plans import Invocation
-from aiocoll._member import Member
+from aiocoll._member import LocalMember
 from aiocoll._settings import Duration
 from aiocoll.algorithms import Group
+from aiocoll_transports.protocol.communicator import Communicator
 from aiocoll_transports.protocol.matching.ledger import COLLECTIVE, DEFAULT_TAG, encode_tag
 from aiocoll_transports.protocol.matching.unplaced import SUBGROUP
-from aiocoll_transports.protocol.scope import Scope
 
 _NO_COLOR = -1
 
@@ -32,7 +32,7 @@ _NO_COLOR = -1
 class Derived(Protocol):
     """What these calls need of `Context`, which lies above them."""
 
-    _scope: Scope
+    _comm: Communicator
     _sweeper: Sweeper
 
     def _collective(
@@ -50,9 +50,11 @@ Create: TypeAlias = Callable[[int, Sequence[int], tuple[int | None, ...]], Made]
 class Splitter(Generic[Made]):
     """Makes the contexts that `split` and `subgroup` derive from one parent, and their ids."""
 
-    def __init__(self, member: Member, scope: Scope, planner: Planner, create: Create[Made]) -> None:
+    def __init__(
+        self, member: LocalMember, comm: Communicator, planner: Planner, create: Create[Made]
+    ) -> None:
         self._member = member
-        self._scope = scope
+        self._comm = comm
         self._planner = planner
         self._create = create
         self._ids_given: Counter[int] = Counter()
@@ -61,12 +63,12 @@ class Splitter(Generic[Made]):
     def subgroup(
         self, ranks: Iterable[int], tag: int | str, timeout: Duration | None, algorithm: str
     ) -> Operation[Made]:
-        members = check_members(ranks, self._scope.rank, self._scope.size)
+        members = check_members(ranks, self._comm.rank, self._comm.size)
         is_tagged, seconds = encode_tag(COLLECTIVE, tag) != DEFAULT_TAG, check_timeout(timeout)
         self._planner.choose("barrier", algorithm, 0)  # refuses a bad one before anything is made
         # Sorted, so that members who disagree on the order meet, and find that out.
         ascending = tuple(sorted(members))
-        operand = f"{list(members)}{self._scope.mark(SUBGROUP).decode()}"
+        operand = f"{list(members)}{self._comm.mark(SUBGROUP).decode()}"
         if is_tagged:
 
             def derive(context_id: int, _: Sequence[int]) -> Made:
@@ -82,33 +84,33 @@ class Splitter(Generic[Made]):
             raise
 
     def refuse_subgroup(self, call: Refused) -> None:
-        ranks = readable_members(call.argument("ranks", 0), self._scope.size)
+        ranks = readable_members(call.argument("ranks", 0), self._comm.size)
         tag = valid_tag(COLLECTIVE, call.argument("tag", default=0))
-        if ranks is not None and self._scope.rank not in ranks:
+        if ranks is not None and self._comm.rank not in ranks:
             return  # nobody waits for this rank
         if ranks is None or tag is None:
-            self._scope.refuse_unplaced(SUBGROUP, 0)
+            self._comm.refuse_unplaced(SUBGROUP, 0)
         elif tag != DEFAULT_TAG:
-            self._venue(ranks)._scope.refuse(tag, call.name, call.error)
+            self._venue(ranks)._comm.refuse(tag, call.name, call.error)
         else:
             made = self.derive(self.fresh_id("subgroup", list(ranks)), ranks)
-            made._scope.refuse(tag, call.name, call.error)
+            made._comm.refuse(tag, call.name, call.error)
             made._abandon()
 
     def derive(self, context_id: int, parent_ranks: Sequence[int]) -> Made:
         """Open this rank's side of a context of `parent_ranks`. Its id is never used again in the job."""
-        channels = self._scope.channels
+        channels = self._comm.channels
         return self._create(context_id, [channels[rank].member for rank in parent_ranks], tuple(parent_ranks))
 
     def fresh_id(self, *purpose: object) -> int:
         """A new context id, the same on ranks that have asked equally often for this `purpose`."""
-        series = digest(self._scope.context, *purpose)
+        series = digest(self._comm.context, *purpose)
         self._ids_given[series] += 1
         return digest(series, self._ids_given[series])
 
     def abort_venues(self, story: str) -> None:
         for venue in self._venues.values():
-            self._member.abort(venue._scope, story)
+            self._member.abort(venue._comm, story)
 
     async def wait_closed(self) -> None:
         for venue in self._venues.values():
@@ -117,7 +119,7 @@ class Splitter(Generic[Made]):
     def _venue(self, ranks: tuple[int, ...]) -> Made:
         """The hidden context that tagged subgroups split. It forgets old tags, which counters could not."""
         if ranks not in self._venues:
-            self._venues[ranks] = self.derive(digest(self._scope.context, "venue", ranks), ranks)
+            self._venues[ranks] = self.derive(digest(self._comm.context, "venue", ranks), ranks)
         return self._venues[ranks]
 
 

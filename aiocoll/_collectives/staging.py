@@ -8,7 +8,7 @@ import numpy as np
 
 from aiocoll._collectives.arguments import Array
 from aiocoll._gpu import nccl
-from aiocoll._gpu.work import Work
+from aiocoll._gpu.work import DeviceWork
 from aiocoll.algorithms import Group, Span
 from aiocoll_transports.devices import kernels
 from aiocoll_transports.devices.memory import DeviceArray, LazyArray, steps
@@ -24,7 +24,7 @@ def on_gpu(*arrays: Array) -> bool:
 def spare(group: Group, like: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """Uninitialised memory: on the GPU of `like` if it has one with room, else on the host."""
     if type(like) is DeviceArray:
-        return Work(group).scratch(like, dtype, math.prod(shape)).reshape(shape)
+        return DeviceWork(group).scratch(like, dtype, math.prod(shape)).reshape(shape)
     return np.empty(shape, dtype)
 
 
@@ -41,7 +41,7 @@ def workspace(
 async def contiguous(group: Group, array: Array, dtype: np.dtype[Any] | None = None) -> Span:
     """The elements of `array` in index order, copied only if they do not lie so."""
     if type(array) is DeviceArray:  # even if nothing will read it: a call ends only after its stream
-        await Work(group).prepare(array)
+        await DeviceWork(group).prepare(array)
     work = workspace(group, array, dtype)
     if work is not array:
         await copy(group, work, array)
@@ -56,7 +56,7 @@ async def copy(group: Group, target: Array, source: Array) -> None:
         await _resolve(group, target, source)
         return
     if type(target) is DeviceArray or type(source) is DeviceArray:
-        await _copy_with_gpu(Work(group), target, source)
+        await _copy_with_gpu(DeviceWork(group), target, source)
         return
     if target.dtype == source.dtype and target.flags.c_contiguous and source.flags.c_contiguous:
         await group.local(Span.of(target), Span.of(source))
@@ -79,7 +79,7 @@ async def _resolve(group: Group, target: Array, source: LazyArray) -> None:
         await copy(group, to, resolved)
 
 
-async def _copy_with_gpu(work: Work, target: Array, source: Array) -> None:
+async def _copy_with_gpu(work: DeviceWork, target: Array, source: Array) -> None:
     if target.dtype == source.dtype:
         if all(type(array) is DeviceArray or array.flags.c_contiguous for array in (target, source)):
             await work.move(target, source)
@@ -95,7 +95,7 @@ async def _copy_with_gpu(work: Work, target: Array, source: Array) -> None:
 async def copy_to_all(group: Group, targets: Sequence[Array], source: Array) -> None:
     """Fill replicas, of which `source` may be one. GPUs are filled side by side."""
     if len(targets) > 1 and on_gpu(*targets):
-        work = Work(group)
+        work = DeviceWork(group)
         if not await nccl.broadcast(work, source, targets):
             await work.all(copy(group, target, source) for target in targets)
         return

@@ -18,8 +18,8 @@ from aiocoll.algorithms._trees import broadcast_binomial
 from aiocoll_transports.devices import kernels
 from aiocoll_transports.devices.span import Reducer
 from aiocoll_transports.errors import AiocollError, TransportError
+from aiocoll_transports.protocol.communicator import Communicator
 from aiocoll_transports.protocol.matching.ledger import UPKEEP, encode_tag
-from aiocoll_transports.protocol.scope import Scope
 
 _TAG = encode_tag(UPKEEP, 0)
 _SEPARATOR = b"\xff"  # in no UTF-8 text
@@ -28,37 +28,37 @@ _MOST_BYTES = _MOST_TAGS * 260
 
 
 class Sweeper:
-    def __init__(self, scope: Scope, executor: Executor) -> None:
-        self._scope = scope
+    def __init__(self, comm: Communicator, executor: Executor) -> None:
+        self._comm = comm
         self._executor = executor
         self._owed = 0
         self._task: asyncio.Task[None] | None = None
-        scope.on_sweep_due = self._on_due
+        comm.on_sweep_due = self._on_due
 
     async def wait_closed(self) -> None:
         """After the context has closed, which fails a sweep under way."""
-        if self._task is not None and not self._scope.endpoint.forked:
+        if self._task is not None and not self._comm.endpoint.forked:
             self._task.cancel()
             await asyncio.wait([self._task])
 
     def _on_due(self) -> None:
         self._owed += 1
         if self._owed == 1:
-            self._task = self._scope.reactor.loop.create_task(self._sweep_all(), name="aiocoll sweep")
+            self._task = self._comm.reactor.loop.create_task(self._sweep_all(), name="aiocoll sweep")
 
     async def _sweep_all(self) -> None:
-        scope = self._scope
+        comm = self._comm
         minimum = Reducer(kernels.find(np.uint64, "min"))
         # A sweep fails only when a member is gone. Then `_owed` stays up, and there are no more.
         with contextlib.suppress(AiocollError):
             while self._owed:
-                await scope.endpoint.ping(scope.linked_channels())
+                await comm.endpoint.ping(comm.linked_channels())
                 self._executor.check_usable()
                 await self._executor.start(_TAG, None, Invocation("sweep", self._sweep, reducer=minimum))
                 self._owed -= 1
 
     async def _sweep(self, group: Group) -> None:
-        numbering = self._scope.numbering
+        numbering = self._comm.numbering
         proposal = _SEPARATOR.join(numbering.tags()[:_MOST_TAGS]) if group.rank == 0 else b""
         length = np.array([len(proposal)], np.uint64)
         await broadcast_binomial(group, Span.of(length), 0)

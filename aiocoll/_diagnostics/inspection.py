@@ -19,10 +19,10 @@ from types import FrameType
 import msgspec
 
 from aiocoll_transports.fork import close_in_children
+from aiocoll_transports.protocol.communicator import Communicator
 from aiocoll_transports.protocol.endpoint import Endpoint
 from aiocoll_transports.protocol.matching.ledger import MESSAGE
 from aiocoll_transports.protocol.observe import recorder, wording
-from aiocoll_transports.protocol.scope import Scope
 
 VARIABLE = "_AIOCOLL_INSPECTOR"
 """The name of the launcher's abstract Unix socket."""
@@ -59,7 +59,7 @@ class ProcessReport(msgspec.Struct):
     contexts: list[ContextReport]
 
 
-_runs: weakref.WeakKeyDictionary[Scope, int] = weakref.WeakKeyDictionary()
+_runs: weakref.WeakKeyDictionary[Communicator, int] = weakref.WeakKeyDictionary()
 _job_ranks: weakref.WeakKeyDictionary[Endpoint, dict[int, int]] = weakref.WeakKeyDictionary()
 _loops: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
 _lock = threading.Lock()
@@ -80,17 +80,17 @@ def start(loop: asyncio.AbstractEventLoop) -> None:
     threading.Thread(target=_answer, args=(sock, address), name="aiocoll inspection", daemon=True).start()
 
 
-def show(run: int, scope: Scope) -> None:
+def show(run: int, comm: Communicator) -> None:
     """Include a new context in the answers."""
     if VARIABLE not in os.environ:
         return
     with _lock:
-        _runs[scope] = run
-        if scope.endpoint not in _job_ranks:  # its first context, from which the others derive
+        _runs[comm] = run
+        if comm.endpoint not in _job_ranks:  # its first context, from which the others derive
             launched_as = os.environ.get("AIOCOLL_RANK"), os.environ.get("AIOCOLL_SIZE")
-            channels = scope.channels if launched_as == (str(scope.rank), str(scope.size)) else []
-            _job_ranks[scope.endpoint] = {channel.member: rank for rank, channel in enumerate(channels)}
-    start(scope.reactor.loop)
+            channels = comm.channels if launched_as == (str(comm.rank), str(comm.size)) else []
+            _job_ranks[comm.endpoint] = {channel.member: rank for rank, channel in enumerate(channels)}
+    start(comm.reactor.loop)
 
 
 def _answer(sock: socket.socket, address: str) -> None:
@@ -108,26 +108,26 @@ def _report(rank: int) -> ProcessReport:
     running = _users_line(stack)
     in_coroutine = any(frame.f_code.co_flags & inspect.CO_COROUTINE for frame in stack)
     awaiting = {_users_line(_suspended_stack(task)) for loop in loops for task in asyncio.all_tasks(loop)}
-    contexts = [_context(run, scope) for scope, run in runs if not scope.closed]
+    contexts = [_context(run, comm) for comm, run in runs if not comm.closed]
     return ProcessReport(rank, running, bool(running) and in_coroutine, sorted(awaiting - {""}), contexts)
 
 
-def _context(run: int, scope: Scope) -> ContextReport:
+def _context(run: int, comm: Communicator) -> ContextReport:
     pending = [
         PendingCall(
             wording.name_call(call),
             wording.show(call.signature),
             None if call.tag.startswith(MESSAGE) else (call.tag, call.sequence),
             watch.waited if (watch := call.watch) else 0.0,
-            recorder.awaited_ranks(scope, call),
+            recorder.awaited_ranks(comm, call),
         )
-        for call in scope.unretired_calls()[:_MOST_PENDING]
+        for call in comm.unretired_calls()[:_MOST_PENDING]
         if not call.over
     ]
-    job_ranks = [_job_ranks[scope.endpoint].get(channel.member) for channel in scope.channels]
-    numbers = [(tag, number) for tag, number in scope.lanes().items() if not tag.startswith(MESSAGE)]
-    text = recorder.describe(scope)
-    return ContextReport((run, scope.context), scope.rank, job_ranks, text, pending, numbers)
+    job_ranks = [_job_ranks[comm.endpoint].get(channel.member) for channel in comm.channels]
+    numbers = [(tag, number) for tag, number in comm.lanes().items() if not tag.startswith(MESSAGE)]
+    text = recorder.describe(comm)
+    return ContextReport((run, comm.context), comm.rank, job_ranks, text, pending, numbers)
 
 
 def _main_stack() -> list[FrameType]:

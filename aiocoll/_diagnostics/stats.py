@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from aiocoll_transports.protocol.scope import Scope
+from aiocoll_transports.protocol.communicator import Communicator
 from aiocoll_transports.protocol.wire.channel import Channel
 
 
@@ -36,7 +36,7 @@ class Stats(CallStats):
     """For each peer, the bytes that went to it from this rank's GPUs: "staged", "mapped" or "gpudirect"."""
 
 
-def take_stats(scope: Scope, gpu_routes: dict[Channel, Counter[str]]) -> Stats:
+def take_stats(comm: Communicator, gpu_routes: dict[Channel, Counter[str]]) -> Stats:
     collectives = {
         kind: CallStats(
             calls=tally.calls,
@@ -44,23 +44,23 @@ def take_stats(scope: Scope, gpu_routes: dict[Channel, Counter[str]]) -> Stats:
             bytes_sent=tally.bytes_sent,
             bytes_received=tally.bytes_received,
         )
-        for kind, tally in scope.tallies.items()
+        for kind, tally in comm.tallies.items()
         if tally.calls
     }
     peers = {}
     sent, received = Counter[str](), Counter[str]()
-    for channel, (bytes_sent, bytes_received) in scope.traffic().items():
-        peers[scope.ranks[channel]] = Traffic(bytes_sent=bytes_sent, bytes_received=bytes_received)
-        transport = scope.endpoint.transport_to(channel.member)
+    for channel, (bytes_sent, bytes_received) in comm.traffic().items():
+        peers[comm.ranks[channel]] = Traffic(bytes_sent=bytes_sent, bytes_received=bytes_received)
+        transport = comm.endpoint.transport_to(channel.member)
         sent[transport] += bytes_sent
         received[transport] += bytes_received
     return Stats(
-        calls=sum(stats.calls for stats in collectives.values()) + len(scope.unretired_calls()),
+        calls=sum(stats.calls for stats in collectives.values()) + len(comm.unretired_calls()),
         failures=sum(stats.failures for stats in collectives.values()),
         bytes_sent=sent.total(),
         bytes_received=received.total(),
         collectives=collectives,
         peers=dict(sorted(peers.items())),
         transports={name: Traffic(bytes_sent=sent[name], bytes_received=received[name]) for name in sent},
-        gpu_routes={scope.ranks[channel]: dict(routes) for channel, routes in gpu_routes.items()},
+        gpu_routes={comm.ranks[channel]: dict(routes) for channel, routes in gpu_routes.items()},
     )

@@ -196,7 +196,7 @@ cdef object enter(object callable, PyObject* const* args, size_t flagged_count, 
     cdef tuple names = None if raw_names == NULL else <tuple>raw_names
     cdef Executor executor = None if not count else getattr(<object>args[0], "_executor", None)
     cdef Operation operation = None
-    if executor is not None and executor.scope.reactor.on_own_loop():
+    if executor is not None and executor.comm.reactor.on_own_loop():
         operation = entry.start_cached(executor, args + 1, count - 1, names, False)
     if operation is None:
         operation = PyObject_Vectorcall(entry.function, args, count, raw_names)
@@ -234,13 +234,13 @@ cdef list all_objects(PyObject* const* args, Py_ssize_t count, tuple names):
 
 cdef bint runs_python(Executor executor) noexcept:
     """Whether starting or retiring a call would."""
-    scope = executor.scope
+    comm = executor.comm
     return (
-        scope.tracer is not None
-        or scope.unplaced is not None
-        or scope.broken is not None
-        or len(scope.early_notes)
-        or scope.calls_to_next_sweep == 1
+        comm.tracer is not None
+        or comm.unplaced is not None
+        or comm.broken is not None
+        or len(comm.early_notes)
+        or comm.calls_to_next_sweep == 1
         or executor.everyone.devices.deferred
     )
 

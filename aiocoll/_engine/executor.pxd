@@ -9,7 +9,7 @@ cimport cython
 
 @cython.final
 cdef class Executor:
-    cdef Ledger scope
+    cdef Ledger comm
     cdef Group everyone
     cdef dict schedules
     cdef dict cached_plans

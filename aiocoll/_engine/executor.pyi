@@ -5,12 +5,12 @@ from aiocoll._engine.group import Devices
 from aiocoll._engine.operation import Operation
 from aiocoll._engine.plans import Invocation, Plan, Sized
 from aiocoll_transports.devices.span import Span
-from aiocoll_transports.protocol.scope import Scope
+from aiocoll_transports.protocol.communicator import Communicator
 
 @final
 class Executor:
     def __init__(
-        self, scope: Scope, devices: Devices, rank: int, hosts: tuple[int, ...], chunk_size: int
+        self, comm: Communicator, devices: Devices, rank: int, hosts: tuple[int, ...], chunk_size: int
     ) -> None: ...
     def check_usable(self) -> None: ...
     def before_next_call(self, duty: Callable[[], None]) -> None: ...

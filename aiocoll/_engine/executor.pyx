@@ -25,22 +25,22 @@ cdef bytes DEFAULT_TAG = ledger.DEFAULT_TAG, DEFAULT_MESSAGE_TAG = ledger.DEFAUL
 
 @cython.final
 cdef class Executor:
-    def __init__(self, Ledger scope not None, Devices devices not None, rank, tuple hosts, chunk_size):
-        self.scope = scope
+    def __init__(self, Ledger comm not None, Devices devices not None, rank, tuple hosts, chunk_size):
+        self.comm = comm
         self.everyone = Group.__new__(Group)
         self.everyone.rank, self.everyone.size, self.everyone.hosts = rank, len(hosts), hosts
-        self.everyone.channels, self.everyone.pool, self.everyone.chunk_size = scope.channels, scope.pool, chunk_size
+        self.everyone.channels, self.everyone.pool, self.everyone.chunk_size = comm.channels, comm.pool, chunk_size
         self.everyone.devices = devices
         self.schedules, self.cached_plans, self.owed = {}, {}, []
 
     cdef bint is_ready(self) noexcept:
         """Whether `check_usable` would have nothing to do, on the context's own loop."""
-        return not self.scope.closed and not len(self.owed)
+        return not self.comm.closed and not len(self.owed)
 
     def check_usable(self):
-        if self.scope.closed:
-            raise ClosedError(self.scope.why_closed)
-        if not self.scope.reactor.on_own_loop():
+        if self.comm.closed:
+            raise ClosedError(self.comm.why_closed)
+        if not self.comm.reactor.on_own_loop():
             raise RuntimeError(
                 "a context is used from its own event loop only, and a call starts as soon as it is made. "
                 "From another thread, make the call inside an `async def` and pass that function's "
@@ -50,17 +50,17 @@ cdef class Executor:
 
     def before_next_call(self, duty):
         """Call `duty` on the context's loop: at once, or from another thread soon and before any later call."""
-        if self.scope.closed:
+        if self.comm.closed:
             return
         self.owed.append(duty)
-        if self.scope.reactor.on_own_loop():
+        if self.comm.reactor.on_own_loop():
             self._do_owed()
         else:
             with suppress(RuntimeError):  # the loop is closed
-                self.scope.reactor.loop.call_soon_threadsafe(self._do_owed)
+                self.comm.reactor.loop.call_soon_threadsafe(self._do_owed)
 
     def _do_owed(self):
-        while self.owed and not self.scope.closed:
+        while self.owed and not self.comm.closed:
             self.owed.pop(0)()
 
     def start(self, bytes tag not None, timeout, Invocation invocation not None):
@@ -91,7 +91,7 @@ cdef class Executor:
         cdef Group group
         sized.plan, sized.signature, sized.args = plan, signature, args
         if plan.message_type is not None:
-            sized.expected = make_envelope(self.scope.context, DEFAULT_MESSAGE_TAG, signature)
+            sized.expected = make_envelope(self.comm.context, DEFAULT_MESSAGE_TAG, signature)
             sized.signature = b""
         if plan.is_recordable:
             group = self.everyone.copy()
@@ -116,28 +116,28 @@ cdef class Executor:
 
     cdef Operation new_operation(self, bytes tag, timeout, bytes signature):
         cdef Operation operation = Operation.__new__(Operation)
-        if self.scope.unplaced is not None and tag[0] == ord("c"):
-            signature += self.scope.unplaced.mark(tag)
-        operation.reactor, operation.call = self.scope.reactor, self.scope.new_call(tag, signature)
+        if self.comm.unplaced is not None and tag[0] == ord("c"):
+            signature += self.comm.unplaced.mark(tag)
+        operation.reactor, operation.call = self.comm.reactor, self.comm.new_call(tag, signature)
         operation.call.timeout, operation.heeded = timeout, True
         return operation
 
     cdef int open(self, Operation operation, envelope_t* envelope, envelope_t* expected, Sized sized, char** operands) except -1:
         """Give the call its place, and start its schedule if it has one. It may be over on return."""
-        cdef Ledger scope = self.scope
-        cdef Reactor reactor = scope.reactor
+        cdef Ledger comm = self.comm
+        cdef Reactor reactor = comm.reactor
         cdef Call call = operation.call
         reactor.lock()
-        if not scope.enter_call(call, envelope):
+        if not comm.enter_call(call, envelope):
             reactor.release()
             raise MemoryError
         call.waiter, call.activities = operation, 1
         reactor.coroutines += 1
         if expected != NULL:
             call.raw.expected = envelope_retain(expected)
-        if scope.must_greet(call):
+        if comm.must_greet(call):
             reactor.unlock()
-            scope.greet(call)
+            comm.greet(call)
             reactor.lock()
         if sized is not None and not call.failed:
             schedule_start(call.raw, &sized.schedule.raw, operands, 0, NULL)
@@ -147,7 +147,7 @@ cdef class Executor:
                 call.strike_off()
         reactor.release()
         reactor.wake()  # even if it is over, so that a run of such calls is cut into slices
-        return scope.count_call(call)
+        return comm.count_call(call)
 
     cdef Operation run_schedule(self, bytes tag, timeout, Sized sized, char** operands, first, second, result):
         cdef Operation operation = self.new_operation(tag, timeout, sized.signature)
@@ -155,12 +155,12 @@ cdef class Executor:
         cdef bint is_usual = (tag is DEFAULT_TAG or tag is DEFAULT_MESSAGE_TAG) and call.signature is sized.signature
         cdef envelope_t* envelope = sized.envelope
         if envelope == NULL or not is_usual:
-            envelope = make_envelope(self.scope.context, tag, call.signature)
+            envelope = make_envelope(self.comm.context, tag, call.signature)
         operation.schedule_kept, operation.first, operation.second = sized, first, second
         operation.result, operation.message_type = result, sized.plan.message_type
         call.receives = sized.expected != NULL
         if sized.tally is None:
-            sized.tally = self.scope.tally_for(call.kind)
+            sized.tally = self.comm.tally_for(call.kind)
         call.tally = sized.tally
         try:
             self.open(operation, envelope, sized.expected, sized, operands)
@@ -192,9 +192,9 @@ cdef class Executor:
             expected, call.receives = envelope_retain(sized.expected), True
             operation.message_type, operation.first = sized.plan.message_type, invocation.args
         elif invocation.expects is not None:
-            expected = make_envelope(self.scope.context, tag, invocation.expects)
+            expected = make_envelope(self.comm.context, tag, invocation.expects)
         try:
-            envelope = make_envelope(self.scope.context, tag, call.signature)
+            envelope = make_envelope(self.comm.context, tag, call.signature)
             self.open(operation, envelope, expected, None, NULL)
             if not call.failed:
                 group.call, group.reducer, group.is_collective = call, invocation.reducer, tag[0] != TAG_OF_MESSAGE

@@ -372,7 +372,7 @@ cdef int unwind(Call call) except -1:
     """
     cdef Job job = call.reactor.first_job
     while job is not None and call.activities:
-        if (type(job) is Strand and (<Strand>job).call is call) or (type(job) is Application and (<Application>job).call is call):
+        if (type(job) is Strand and (<Strand>job).call is call) or (type(job) is FunctionReduction and (<FunctionReduction>job).call is call):
             job.unschedule()
             job.run()
             job = call.reactor.first_job  # it may have changed the queue
@@ -445,7 +445,7 @@ cdef class Strand(Job):
 
 
 cdef Waitable apply_function(Group group, Span dst, Span a, Span b, Waitable after):
-    cdef Application work = Application.__new__(Application)
+    cdef FunctionReduction work = FunctionReduction.__new__(FunctionReduction)
     cdef Waitable done = Waitable.__new__(Waitable)
     work.reactor, work.call, work.reducer, work.done = group.call.reactor, group.call, group.reducer, done
     work.dst, work.a, work.b, done.pending = dst, a, b, 1
@@ -460,7 +460,7 @@ cdef Waitable apply_function(Group group, Span dst, Span a, Span b, Waitable aft
 
 
 @cython.final
-cdef class Application(Job):
+cdef class FunctionReduction(Job):
     """A reduction by a user's function, done in steps that leave the loop its turns. With no spans, just a turn."""
 
     cdef Call call

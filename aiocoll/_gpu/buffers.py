@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiocoll._gpu.marks import mark_stream, read_stream
+from aiocoll._gpu.events import read_stream, record_event
 from aiocoll_transports.devices.cuda.driver import load, using
 from aiocoll_transports.devices.dtypes import numpy_type, torch_type
 from aiocoll_transports.devices.memory import Array, DeviceArray, Origin
@@ -121,7 +121,7 @@ def _from_tensor(tensor: Any, dtype: np.dtype[Any], streams: list[object]) -> Ar
 
 def _placed(view: DeviceArray, device: int, streams: list[object]) -> Array:
     distinct = {read_stream(stream): stream for stream in streams}
-    view.origin = Origin(device, tuple(mark_stream(stream, device) for stream in distinct.values()))
+    view.origin = Origin(device, tuple(record_event(stream, device) for stream in distinct.values()))
     return view
 
 

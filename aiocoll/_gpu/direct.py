@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from aiocoll._gpu.routes import NO_ROOM, Staged
-from aiocoll._gpu.station import Opening
-from aiocoll._gpu.work import Work
+from aiocoll._gpu.runtime import Registration
+from aiocoll._gpu.work import DeviceWork
 from aiocoll_transports.devices.cuda import gpudirect
 from aiocoll_transports.devices.cuda.gpu import Gpu
 from aiocoll_transports.devices.memory import Array
@@ -22,18 +22,18 @@ def rdma_link(channel: Channel) -> Any:
     return link if link is not None and link.transport == "rdma" else None
 
 
-def opening(work: Work, peer: int, gpu: Gpu) -> Opening | None:
+def registration(work: DeviceWork, peer: int, gpu: Gpu) -> Registration | None:
     """None if this route is not asked for, or not to be had."""
-    channel, openings = work.port.channel(peer), work.station.openings
-    if not work.station.settings.gpudirect or (link := rdma_link(channel)) is None:
+    channel, registrations = work.bridge.channel(peer), work.runtime.registrations
+    if not work.runtime.settings.gpudirect or (link := rdma_link(channel)) is None:
         return None
-    if (channel, gpu) not in openings:
-        work.station.forget_closed_channels()
-        openings[channel, gpu] = _register(link, gpu)
-    return openings[channel, gpu]
+    if (channel, gpu) not in registrations:
+        work.runtime.forget_closed_channels()
+        registrations[channel, gpu] = _register(link, gpu)
+    return registrations[channel, gpu]
 
 
-def _register(link: Any, gpu: Gpu) -> Opening | None:
+def _register(link: Any, gpu: Gpu) -> Registration | None:
     from aiocoll_transports.rdma.memory import Memory
 
     if not gpudirect.can_see_writes(gpu.index):
@@ -45,7 +45,7 @@ def _register(link: Any, gpu: Gpu) -> Opening | None:
                 window = link.share(Memory(*extent, way))
             except OSError:
                 continue
-            return Opening(link, window, link.nearest_rail(gpudirect.pci_address(gpu.index)), gpu)
+            return Registration(link, window, link.nearest_rail(gpudirect.pci_address(gpu.index)), gpu)
     return None
 
 
@@ -53,14 +53,14 @@ class Direct(Staged):
     """For each part the receiver names a place, and the sender says whether it has written there."""
 
     name = "gpudirect"
-    opening: Opening | None
+    registration: Registration | None
     theirs = b""
 
     async def accept(self, code: int) -> None:
-        assert self.opening is not None
+        assert self.registration is not None
         await super().accept(code)
-        await self.tell_number(len(self.opening.window.handle))
-        await self.tell(np.frombuffer(self.opening.window.handle, np.uint8))
+        await self.tell_number(len(self.registration.window.handle))
+        await self.tell(np.frombuffer(self.registration.window.handle, np.uint8))
 
     async def on_accepted(self, src: Array) -> None:
         length = await self.hear_number()
@@ -68,42 +68,45 @@ class Direct(Staged):
             raise TransportError(f"a peer announced an RDMA handle of {length} bytes")
         await self.work.prepare(src)
         await self.hear(handle := np.empty(length, np.uint8))
-        self.theirs, self.opening = handle.tobytes(), opening(self.work, self.peer, self.work.gpu_of(src))
+        self.theirs, self.registration = (
+            handle.tobytes(),
+            registration(self.work, self.peer, self.work.gpu_of(src)),
+        )
 
     async def send(self, src: Array) -> None:
-        slot = None if self.opening is None else await self.in_workspace(src)
+        slot = None if self.registration is None else await self.in_workspace(src)
         place = await self.hear_number()
-        if self.opening is None or slot is None or place == NO_ROOM:
+        if self.registration is None or slot is None or place == NO_ROOM:
             await self.tell_number(NO_ROOM)
             await super().send(src)
             return
-        link, window, rail, gpu = self.opening
+        link, window, rail, gpu = self.registration
         put = link.put(window, address_of(slot) - gpu.workspace.address, self.theirs, place, src.nbytes, rail)
         # This keeps the slot while the adapter reads it, even if the call fails first.
         put.add_done_callback(lambda put, slot=slot: put.exception())
         await self.work.group._wait_for(put)
         if put.exception() is None:
             self.count(self.name, src)
-            self.port.account(self.peer, sent=src.nbytes)
+            self.bridge.account(self.peer, sent=src.nbytes)
             await self.tell_number(place)
         else:  # the link has ended, and this fails with who was lost
             await self.tell_number(NO_ROOM)
             await super().send(src)
 
     async def receive(self, dst: Array, combine: Array | None) -> None:
-        assert self.opening is not None
-        gpu, channel = self.opening.gpu, self.port.channel(self.peer)
+        assert self.registration is not None
+        gpu, channel = self.registration.gpu, self.bridge.channel(self.peer)
         slot = gpu.workspace.take(dst)
         try:
             await self.tell_number(NO_ROOM if slot is None else address_of(slot) - gpu.workspace.address)
             written = await self.hear_number() != NO_ROOM
         except BaseException:
             if slot is not None:
-                self.gateway.keep_until_heard(channel, slot)
+                self.ops.keep_until_heard(channel, slot)
             raise
         if slot is None or not written:
             await super().receive(dst, combine)
             return
         gpudirect.flush_writes(gpu.index)
-        self.port.account(self.peer, received=dst.nbytes)
+        self.bridge.account(self.peer, received=dst.nbytes)
         await self.deliver(dst, combine, slot)

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from aiocoll._gpu.work import Work
+from aiocoll._gpu.work import DeviceWork
 from aiocoll_transports.devices.cuda import kernels
-from aiocoll_transports.devices.cuda.driver import Mark, preload, threads
+from aiocoll_transports.devices.cuda.driver import StreamEvent, preload, threads
 from aiocoll_transports.devices.dtypes import type_name
 from aiocoll_transports.devices.memory import Array, DeviceArray
 from aiocoll_transports.devices.span import address_of
@@ -18,9 +18,9 @@ _TYPES = ("int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "bfl
 _LARGEST_BROADCAST = 2**31 - 1
 
 
-async def reduce(work: Work, total: Array, sources: Sequence[Array]) -> bool:
+async def reduce(work: DeviceWork, total: Array, sources: Sequence[Array]) -> bool:
     """Returns false, having done nothing, if NCCL is not to be used or cannot take these."""
-    kernel = work.port.kernel
+    kernel = work.bridge.kernel
     if kernel is None or type_name(total.dtype) not in _TYPES or not _suits(work, total, sources):
         return False
     op = _OPS.get(kernels.operations(total.dtype)[kernel])
@@ -37,7 +37,7 @@ async def reduce(work: Work, total: Array, sources: Sequence[Array]) -> bool:
     return True
 
 
-async def broadcast(work: Work, source: Array, targets: Sequence[Array]) -> bool:
+async def broadcast(work: DeviceWork, source: Array, targets: Sequence[Array]) -> bool:
     """As `reduce`."""
     if source.nbytes > _LARGEST_BROADCAST or not _suits(work, source, targets):
         return False
@@ -51,10 +51,10 @@ async def broadcast(work: Work, source: Array, targets: Sequence[Array]) -> bool
     return True
 
 
-def _suits(work: Work, root: Array, replicas: Sequence[Array]) -> bool:
+def _suits(work: DeviceWork, root: Array, replicas: Sequence[Array]) -> bool:
     """NCCL takes contiguous arrays of one type, each on a GPU of its own, with `root` beside the first."""
     arrays = [root, *replicas]
-    if not (work.station.settings.cuda_nccl and len(replicas) > 1 and root.size):
+    if not (work.runtime.settings.cuda_nccl and len(replicas) > 1 and root.size):
         return False
     if not all(array.flags.c_contiguous and array.dtype == root.dtype for array in arrays):
         return False
@@ -63,12 +63,12 @@ def _suits(work: Work, root: Array, replicas: Sequence[Array]) -> bool:
 
 
 async def _on_each(
-    work: Work, root: Array, replicas: Sequence[Array], call: Callable[[Any, Any, Array, int], None]
+    work: DeviceWork, root: Array, replicas: Sequence[Array], call: Callable[[Any, Any, Array, int], None]
 ) -> None:
     for array in root, *replicas:
         await work.prepare_to_write(array)
     gpus = [work.gpu_of(replica) for replica in replicas]
-    devices, kept = tuple(gpu.index for gpu in gpus), work.station.communicators
+    devices, kept = tuple(gpu.index for gpu in gpus), work.runtime.nccl_comms
     if devices not in kept:
         kept[devices] = threads().submit(_connect, devices)
     nccl, communicators = await work.result(kept[devices])
@@ -82,8 +82,8 @@ async def _on_each(
             nccl.groupEnd()
     except nccl.NcclError as error:
         raise DeviceError(f"NCCL failed on GPUs {devices}: {error}") from error
-    marks = list(map(Mark, devices, streams))
-    await work.all(work.reach(mark, (root, replicas)) for mark in marks)
+    events = list(map(StreamEvent, devices, streams))
+    await work.all(work.reach(event, (root, replicas)) for event in events)
 
 
 def _connect(devices: tuple[int, ...]) -> tuple[Any, list[Any]]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from aiocoll._gpu.work import Mirror, Work
+from aiocoll._gpu.work import DeviceWork, Mirror
 from aiocoll.algorithms import Span
 from aiocoll_transports.devices.cuda.arena import Region
 from aiocoll_transports.devices.memory import Array, DeviceArray
@@ -17,7 +17,7 @@ from aiocoll_transports.devices.span import address_of
 from aiocoll_transports.errors import TransportError
 
 if TYPE_CHECKING:
-    from aiocoll._gpu.gateway import Gateway
+    from aiocoll._gpu.ops import DeviceOps
 
 NO_ROOM = -1
 
@@ -27,16 +27,16 @@ class Staged:
 
     name = "staged"
 
-    def __init__(self, work: Work, peer: int, *, forwards: bool = False, from_gpu: bool = True) -> None:
+    def __init__(self, work: DeviceWork, peer: int, *, forwards: bool = False, from_gpu: bool = True) -> None:
         """With `forwards`, what is received will probably be sent on. Only GPUs' bytes are counted."""
-        self.work, self.port, self.peer, self.forwards = work, work.port, peer, forwards
+        self.work, self.bridge, self.peer, self.forwards = work, work.bridge, peer, forwards
         self.from_gpu = from_gpu
-        self.gateway: Gateway = work.group._devices
+        self.ops: DeviceOps = work.group._devices
         self.mirrors: list[Mirror] = []
         """For sending, those that may save a copy. For receiving, those that have been made."""
 
     async def accept(self, code: int) -> None:
-        """The receiver's answer to a ticket."""
+        """The receiver's answer to a proposal."""
         await self.tell_number(code)
 
     async def on_accepted(self, src: Array) -> None:
@@ -51,7 +51,7 @@ class Staged:
 
     def post(self, data: Array) -> Awaitable[None]:
         self.count(Staged.name, data)
-        return self.port.send(self.peer, Span.of(data))
+        return self.bridge.send(self.peer, Span.of(data))
 
     async def receive(self, dst: Array, combine: Array | None) -> None:
         if type(dst) is not DeviceArray and type(combine) is not DeviceArray:
@@ -99,17 +99,17 @@ class Staged:
 
     def count(self, route: str, data: Array) -> None:
         if self.from_gpu:
-            self.gateway.count(self.port.channel(self.peer), route, data.nbytes)
+            self.ops.count(self.bridge.channel(self.peer), route, data.nbytes)
 
     # What the two ends tell each other, which is not payload.
 
     async def tell(self, data: Array) -> None:
-        await self.port.send(self.peer, Span.of(data))
-        self.port.account(self.peer, sent=-data.nbytes)
+        await self.bridge.send(self.peer, Span.of(data))
+        self.bridge.account(self.peer, sent=-data.nbytes)
 
     async def hear(self, data: Array) -> None:
         await self.work.group.recv(self.peer, Span.of(data))
-        self.port.account(self.peer, received=-data.nbytes)
+        self.bridge.account(self.peer, received=-data.nbytes)
 
     async def tell_number(self, number: int) -> None:
         await self.tell(np.array(number, "<i8"))
@@ -132,15 +132,15 @@ class Mapped(Staged):
             await self.tell_number(NO_ROOM)
             await super().send(src)
             return
-        channel = self.port.channel(self.peer)
+        channel = self.bridge.channel(self.peer)
         try:
             await self.tell_number(address_of(slot) - self.work.gpu_of(src).workspace.address)
             await self.hear_number()
         except BaseException:
-            self.gateway.keep_until_heard(channel, slot)
+            self.ops.keep_until_heard(channel, slot)
             raise
         self.count(self.name, src)
-        self.port.account(self.peer, sent=src.nbytes)
+        self.bridge.account(self.peer, sent=src.nbytes)
 
     async def receive(self, dst: Array, combine: Array | None) -> None:
         offset = await self.hear_number()
@@ -150,5 +150,5 @@ class Mapped(Staged):
         if not 0 <= offset <= self.region.nbytes - dst.nbytes:
             raise TransportError(f"a peer named {dst.nbytes} bytes at {offset}, outside its GPU's workspace")
         await self.deliver(dst, combine, self.region.array(offset, dst.dtype, dst.shape))
-        self.port.account(self.peer, received=dst.nbytes)
+        self.bridge.account(self.peer, received=dst.nbytes)
         await self.tell_number(offset)

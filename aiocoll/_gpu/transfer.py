@@ -1,7 +1,7 @@
 """Sends and receives in which a GPU takes part, and the form that each takes.
 
 Most messages are staged whole, and are the very ones that a host rank would send. Others go in parts, by
-the best route: a GPU's in a collective after a ticket, and a large one of `send`'s or a host's by being
+the best route: a GPU's in a collective after a proposal, and a large one of `send`'s or a host's by being
 fetched. A receive into host memory takes all three, so any rank may bring either kind of buffer.
 """
 
@@ -10,10 +10,10 @@ from functools import partial
 
 import numpy as np
 
-from aiocoll._gpu import fetching, tickets
+from aiocoll._gpu import negotiation, pull
+from aiocoll._gpu.negotiation import PROPOSAL
 from aiocoll._gpu.routes import Staged
-from aiocoll._gpu.tickets import TICKET
-from aiocoll._gpu.work import Work
+from aiocoll._gpu.work import DeviceWork
 from aiocoll.algorithms import Span
 from aiocoll_transports.devices.memory import Array, DeviceArray
 from aiocoll_transports.errors import TransportError
@@ -21,25 +21,27 @@ from aiocoll_transports.protocol.matching.call import Claim
 from aiocoll_transports.protocol.wire.channel import LARGEST_EAGER
 
 # Below this, agreeing on a route takes longer than staging.
-_SMALLEST_TICKETED = 16 * 1024
+_SMALLEST_NEGOTIATED = 16 * 1024
 
 
-async def send(work: Work, peer: int, src: Array) -> None:
+async def send(work: DeviceWork, peer: int, src: Array) -> None:
     """`src` may be strided if the call is no collective."""
-    staged, ticket = Staged(work, peer, from_gpu=type(src) is DeviceArray), None
-    staged.mirrors = work.mirrors.pop(work.port.strand, [])
-    servers, call = staged.gateway.servers, work.port.call
+    staged, proposal = Staged(work, peer, from_gpu=type(src) is DeviceArray), None
+    staged.mirrors = work.mirrors.pop(work.bridge.strand, [])
+    servers, call = staged.ops.servers, work.bridge.call
     try:
-        with staged.gateway.turn(work.port.order(peer)) as earlier:
-            if _is_ticketed(work, peer, src):
-                ticket = await tickets.write(work, peer, src)
-                post = partial(work.port.send_indirect, peer, Span.of(ticket))
+        with staged.ops.turn(work.bridge.order(peer)) as earlier:
+            if _is_negotiated(work, peer, src):
+                proposal = await negotiation.write(work, peer, src)
+                post = partial(work.bridge.send_indirect, peer, Span.of(proposal))
             elif (
-                type(src) is DeviceArray and not work.port.is_collective and may_pull(work, peer, src.nbytes)
+                type(src) is DeviceArray
+                and not work.bridge.is_collective
+                and may_pull(work, peer, src.nbytes)
             ):
                 # It would wait for its `recv` in any case, which a smaller one need not.
-                servers[call] = partial(fetching.serve, work, peer, src)
-                post = partial(work.port.send_indirect, peer, nbytes=src.nbytes)
+                servers[call] = partial(pull.serve, work, peer, src)
+                post = partial(work.bridge.send_indirect, peer, nbytes=src.nbytes)
             else:
                 post = partial(staged.post, await staged.outgoing(src))
             if earlier is not None:
@@ -48,27 +50,33 @@ async def send(work: Work, peer: int, src: Array) -> None:
         await sent
     finally:
         servers.pop(call, None)
-    if ticket is not None:
-        await tickets.send_parts(staged, ticket, src)
+    if proposal is not None:
+        await negotiation.send_parts(staged, proposal, src)
 
 
-def may_pull(work: Work, peer: int, nbytes: int) -> bool:
+def may_pull(work: DeviceWork, peer: int, nbytes: int) -> bool:
     return (
-        nbytes > LARGEST_EAGER and work.port.channel(peer).member != work.group._devices.scope.endpoint.member
+        nbytes > LARGEST_EAGER
+        and work.bridge.channel(peer).member != work.group._devices.comm.endpoint.member
     )
 
 
-def _is_ticketed(work: Work, peer: int, src: Array) -> bool:
-    if type(src) is not DeviceArray or not work.port.is_collective or src.nbytes < _SMALLEST_TICKETED:
+def _is_negotiated(work: DeviceWork, peer: int, src: Array) -> bool:
+    if type(src) is not DeviceArray or not work.bridge.is_collective or src.nbytes < _SMALLEST_NEGOTIATED:
         return False
-    return src.nbytes > work.part_size or tickets.best_route(work, peer) is not Staged
+    return src.nbytes > work.part_size or negotiation.best_route(work, peer) is not Staged
 
 
 async def receive(
-    work: Work, peer: int, dst: Array, combine: Array | None, sent: Awaitable[None] | None, forwards: bool
+    work: DeviceWork,
+    peer: int,
+    dst: Array,
+    combine: Array | None,
+    sent: Awaitable[None] | None,
+    forwards: bool,
 ) -> None:
     """In a collective. `dst` is left alone until `sent` is done."""
-    strand = work.port.strand
+    strand = work.bridge.strand
     await (claim := work.group._claim(peer))
     route = Staged(work, peer, forwards=forwards)
     is_large = claim.is_offer and claim.nbytes == dst.nbytes > work.part_size
@@ -88,15 +96,15 @@ async def receive(
 
 
 async def take_indirect(
-    work: Work, peer: int, claim: Claim, dst: Array, combine: Array | None, forwards: bool
+    work: DeviceWork, peer: int, claim: Claim, dst: Array, combine: Array | None, forwards: bool
 ) -> Staged:
-    """Fill `dst` in parts, by the ticket that `claim` has met, or by pulling its offer. Returns the route."""
+    """Fill `dst` in parts, by the proposal that `claim` has met or by a pull. Returns the route."""
     if claim.descriptor is None:
-        await fetching.fetch(work, peer, claim, dst, combine)
+        await pull.fetch(work, peer, claim, dst, combine)
         return Staged(work, peer, forwards=forwards)
-    if len(claim.descriptor) != TICKET.itemsize:
-        raise TransportError(f"a peer sent a ticket of {len(claim.descriptor)} bytes")
-    ticket = np.frombuffer(claim.descriptor, TICKET).reshape(())
-    route = await tickets.receive_parts(work, peer, ticket, dst, combine, forwards)
+    if len(claim.descriptor) != PROPOSAL.itemsize:
+        raise TransportError(f"a peer sent a proposal of {len(claim.descriptor)} bytes")
+    proposal = np.frombuffer(claim.descriptor, PROPOSAL).reshape(())
+    route = await negotiation.receive_parts(work, peer, proposal, dst, combine, forwards)
     claim.settle_fetched()
     return route

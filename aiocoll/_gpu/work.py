@@ -11,13 +11,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from aiocoll._gpu.port import Port
-from aiocoll._gpu.station import Station
+from aiocoll._gpu.bridge import Bridge
+from aiocoll._gpu.runtime import GpuRuntime
 from aiocoll.algorithms import Group, Span
 from aiocoll_transports.devices import kernels as host_kernels
 from aiocoll_transports.devices.cuda import kernels
 from aiocoll_transports.devices.cuda.arena import Arena
-from aiocoll_transports.devices.cuda.driver import Mark, threads, using
+from aiocoll_transports.devices.cuda.driver import StreamEvent, threads, using
 from aiocoll_transports.devices.cuda.gpu import Gpu
 from aiocoll_transports.devices.memory import STEP_BYTES, Array, DeviceArray, PinnedArray, steps
 from aiocoll_transports.devices.span import address_of
@@ -35,24 +35,24 @@ class Mirror(NamedTuple):
     copy: Array
 
 
-class Work:
+class DeviceWork:
     def __init__(self, group: Group) -> None:
-        self.group, self.port = group, Port(group)
-        self.station: Station = group._devices.station
-        self.mirrors: dict[int, list[Mirror]] = self.port.shared.setdefault(Mirror, {})
+        self.group, self.bridge = group, Bridge(group)
+        self.runtime: GpuRuntime = group._devices.runtime
+        self.mirrors: dict[int, list[Mirror]] = self.bridge.shared.setdefault(Mirror, {})
         """By strand, those of its last receive."""
 
     @property
     def part_size(self) -> int:
         """Bytes that move at a time: two parts each way for every peer fit the workspace."""
-        peers = self.group.size - 1 if self.port.is_collective else 1
-        return max(4096, self.station.settings.cuda_workspace_size // (4 * max(2, peers)))
+        peers = self.group.size - 1 if self.bridge.is_collective else 1
+        return max(4096, self.runtime.settings.cuda_workspace_size // (4 * max(2, peers)))
 
     # Memory
 
     def gpu_of(self, *arrays: Array) -> Gpu:
         """That of the first array that is on one."""
-        return self.station.gpu(next(a.origin.device for a in arrays if type(a) is DeviceArray))
+        return self.runtime.gpu(next(a.origin.device for a in arrays if type(a) is DeviceArray))
 
     def scratch(self, like: Array, dtype: np.dtype[Any] | None = None, count: int | None = None) -> Array:
         """Room on the GPU of `like`. While the workspace has none, the host's memory serves."""
@@ -72,29 +72,29 @@ class Work:
         """Wait until the caller's streams have come to the call, and the GPUs are set up."""
         for array in arrays:
             if type(array) is DeviceArray:
-                if not (gpu := self.station.gpu(array.origin.device)).started:
+                if not (gpu := self.runtime.gpu(array.origin.device)).started:
                     await self.result(gpu.start())
-                for mark in array.origin.ready:
-                    await self.reach(mark)
+                for event in array.origin.ready:
+                    await self.reach(event)
 
-    async def reach(self, mark: Mark, used: object = None) -> None:
-        """Wait for `mark`. If the device uses some memory until then, even a failed call waits."""
-        if not mark.settled():
-            latch = self.port.latch(holds=used is not None)
-            self.station.open_at(mark, latch, used)
+    async def reach(self, event: StreamEvent, used: object = None) -> None:
+        """Wait for `event`. If the device uses some memory until then, even a failed call waits."""
+        if not event.settled():
+            latch = self.bridge.latch(holds=used is not None)
+            self.runtime.open_at(event, latch, used)
             await latch
-        mark.check()
+        event.check()
 
     async def result(self, future: Future[_T], *, holds: bool = False) -> _T:
         """What a thread returns."""
         if not future.done():
-            latch, station = self.port.latch(holds=holds), self.station
-            future.add_done_callback(lambda _: station.from_thread(latch.open))
+            latch, runtime = self.bridge.latch(holds=holds), self.runtime
+            future.add_done_callback(lambda _: runtime.from_thread(latch.open))
             await latch
         return future.result()
 
     async def all(self, coroutines: Iterable[Coroutine[Any, Any, object]]) -> None:
-        for started in [self.port.spawn(coroutine) for coroutine in coroutines]:
+        for started in [self.bridge.spawn(coroutine) for coroutine in coroutines]:
             await started
 
     async def _run(self, gpu: Gpu, enqueue: Callable[..., None], *args: Any) -> None:
@@ -104,9 +104,9 @@ class Work:
                 enqueue(stream, *args)
         except Exception:
             # Some of it may be queued. A latch holds the call and `args` even though nobody awaits it.
-            self.station.open_at(Mark(gpu.index, stream.ptr), self.port.latch(holds=True), args)
+            self.runtime.open_at(StreamEvent(gpu.index, stream.ptr), self.bridge.latch(holds=True), args)
             raise
-        await self.reach(Mark(gpu.index, stream.ptr), args)
+        await self.reach(StreamEvent(gpu.index, stream.ptr), args)
 
     async def prepare_to_write(self, target: Array, *sources: Array) -> None:
         """`prepare`, and drop the mirrors that writing to `target` makes stale."""
@@ -188,7 +188,7 @@ class Work:
         await self.prepare_to_write(out, a, b)
         if not out.size:
             return False
-        op = None if self.port.kernel is None else kernels.operations(out.dtype).get(self.port.kernel)
+        op = None if self.bridge.kernel is None else kernels.operations(out.dtype).get(self.bridge.kernel)
         gpu = self.gpu_of(out) if op and type(out) is DeviceArray else None
         if gpu and op and all(gpu.reaches(array) and kernels.is_aligned(array) for array in (out, a, b)):
             module = await self.result(gpu.module(out.dtype))

@@ -49,7 +49,7 @@ class WorkerState:
     def context(self, name: str, how: str) -> Context:
         if (ctx := self.contexts.get(name)) is None:
             raise ValueError(f"this process is in no group with name={name!r:.80}; form it with {how}")
-        if asyncio._get_running_loop() is not ctx._scope.reactor.loop:
+        if asyncio._get_running_loop() is not ctx._comm.reactor.loop:
             raise RuntimeError("a context belongs to its member's event loop; use it in an `async def`")
         return ctx
 
@@ -62,7 +62,7 @@ class WorkerState:
     async def join(self, attempt: Attempt, rank: int) -> None:
         if attempt.id in self._abandoned:  # Engines need not keep calls in order.
             return
-        if (held := self.contexts.get(attempt.name)) and not held._scope.closed:
+        if (held := self.contexts.get(attempt.name)) and not held._comm.closed:
             raise ValueError(
                 f"rank {rank} is already in a group with name={attempt.name!r:.80}; "
                 "disconnect that one first, or give this one another name="

@@ -63,7 +63,7 @@ cdef object enter(object callable, PyObject* const* args, size_t flagged_count, 
 cdef Operation run_briefly(Entry entry, proxy, PyObject* const* args, Py_ssize_t count, tuple names):
     """None if the call has not been started."""
     cdef Executor executor = proxy._inner._executor
-    cdef Reactor reactor = executor.scope.reactor
+    cdef Reactor reactor = executor.comm.reactor
     cdef Operation operation = None
     portal = proxy._portal
     baton = portal.baton

@@ -8,9 +8,9 @@ from typing import Any
 from aiocoll._context import Context
 from aiocoll.testing._faults import gate_of
 from aiocoll.testing._ranks import Ranks
+from aiocoll_transports.protocol.communicator import Communicator
 from aiocoll_transports.protocol.matching.call import Call
 from aiocoll_transports.protocol.observe.wording import name_call, name_ranks
-from aiocoll_transports.protocol.scope import Scope
 
 # The probes by which waiting calls find mismatches and deaths all come sooner than this.
 PROBES_WITHIN = 1.0
@@ -26,9 +26,9 @@ def is_deadlocked(ranks: Ranks, timers: Iterable[Callable[..., object]], timeout
     idle_watches = {
         call.watch
         for ctx in ranks.contexts
-        for scope, call in _live_calls(ctx)
+        for comm, call in _live_calls(ctx)
         if call.watch
-        and (scope.timeout_of(call) == math.inf or not (timeout_was_given or call.timeout is not None))
+        and (comm.timeout_of(call) == math.inf or not (timeout_was_given or call.timeout is not None))
     }
     owners = (getattr(callback, "__self__", None) for callback in timers)
     watch_ids = set(map(id, idle_watches))  # the owners of users' timers need not be hashable
@@ -45,8 +45,8 @@ def describe(ranks: Ranks) -> str:
     return "\n".join(["no rank can go on, and nothing is on its way", *lines])
 
 
-def _live_calls(ctx: Context) -> Iterator[tuple[Scope, Call]]:
-    return ((scope, call) for scope in ctx._member.endpoint.open_scopes() for call in scope.live_calls())
+def _live_calls(ctx: Context) -> Iterator[tuple[Communicator, Call]]:
+    return ((comm, call) for comm in ctx._member.endpoint.open_comms() for call in comm.live_calls())
 
 
 def _state(ctx: Context, task: asyncio.Task[Any] | None) -> str:

@@ -5,11 +5,11 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from aiocoll._context import Context
-from aiocoll._member import Member
+from aiocoll._member import LocalMember
 from aiocoll._settings import Size
 from aiocoll._settings.units import parse_size
 
-on_kill: dict[Member, Callable[[], None]] = {}
+on_kill: dict[LocalMember, Callable[[], None]] = {}
 """Whom to tell when a member is killed, for as long as its code is being run."""
 
 
@@ -40,7 +40,7 @@ def resume(ctx: Context) -> None:
 class Gate:
     """Stands before all that one member writes. The engine counts the bytes down to the next fault."""
 
-    def __init__(self, member: Member) -> None:
+    def __init__(self, member: LocalMember) -> None:
         self._member = member
         self._fuses: dict[Callable[[], None], int] = {}
         """The faults to come, and the bytes left until each."""
@@ -70,9 +70,9 @@ class Gate:
         with self._adjusting():
             self.killed = True
             self.open.set()
-        for scope in self._member.endpoint.open_scopes():
-            scope.why_closed = "this rank was killed by aiocoll.testing.kill"
-            self._member.abort(scope, "was killed")
+        for comm in self._member.endpoint.open_comms():
+            comm.why_closed = "this rank was killed by aiocoll.testing.kill"
+            self._member.abort(comm, "was killed")
         if tell := on_kill.get(self._member):
             tell()
 

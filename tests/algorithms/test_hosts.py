@@ -15,7 +15,7 @@ def simulate(algorithm, count, hosts, **options):
     expected = index * len(hosts) + sum(range(len(hosts)))
 
     async def fn(ctx):
-        ctx._scope.link_to_all()
+        ctx._comm.link_to_all()
         await asyncio.sleep(1)
         assert np.array_equal(await ctx.allreduce(index + ctx.rank, algorithm=algorithm), expected)
 

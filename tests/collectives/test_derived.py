@@ -16,7 +16,7 @@ from support.groups import PATIENCE, assert_usable, on_every_link
 
 
 def open_contexts(ctx):
-    return len(ctx._member.endpoint.open_scopes())
+    return len(ctx._member.endpoint.open_comms())
 
 
 @on_every_link
@@ -65,7 +65,7 @@ async def test_each_new_context_has_an_id_and_an_order_of_its_own():
         sums = [each.allreduce(np.array(number)) for number, each in list(enumerate(made))[order]]
         assert [int(total) for total in await asyncio.gather(*sums)][order] == list(range(0, 16, 2))
         await asyncio.gather(*(each.close() for each in made))
-        return [each._scope.context for each in [ctx, *made]]
+        return [each._comm.context for each in [ctx, *made]]
 
     first, second = await run_ranks(rank, 2, timeout=PATIENCE)
     assert first == second
@@ -142,7 +142,7 @@ async def test_subgroups_with_fresh_tags_leave_nothing_behind():
             async with await ctx.subgroup([2, 0], tag=f"request {request}") as pair:
                 assert pair.parent_ranks == (2, 0)
         return len(ctx._splitter._ids_given) + sum(
-            len(scope.lanes()) for scope in ctx._member.endpoint.open_scopes()
+            len(comm.lanes()) for comm in ctx._member.endpoint.open_comms()
         )
 
     assert max(await run_ranks(rank, 3, timeout=PATIENCE)) < 100

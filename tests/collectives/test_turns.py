@@ -21,7 +21,7 @@ class Meter:
     """The most work that was counted in any one turn of the loop, where a slice has room for one step."""
 
     def __init__(self, ctx):
-        ctx._scope.reactor.slice_ns = 0
+        ctx._comm.reactor.slice_ns = 0
         self.total = self.most = self.this_turn = 0
 
     def count(self, amount):
@@ -77,7 +77,7 @@ def test_sends_keep_their_order_behind_a_strided_one(run, cancelled):
     ]
 
     async def rank(ctx):
-        ctx._scope.reactor.slice_ns = 0
+        ctx._comm.reactor.slice_ns = 0
         sends = [] if ctx.rank else [ctx.send(message, 1) for message in messages]
         if sends and cancelled is not None:
             assert sends.pop(cancelled).cancel()
@@ -86,7 +86,7 @@ def test_sends_keep_their_order_behind_a_strided_one(run, cancelled):
             if index != cancelled:
                 assert_same((await ctx.recv()).data, message)
         await asyncio.gather(*sends)
-        assert not ctx._gateway.deferred
+        assert not ctx._device_ops.deferred
 
     run(rank, 2)
 
@@ -168,7 +168,7 @@ async def test_an_objects_payload_is_copied_in_steps(call):
             return data
 
     async def rank(ctx):
-        ctx._scope.reactor.slice_ns = 0
+        ctx._comm.reactor.slice_ns = 0
         operation = getattr(ctx, call)(payload, codec=Bytes)
         while not operation.done():
             turns.append(await asyncio.sleep(0))

@@ -54,7 +54,7 @@ async def reuse_tags_in_racing_orders(ctx):
         own.shuffle(work)
         await asyncio.gather(*(use(*item) for item in work))
     assert await (straggler or ctx.allreduce(np.array([0]), tag="straggler")) == sum(range(ctx.size))
-    assert ctx._scope.epoch >= 2
+    assert ctx._comm.epoch >= 2
 
 
 @on_every_link

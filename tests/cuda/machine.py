@@ -39,7 +39,7 @@ knobs = None if _has_gpu() else simulation.install()
 import cupy  # noqa: E402
 
 DEVICES = cupy.cuda.runtime.getDeviceCount()
-# Elements of float32 that go by ticket, in several parts with `SMALL_WORKSPACE`.
+# Elements of float32 that go by proposal, in several parts with `SMALL_WORKSPACE`.
 LONG = 100_003
 SMALL_WORKSPACE = 256 * 1024
 COUNTS = pytest.mark.parametrize("count", [100, LONG])
@@ -123,14 +123,14 @@ _words = []
 
 
 def own_streams(ctx, device):
-    return ctx._member.station.gpus[device % DEVICES].streams
+    return ctx._member.gpu_runtime.gpus[device % DEVICES].streams
 
 
 def first_to_be_used(ctx, device):
     """Gives one of a rank's streams the next step, and another all that follow."""
     first, other = own_streams(ctx, device)[:2]
     turns = itertools.chain([first], itertools.repeat(other))
-    ctx._member.station.gpus[device % DEVICES].next_stream = turns.__next__
+    ctx._member.gpu_runtime.gpus[device % DEVICES].next_stream = turns.__next__
     return first
 
 
@@ -141,7 +141,7 @@ async def until(condition):
 
 
 async def until_device_has_work(ctx):
-    queues = ctx._member.station._queues
+    queues = ctx._member.gpu_runtime._queues
     await until(lambda: any(used is not None for queue in queues.values() for *_, used in queue))
 
 

@@ -148,7 +148,7 @@ def test_a_copy_from_pageable_memory_is_waited_for(cancelled):
 def test_a_step_that_fails_half_queued_is_waited_for():
     async def rank(ctx):
         buf, out = await ctx.allreduce(to_gpu(np.ones(9))), to_gpu(np.zeros(9))
-        gpu = ctx._member.station.gpus[0]
+        gpu = ctx._member.gpu_runtime.gpus[0]
 
         def copy_and_fail(*args, copy=gpu.copy):
             copy(*args)
@@ -180,7 +180,7 @@ def test_a_call_that_waits_for_the_callers_stream_is_cancelled_at_once():
 def test_a_cancelled_sender_reuses_no_room_that_the_receiver_still_trusts():
     async def test(a, b):
         bufs = [to_gpu(values(rank, 4000), rank) for rank in (0, 1)]
-        workspace, everything = a._member.station.gpus[0].workspace, np.empty(2**20, np.uint8)
+        workspace, everything = a._member.gpu_runtime.gpus[0].workspace, np.empty(2**20, np.uint8)
         with holding(*own_streams(b, 1)):
             mine, theirs = a.broadcast(bufs[0]), b.broadcast(bufs[1])
             await until_device_has_work(b)

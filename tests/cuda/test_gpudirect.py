@@ -118,7 +118,7 @@ def test_no_payload_touches_the_host(knobs, adapter):
 def test_messages_take_it_too_and_a_cancelled_recv_keeps_the_place_that_it_named(adapter):
     async def test(a, b):
         source, target = to_gpu(values(0, 3 * LONG)), to_gpu(np.zeros(3 * LONG), 1)
-        workspace = b._member.station.gpus[1].workspace
+        workspace = b._member.gpu_runtime.gpus[1].workspace
         everything, before = np.empty(workspace.nbytes, np.uint8), a.stats().gpu_routes[1]["gpudirect"]
         with holding(*own_streams(a, 0)):
             sending, receiving = a.send(source, 1), asyncio.create_task(b.recv(target))

@@ -208,7 +208,7 @@ def test_fetching_needs_no_credit():
     async def test(a, b):
         source, target = buffers("gpu-gpu")
         for ctx in a, b:
-            channel = ctx._scope.channels[1 - ctx.rank]
+            channel = ctx._comm.channels[1 - ctx.rank]
             while channel.credit > 400:
                 await ctx.send(np.zeros(min(channel.credit - 400, 2**19), np.uint8), 1 - ctx.rank, tag="idle")
             assert channel.credit < 256
@@ -268,7 +268,7 @@ def test_a_message_is_put_back_from_the_gpu_once_its_sender_has_gone(layout):
 def test_a_recv_cancelled_in_mid_transfer_frees_the_senders_room():
     async def test(a, b):
         source, target = buffers("gpu-gpu")
-        workspace, everything = a._member.station.gpus[0].workspace, np.empty(2**21, np.uint8)
+        workspace, everything = a._member.gpu_runtime.gpus[0].workspace, np.empty(2**21, np.uint8)
         with holding(*own_streams(b, 1)):
             sending, receiving = a.send(source, 1), asyncio.create_task(b.recv(target))
             await until_device_has_work(b)
@@ -412,8 +412,8 @@ def test_receives_from_anyone_cancelled_at_random_lose_nothing_and_leave_nothing
             taken[src] += 1
         await asyncio.gather(*sends)
         await ctx.barrier()
-        assert not any(tag.startswith(MESSAGE) for tag in ctx._scope.lanes())
-        assert not any(channel.unmatched for channel in ctx._scope.channels)
+        assert not any(tag.startswith(MESSAGE) for tag in ctx._comm.lanes())
+        assert not any(channel.unmatched for channel in ctx._comm.channels)
         return buffers
 
     buffers = run(rank, 3, transport=transport, **PARTS)

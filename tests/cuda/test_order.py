@@ -323,7 +323,7 @@ def test_pipelined_presets_use_the_network_while_local_work_is_unfinished(algori
         before = a.stats().bytes_sent
         # The streams take turns, so this one stops the local reduction after its first steps.
         streams = own_streams(a, 0)
-        order = [a._member.station.gpus[0].next_stream() for _ in streams]
+        order = [a._member.gpu_runtime.gpus[0].next_stream() for _ in streams]
         with holding(order[-1]):
             calls = [a.allreduce(replicas, algorithm=algorithm)]
             calls.append(b.allreduce(values(2, LONG), algorithm=algorithm))

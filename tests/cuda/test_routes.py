@@ -92,7 +92,7 @@ def test_calls_give_back_their_room_and_closing_frees_it():
     async def rank(ctx):
         buf = to_gpu(values(ctx.rank, LONG))
         await asyncio.gather(*(ctx.allgather(buf) for _ in range(6)))
-        mine = ctx._member.station.gpus[0]
+        mine = ctx._member.gpu_runtime.gpus[0]
         for arena in mine.workspace, mine.pinned:
             assert arena.take(np.empty(SMALL_WORKSPACE, np.uint8)) is not None
         return id(mine.workspace)
@@ -108,7 +108,7 @@ def test_a_rank_takes_nothing_on_the_gpus_of_its_peers():
     async def rank(ctx):
         for op in "sum", np.add:
             await ctx.allreduce(to_gpu(values(ctx.rank, LONG), ctx.rank), op)
-        assert list(ctx._member.station.gpus) == [ctx.rank % machine.DEVICES]
+        assert list(ctx._member.gpu_runtime.gpus) == [ctx.rank % machine.DEVICES]
 
     run(rank, 2)
 
@@ -116,7 +116,7 @@ def test_a_rank_takes_nothing_on_the_gpus_of_its_peers():
 async def unmap_while_the_gpu_is_busy(ctx):
     await ctx.allreduce(to_gpu(values(ctx.rank, LONG)))
     with holding(new_stream()):
-        ctx._member.station._regions.clear()
+        ctx._member.gpu_runtime._regions.clear()
         await until(lambda: any(thread.name == "aiocoll cuda free" for thread in threading.enumerate()))
         await stays_pending()
 
@@ -140,7 +140,7 @@ def test_a_process_on_the_second_gpu_makes_no_context_on_the_first(knobs):
 def test_a_workspace_that_another_process_may_have_mapped_is_reused_and_not_freed():
     async def rank(ctx):
         await ctx.allreduce(to_gpu(values(ctx.rank, LONG)))
-        return ctx._member.station.gpus[0].workspace.address
+        return ctx._member.gpu_runtime.gpus[0].workspace.address
 
     def addresses():
         return set(run(rank, 2, transport="shm", cuda_workspace_size="6MiB"))
@@ -158,9 +158,9 @@ def test_the_workspaces_of_ranks_that_have_gone_are_let_go():
         await ctx.barrier()
         if ctx.rank == 2:
             return None
-        await until(lambda: ctx._scope.channels[2].closed)
+        await until(lambda: ctx._comm.channels[2].closed)
         await (ctx.send(to_gpu(np.ones(2**18)), 0) if ctx.rank else ctx.recv(like=buf))
-        return [channel.member for channel, *_ in ctx._member.station._regions]
+        return [channel.member for channel, *_ in ctx._member.gpu_runtime._regions]
 
     assert run(rank, 3)[0] == [1]
 

@@ -233,7 +233,7 @@ def test_nobody_waits_for_a_rank_that_excludes_itself(leaver):
 def test_a_rank_that_was_taken_for_lost_is_told_so():
     async def rank(ctx):
         if ctx.rank == 0:
-            ctx._scope.depart(ctx._scope.channels[2], Departure("unusable", "cannot be linked to"))
+            ctx._comm.depart(ctx._comm.channels[2], Departure("unusable", "cannot be linked to"))
         if ctx.rank == 2:
             with pytest.raises(aiocoll.PeerLostError, match="took rank 2 for lost"):
                 await ctx.shrink()

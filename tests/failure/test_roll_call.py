@@ -10,7 +10,7 @@ from aiocoll.testing import Network, stall
 
 
 def links(ctx):
-    return len(ctx._scope.endpoint.wanted_channels)
+    return len(ctx._comm.endpoint.wanted_channels)
 
 
 def missing_and_links(size, late, frozen, timeout=10):

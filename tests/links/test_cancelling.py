@@ -23,7 +23,7 @@ EAGER_OR_OFFERED = pytest.mark.parametrize("nbytes", [300 * KiB + 1, MAX_EAGER +
 
 def stages(ctx):
     """Ever more turns of the loop, in each of which the reactor makes a single round."""
-    ctx._scope.reactor.slice_ns = 0
+    ctx._comm.reactor.slice_ns = 0
     count = 0
     while True:
         yield count
@@ -114,7 +114,7 @@ async def test_a_cancelled_reduction_leaves_both_buffers_alone(a, b):
 
 @on_every_link
 async def test_sends_that_nobody_receives_are_withdrawn(a, b):
-    a._scope.reactor.slice_ns = 0
+    a._comm.reactor.slice_ns = 0
     offers = [a.send(pattern(MAX_EAGER + 1), 1) for _ in range(3)]
     await settle(a, b)
     for offer in offers:

@@ -14,7 +14,7 @@ from support.net import descriptors, free_port
 
 async def links_after_a_barrier(ctx):
     await ctx.barrier()
-    links = len(ctx._scope.endpoint.wanted_channels)
+    links = len(ctx._comm.endpoint.wanted_channels)
     await ctx.barrier()  # Nobody opens more before all have counted.
     total = await ctx.allreduce(np.full(100_000, ctx.rank))
     assert (total == sum(range(ctx.size))).all()
@@ -40,7 +40,7 @@ def test_a_barrier_opens_two_links_for_each_doubling(size):
 
 async def count_links(ctx):
     await ctx.barrier()
-    return len(ctx._scope.endpoint.wanted_channels)
+    return len(ctx._comm.endpoint.wanted_channels)
 
 
 async def test_too_few_descriptors_are_refused_with_the_limit_and_the_need():

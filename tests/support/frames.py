@@ -9,7 +9,7 @@ import numpy as np
 from aiocoll import Context
 from aiocoll._buffers.descriptions import describe
 from aiocoll._connect import local_settings
-from aiocoll._member import Member
+from aiocoll._member import LocalMember
 from aiocoll_transports.inproc.connector import Hub, InprocConnector
 from aiocoll_transports.protocol.wire import notes
 from aiocoll_transports.protocol.wire.link import FrameLink
@@ -79,7 +79,7 @@ async def victim(link, **options):
     logged = []
     asyncio.get_running_loop().set_exception_handler(lambda _, context: logged.append(context))
     settings = local_settings(2, {"pool_size": 4096, **options})
-    member = Member(1, InprocConnector(Hub(), 1), {0: "here", 1: "here"}, settings)
+    member = LocalMember(1, InprocConnector(Hub(), 1), {0: "here", 1: "here"}, settings)
     ctx = Context._create(member, 0, [0, 1])
     member.endpoint.attach(0, link)
     try:

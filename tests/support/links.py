@@ -174,21 +174,21 @@ def mappings():
 
 def channel_of(ctx):
     """The channel to the other of two ranks."""
-    return ctx._scope.channels[1 - ctx.rank]
+    return ctx._comm.channels[1 - ctx.rank]
 
 
 def mailboxes(ctx):
     """The tags for which a `send` or `recv` is under way, or a message is held."""
-    return [tag for tag in ctx._scope.lanes() if tag.startswith(MESSAGE)]
+    return [tag for tag in ctx._comm.lanes() if tag.startswith(MESSAGE)]
 
 
 async def settle(a, b):
     """Wait until each side has read all that the other could send."""
     for ctx in a, b, a:
         while not channel_of(ctx).flushed():
-            await ctx._scope.endpoint.ping([channel_of(ctx)])
+            await ctx._comm.endpoint.ping([channel_of(ctx)])
             await asyncio.sleep(0)
-        await ctx._scope.endpoint.ping([channel_of(ctx)])
+        await ctx._comm.endpoint.ping([channel_of(ctx)])
 
 
 async def check_books(a, b):
@@ -202,8 +202,8 @@ async def check_books(a, b):
 def go_turn_by_turn(*contexts):
     """From now on, bytes move only by a single round in each turn of the loop."""
     for ctx in contexts:
-        ctx._scope.reactor.slice_ns = 0
-        ctx._scope.reactor.wish_for_thread(ctx._scope.endpoint, False)
+        ctx._comm.reactor.slice_ns = 0
+        ctx._comm.reactor.wish_for_thread(ctx._comm.endpoint, False)
 
 
 async def turns(count):

@@ -24,7 +24,7 @@ def two_adapters():
 
 
 def link_to(ctx, peer):
-    return ctx._scope.channels[peer].link
+    return ctx._comm.channels[peer].link
 
 
 def forked(fn, size, *, before=None, victim=None, run=aiocoll.run, **options):

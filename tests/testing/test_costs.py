@@ -51,7 +51,7 @@ def count(collective, size, hosts, **options):
     network = Network(latency=STEP, bandwidth=math.inf)
 
     async def fn(ctx):
-        ctx._scope.link_to_all()
+        ctx._comm.link_to_all()
         await asyncio.sleep(1)
         await start(ctx, collective, **options)
 

@@ -32,24 +32,24 @@ def register() -> None:
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=_DEVICES)
 
 
-def _create(given: Any, options: object) -> "Group":
+def _create(given: Any, options: object) -> "ProcessGroup":
     timeout = given.timeout.total_seconds() or math.inf
     world = dist.group.WORLD if given.global_ranks_in_group else None
     try:
-        ctx = meet(given, options, timeout, world._ctx if isinstance(world, Group) else None)
+        ctx = meet(given, options, timeout, world._ctx if isinstance(world, ProcessGroup) else None)
     except AiocollError as error:
         raise for_torch(error) from error
     adapt_reducer(Work)
-    return Group(ctx, given.store, timeout)
+    return ProcessGroup(ctx, given.store, timeout)
 
 
 def _collective(
     name: str, translate: Callable[..., list[Any]], shortcut: Callable[..., Work | None] | None = None
 ) -> Any:
-    """A method of `Group`. It takes the arguments of `translate`, and then torch's options."""
+    """A method of `ProcessGroup`. It takes the arguments of `translate`, and then torch's options."""
     count = translate.__code__.co_argcount - 1
 
-    def method(self: "Group", *args: Any, **options: Any) -> Work:
+    def method(self: "ProcessGroup", *args: Any, **options: Any) -> Work:
         if shortcut and (work := shortcut(self, (*args, *options.values()) if options else args)):
             return work
         request = Request(self._ctx, name)
@@ -60,7 +60,7 @@ def _collective(
 
 
 @uncompiled
-class Group(dist.ProcessGroup):
+class ProcessGroup(dist.ProcessGroup):
     def __init__(self, ctx: blocking.Context, store: Any, timeout: float) -> None:
         super().__init__(ctx._inner.rank, ctx._inner.size)
         self._blocking, self._ctx, self._store = ctx, ctx._inner, store
@@ -214,5 +214,5 @@ _NOT_PROFILED = contextlib.nullcontext()
 def _profiled(name: str) -> contextlib.AbstractContextManager[object]:
     if not torch.autograd._profiler_enabled():
         return _NOT_PROFILED
-    scope: contextlib.AbstractContextManager[object] = torch.profiler.record_function(f"{NAME}:{name}")
-    return scope
+    comm: contextlib.AbstractContextManager[object] = torch.profiler.record_function(f"{NAME}:{name}")
+    return comm

@@ -68,9 +68,9 @@ def _describe(ranks: list[int]) -> str:
 
 
 def _check_present(world: Context, ranks: list[int]) -> None:
-    scope = world._scope
+    comm = world._comm
     for rank in ranks:
-        if departure := scope.departed.get(scope.channels[rank]):
+        if departure := comm.departed.get(comm.channels[rank]):
             raise RendezvousError(f"the group cannot form: rank {rank} of the world {departure.story}")
 
 

@@ -146,8 +146,8 @@ class Request:
         self._take_place(refusal or error)
 
     def _take_place(self, error: BaseException) -> None:
-        if not (self.is_message or self.ctx._scope.closed):
-            self.ctx._scope.refuse(DEFAULT_TAG, self.name, error)
+        if not (self.is_message or self.ctx._comm.closed):
+            self.ctx._comm.refuse(DEFAULT_TAG, self.name, error)
 
     def _as_one(self, number: int) -> list[Callable[..., Part]]:
         """The calls under a tag of their own, and last a barrier that holds their one place in the order.

@@ -103,12 +103,12 @@ cdef object run(group, options, Entry entry, tuple args, tuple names, list outpu
     if timeout is not None:
         args, names = (*args, timeout), (*names, "timeout")
     cdef Operation operation
-    cdef Ledger scope = group._ctx._scope
-    made = scope.collectives_made
+    cdef Ledger comm = group._ctx._comm
+    made = comm.collectives_made
     try:
         operation = run_briefly(entry, blocking, PySequence_Fast_ITEMS(args), count, names)
     except BaseException:
-        if scope.collectives_made != made:  # a signal came after the call had taken its place
+        if comm.collectives_made != made:  # a signal came after the call had taken its place
             next(group._numbers)
         raise
     if operation is None:

@@ -74,7 +74,7 @@ async def test_a_key_is_void_once_its_call_has_ended(pair):
 
 async def test_a_cancel_during_a_write_keeps_the_message_and_the_link(pair):
     a, b = pair
-    a._scope.reactor.slice_ns = 0
+    a._comm.reactor.slice_ns = 0
     data, landing = np.tile(pattern(3 * MiB + 1), 4), np.zeros(12 * MiB + 4, np.uint8)
     receiving, sending = asyncio.ensure_future(b.recv(landing, 0)), a.send(data, 1)
     while not link_to(a, 1).counters().bytes_written:
@@ -97,7 +97,7 @@ async def test_a_revocation_holds_when_the_next_overtakes_its_grant(pair):
     data, landing = pattern(2 * MiB), np.zeros(2 * MiB, np.uint8)
     sends = [a.send(data, 1, tag=tag) for tag in (0, 1)]
     await settle(a, b)
-    a._scope.endpoint.gate = lambda _channel, nbytes: -1 if nbytes else 0  # holds back all payload
+    a._comm.endpoint.gate = lambda _channel, nbytes: -1 if nbytes else 0  # holds back all payload
     first = b.recv(landing, 0, tag=0)
     await turns(5)
     first.cancel()
@@ -108,7 +108,7 @@ async def test_a_revocation_holds_when_the_next_overtakes_its_grant(pair):
     channel_of(b).flush()
     assert registrations() == 3
     second.cancel()
-    a._scope.endpoint.gate = None
+    a._comm.endpoint.gate = None
     channel_of(a).flush()
 
     await asyncio.gather(second, return_exceptions=True)
@@ -197,7 +197,7 @@ async def test_a_descriptor_that_is_no_dma_buf_is_refused(pair):
 async def test_closing_in_mid_transfer(ways):
     before = descriptors()
     async with local_group(2, transport="rdma", close_timeout=0.01) as (a, b):
-        a._scope.reactor.slice_ns = 0
+        a._comm.reactor.slice_ns = 0
         calls = [ctx.allreduce(np.ones(8 * MiB, np.uint8)) for ctx in (a, b)]
         while not link_to(a, 1).counters().bytes_written:
             await turns(1)

@@ -56,7 +56,7 @@ class _Stage:
     def begin(self, number, ctx):
         round_ = self.program.rounds[number]
         if round_.sweeps:
-            ctx._scope.sweep_due()  # which would otherwise take a thousand tagged calls
+            ctx._comm.sweep_due()  # which would otherwise take a thousand tagged calls
         if number in self.begun:
             return
         self.begun.add(number)

@@ -147,8 +147,8 @@ cdef class Variant:
                 f"op={op!r} cannot reduce {shown}; convert it to bool, an integer type, float16, bfloat16, "
                 "float32, float64, complex64 or complex128"
             )
-        mend = "convert it to a float type, or " if op == "avg" else ""
-        return f"op={op!r} is not defined for {shown}; {mend}choose from {', '.join(usable)}"
+        fix = "convert it to a float type, or " if op == "avg" else ""
+        return f"op={op!r} is not defined for {shown}; {fix}choose from {', '.join(usable)}"
 
 
 cdef int check_layout(cnp.ndarray array, str argument, dtype) except -1:

@@ -17,7 +17,7 @@ class Origin(NamedTuple):
     device: int
     """The GPU that works on the memory."""
     ready: tuple[Any, ...] = ()
-    """The `Mark`s in the caller's streams before which the memory must be left alone."""
+    """The `StreamEvent`s in the caller's streams before which the memory must be left alone."""
     beyond: int | None = None
     """The GPU that it lies on, if that is another and only copies can get there."""
 

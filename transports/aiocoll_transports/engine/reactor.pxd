@@ -6,7 +6,7 @@ from aiocoll_transports.engine.core cimport engine_t, event_t, expectation, spin
 cdef class Reactor
 
 
-cdef class Listener:
+cdef class EventOwner:
     cdef int on_event(self, event_t* event) except -1
 
 
@@ -20,7 +20,7 @@ cdef class Job:
     cdef bint unschedule(self) noexcept
 
 
-cdef class Waitable(Listener):
+cdef class Waitable(EventOwner):
     cdef Py_ssize_t pending
     cdef Job waiter
     cdef Waitable parent

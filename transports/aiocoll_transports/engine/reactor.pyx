@@ -62,7 +62,7 @@ def reserve_held_bytes():
 
 
 @cython.no_gc
-cdef class Listener:
+cdef class EventOwner:
     """The owner of events. `events.h` says which kind goes to whom."""
 
     cdef int on_event(self, event_t* event) except -1:
@@ -106,7 +106,7 @@ cdef class Job:
 
 
 @cython.no_gc  # its cycles are undone when it settles
-cdef class Waitable(Listener):
+cdef class Waitable(EventOwner):
     """Work that an algorithm can await, with no future or task. Done when `pending` reaches zero."""
 
     cdef int adopt(self, Waitable child) except -1:
@@ -322,7 +322,7 @@ cdef class Reactor:
         event = engine_next_event(&self.engine)
         self.release()
         if event != NULL:
-            listener = <Listener>event.owner
+            listener = <EventOwner>event.owner
             listener.on_event(event)
         return event != NULL
 

@@ -7,12 +7,12 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from aiocoll_transports.engine.reactor import reactor_for
 from aiocoll_transports.errors import TransportError
+from aiocoll_transports.protocol.communicator import Communicator
 from aiocoll_transports.protocol.connector import Connector, ShortageError
 from aiocoll_transports.protocol.faults.departures import Departure
 from aiocoll_transports.protocol.matching.router import Router
 from aiocoll_transports.protocol.observe.wording import name_error, printable
 from aiocoll_transports.protocol.pulls import Pulls
-from aiocoll_transports.protocol.scope import Scope
 from aiocoll_transports.protocol.wire import notes
 from aiocoll_transports.protocol.wire.channel import Channel
 from aiocoll_transports.protocol.wire.link import Link
@@ -44,7 +44,7 @@ FAREWELLS_KEPT = 1024
 
 
 class Endpoint(Router):
-    scopes: dict[int, Scope]
+    comms: dict[int, Communicator]
 
     def __init__(
         self,
@@ -104,46 +104,46 @@ class Endpoint(Router):
 
     # Contexts
 
-    def open_scope(self, context: int, members: Sequence[int], timeout: float) -> Scope:
-        if context not in self.scopes:
-            self.add_scope(Scope(self, context))
-        scope = self.scopes[context]
-        scope.bind(members, timeout)
+    def open_comm(self, context: int, members: Sequence[int], timeout: float) -> Communicator:
+        if context not in self.comms:
+            self.add_comm(Communicator(self, context))
+        comm = self.comms[context]
+        comm.bind(members, timeout)
         for key in [key for key in self._early_leaves if key[0] == context]:
-            scope.depart(key[1], self._early_leaves.pop(key))
+            comm.depart(key[1], self._early_leaves.pop(key))
         for member, departure in self.departures.items():
-            scope.depart(self.channel(member), departure)
-        if scope.agreements.expelled:
-            scope.agreements.on_expulsion()
-        return scope
+            comm.depart(self.channel(member), departure)
+        if comm.agreements.expelled:
+            comm.agreements.on_expulsion()
+        return comm
 
-    def scope_for(self, context: int) -> Scope | None:
+    def comm_for(self, context: int) -> Communicator | None:
         """Where frames for `context` go; None if it has been closed."""
-        if context not in self.scopes and context not in self._farewells and not self.closing:
-            for idle in [scope for scope in self.scopes.values() if scope.holds_nothing()]:
-                self.remove_scope(idle)
-            self.add_scope(Scope(self, context))
-        return self.scopes.get(context)
+        if context not in self.comms and context not in self._farewells and not self.closing:
+            for idle in [comm for comm in self.comms.values() if comm.holds_nothing()]:
+                self.remove_comm(idle)
+            self.add_comm(Communicator(self, context))
+        return self.comms.get(context)
 
-    def open_scopes(self) -> list[Scope]:
-        hidden = self.pulls.scopes.values()
-        return [scope for scope in self.scopes.values() if scope.size and scope not in hidden]
+    def open_comms(self) -> list[Communicator]:
+        hidden = self.pulls.comms.values()
+        return [comm for comm in self.comms.values() if comm.size and comm not in hidden]
 
-    def close_scope(self, scope: Scope, reason: str) -> None:
+    def close_comm(self, comm: Communicator, reason: str) -> None:
         """Fail what is left of a context and tell its members. After the last, say goodbye."""
-        if self.scopes.get(scope.context) is not scope:
+        if self.comms.get(comm.context) is not comm:
             return
-        scope.stop_receiving()
-        leave = Leave(scope.context, reason, scope.broken)
-        for channel in scope.linked_channels():
+        comm.stop_receiving()
+        leave = Leave(comm.context, reason, comm.broken)
+        for channel in comm.linked_channels():
             channel.send_note(notes.encode(leave))
-        for call in scope.live_calls():
-            scope.fail_closed(call)
-        self.remove_scope(scope)
-        self._farewells[scope.context] = leave, scope.channels
+        for call in comm.live_calls():
+            comm.fail_closed(call)
+        self.remove_comm(comm)
+        self._farewells[comm.context] = leave, comm.channels
         if len(self._farewells) > FAREWELLS_KEPT:
             del self._farewells[next(iter(self._farewells))]
-        if not self.open_scopes():
+        if not self.open_comms():
             self.closing = True
             self.connector.close()
             for channel in self.wanted_channels:
@@ -192,11 +192,9 @@ class Endpoint(Router):
     def disown(self) -> None:
         """In a forked child: make the contexts unusable, and leave the parent's links alone."""
         self.forked = True
-        for scope in self.scopes.values():
-            scope.disown()
-            scope.why_closed = (
-                "the context belongs to the process that this one was forked from; connect anew"
-            )
+        for comm in self.comms.values():
+            comm.disown()
+            comm.why_closed = "the context belongs to the process that this one was forked from; connect anew"
         for channel in self.wanted_channels:
             if channel.link is not None:
                 channel.link.disown()
@@ -260,17 +258,17 @@ class Endpoint(Router):
 
     def _awaits_anyone(self, channel: Channel) -> bool:
         """Whether a `recv` from anyone needs to know if this member is still there."""
-        scopes = (scope for scope in self.open_scopes() if channel in scope.ranks)
-        return any(None in call.awaited() for scope in scopes for call in scope.live_calls())
+        comms = (comm for comm in self.open_comms() if channel in comm.ranks)
+        return any(None in call.awaited() for comm in comms for call in comm.live_calls())
 
     def _bear_shortage(self, channel: Channel, error: ShortageError) -> None:
         loop = self.reactor.loop
         if loop.time() - self._short_since.setdefault(channel, loop.time()) >= SHORTAGE_PATIENCE:
             del self._short_since[channel]
             self._end_pings(channel, TransportError(str(error)))
-            for scope in self.open_scopes():
-                if channel in scope.ranks:
-                    scope.fail_unlinked(channel, f"has no link to rank {scope.ranks[channel]}: {error}")
+            for comm in self.open_comms():
+                if channel in comm.ranks:
+                    comm.fail_unlinked(channel, f"has no link to rank {comm.ranks[channel]}: {error}")
         loop.call_later(REDIAL_DELAY, self._redial, channel)
 
     def _redial(self, channel: Channel) -> None:
@@ -300,9 +298,9 @@ class Endpoint(Router):
     def withdraw(self, error: BaseException) -> None:
         """Leave the job, having lost data that peers count as delivered."""
         story = f"could not keep its links in order after {name_error(error)}"
-        for scope in self.open_scopes():
-            scope.why_closed = f"this rank has left the job, since it {story}"
-            self.close_scope(scope, f"has left, since it {story}")
+        for comm in self.open_comms():
+            comm.why_closed = f"this rank has left the job, since it {story}"
+            self.close_comm(comm, f"has left, since it {story}")
         self.cut()
 
     def lose(self, member: int, departure: Departure) -> None:
@@ -312,16 +310,16 @@ class Endpoint(Router):
         self.departures[member] = departure
         level = logging.DEBUG if departure.kind == "left" else logging.INFO
         log.log(level, "member %x %s", member, departure.story)
-        channel, scopes = self.channel(member), [*self.open_scopes(), *self.pulls.scopes.values()]
-        for scope in scopes:
-            scope.depart(channel, departure)
+        channel, comms = self.channel(member), [*self.open_comms(), *self.pulls.comms.values()]
+        for comm in comms:
+            comm.depart(channel, departure)
         self.wanted_channels.pop(channel, None)
         if departure.kind == "died":
             for other in self.wanted_channels:
                 other.send_note(notes.encode(Death(member, departure.story)))
         self._close_channel(channel)
-        for scope in scopes:
-            scope.fail_stranded(channel)
+        for comm in comms:
+            comm.fail_stranded(channel)
 
     def _close_channel(self, channel: Channel) -> None:
         self.wanted_channels.pop(channel, None)
@@ -349,9 +347,9 @@ class Endpoint(Router):
             self.count_question(channel)
         match note:
             case CallNote() | Expulsion() | Reply():
-                scope = self.scope_for(note.context)
-                if scope is not None and not scope.closed:
-                    scope.on_note(channel, note)
+                comm = self.comm_for(note.context)
+                if comm is not None and not comm.closed:
+                    comm.on_note(channel, note)
             case Refusal():
                 self._on_refusal(channel, note)
             case Pull():
@@ -384,10 +382,10 @@ class Endpoint(Router):
 
     def _on_leave(self, channel: Channel, note: Leave) -> None:
         departure = Departure("left", printable(note.reason), note.cause)
-        scope = self.scopes.get(note.context)
-        if scope is not None and scope.size:
-            scope.depart(channel, departure)
-            scope.fail_stranded(channel)
+        comm = self.comms.get(note.context)
+        if comm is not None and comm.size:
+            comm.depart(channel, departure)
+            comm.fail_stranded(channel)
         elif note.context not in self._farewells:
             self._early_leaves[note.context, channel] = departure
             if len(self._early_leaves) > self.max_unmatched:
@@ -395,13 +393,13 @@ class Endpoint(Router):
 
     def _on_refusal(self, channel: Channel, note: Refusal) -> None:
         call = self.sender_of(channel, note.number)
-        if call is None or (scope := self.scopes.get(call.context)) is None:
+        if call is None or (comm := self.comms.get(call.context)) is None:
             return
         failure = note.failure
         if failure.origin < 0:
-            rank = scope.ranks[channel]
+            rank = comm.ranks[channel]
             failure = Failure(failure.kind, f"rank {rank} {failure.text}", rank, (rank,))
-        scope.fail(call, failure, told_by=channel)
+        comm.fail(call, failure, told_by=channel)
 
     def refuse_offer(self, channel: Channel, number: int, is_excess: bool) -> None:
         """We may not know our own rank in the offer's context. The sender does, and puts it in."""

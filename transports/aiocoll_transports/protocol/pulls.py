@@ -9,9 +9,9 @@ Each `Pull` opens the next such call on both sides.
 import math
 from typing import TYPE_CHECKING
 
+from aiocoll_transports.protocol.communicator import Communicator
 from aiocoll_transports.protocol.matching.call import Call, Claim
 from aiocoll_transports.protocol.matching.ledger import UPKEEP, encode_tag
-from aiocoll_transports.protocol.scope import Scope
 from aiocoll_transports.protocol.wire import notes
 from aiocoll_transports.protocol.wire.channel import Channel
 
@@ -25,7 +25,7 @@ _HIDDEN = 1 << 63
 class Pulls:
     def __init__(self, endpoint: "Endpoint") -> None:
         self._endpoint = endpoint
-        self.scopes: dict[Channel, Scope] = {}
+        self.comms: dict[Channel, Communicator] = {}
 
     def begin(self, claim: Claim) -> Call:
         """Ask for the bytes of a claimed offer, and return the side call in which they will come."""
@@ -40,15 +40,15 @@ class Pulls:
     def on_pull(self, channel: Channel, number: int) -> None:
         endpoint, side = self._endpoint, self._open(channel, channel.member)
         principal, offer = endpoint.sender_of(channel, number), endpoint.offer_of(channel, number)
-        scope = principal and endpoint.scopes.get(principal.context)
-        if principal and offer and scope and scope.devices:
-            scope.devices.serve(principal, side, channel, *offer)
+        comm = principal and endpoint.comms.get(principal.context)
+        if principal and offer and comm and comm.devices:
+            comm.devices.serve(principal, side, channel, *offer)
         else:  # it has been withdrawn
             side.give_up()
 
     def _open(self, channel: Channel, puller: int) -> Call:
         endpoint = self._endpoint
-        if channel not in self.scopes:
+        if channel not in self.comms:
             pair = sorted([endpoint.member, channel.member])
-            self.scopes[channel] = endpoint.open_scope(_HIDDEN | pair[0] ^ pair[1], pair, math.inf)
-        return self.scopes[channel].begin(encode_tag(UPKEEP, puller), b"pull")
+            self.comms[channel] = endpoint.open_comm(_HIDDEN | pair[0] ^ pair[1], pair, math.inf)
+        return self.comms[channel].begin(encode_tag(UPKEEP, puller), b"pull")

@@ -106,10 +106,10 @@ class using:
             raise DeviceError(f"GPU {self.device} failed: {error}") from error
 
 
-class Mark:
+class StreamEvent:
     """The point that a stream has been filled to, or an `event` that has been recorded.
 
-    Of that only the handle, `ptr`, is used, so making such a mark does not load CuPy.
+    Of that only the handle, `ptr`, is used, so making such an event does not load CuPy.
     """
 
     __slots__ = ("_error", "_event", "_passed", "device", "serial", "stream", "watched")

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from aiocoll_transports.devices.cuda import kernels
 from aiocoll_transports.devices.cuda.arena import WIDE_LOAD, Arena, Region
-from aiocoll_transports.devices.cuda.driver import Mark, free_after, load, threads, using
+from aiocoll_transports.devices.cuda.driver import StreamEvent, free_after, load, threads, using
 from aiocoll_transports.devices.cuda.sharing import Workspace
 from aiocoll_transports.devices.memory import Array, DeviceArray, Origin, PinnedArray
 from aiocoll_transports.devices.span import address_of
@@ -84,9 +84,9 @@ class Gpu:
         stream = self.next_stream()
         with using(self.index):
             self.copy(stream, target, source)
-        mark = Mark(self.index, stream.ptr)
-        mark.block()
-        mark.check()
+        event = StreamEvent(self.index, stream.ptr)
+        event.block()
+        event.check()
 
     def read(self, array: DeviceArray) -> Array:
         """A contiguous copy on the host."""

@@ -21,7 +21,7 @@ from aiocoll_transports.protocol.wire.channel import Channel
 from aiocoll_transports.protocol.wire.notes import Ballot, BallotStep, Expulsion, Leave
 
 if TYPE_CHECKING:
-    from aiocoll_transports.protocol.scope import Scope
+    from aiocoll_transports.protocol.communicator import Communicator
 
 Decide: TypeAlias = Callable[[Mapping[int, bytes]], Awaitable[bytes]]
 """Run by the coordinator: from the votes, by rank, to the outcome."""
@@ -37,8 +37,8 @@ class _Over(Exception):
 class Agreements:
     """The agreements of one context, by tag and sequence number."""
 
-    def __init__(self, scope: "Scope") -> None:
-        self._scope = scope
+    def __init__(self, comm: "Communicator") -> None:
+        self._comm = comm
         self._all: dict[tuple[bytes, int], Agreement] = {}
         self.excluded: list[int] = []
         self.expelled = False
@@ -58,46 +58,46 @@ class Agreements:
 
     def exclude(self, ranks: Iterable[int]) -> None:
         """Shut these ranks out of the context for good, and tell them if they still listen."""
-        scope = self._scope
+        comm = self._comm
         for rank in ranks:
-            if not 0 <= rank < scope.size:
+            if not 0 <= rank < comm.size:
                 raise TransportError(f"the exclusion of a rank {rank}, which there is not")
-            if rank == scope.rank:
+            if rank == comm.rank:
                 self.on_expulsion()
             elif rank not in self.excluded:
                 self.excluded.append(rank)
-                channel = scope.channels[rank]
-                scope.endpoint.require(channel)
-                channel.send_note(notes.encode(Expulsion(scope.context)))
-                scope.depart(channel, Departure("died", "was excluded"))
-                scope.fail_stranded(channel)
+                channel = comm.channels[rank]
+                comm.endpoint.require(channel)
+                channel.send_note(notes.encode(Expulsion(comm.context)))
+                comm.depart(channel, Departure("died", "was excluded"))
+                comm.fail_stranded(channel)
 
     def on_expulsion(self) -> None:
-        scope = self._scope
+        comm = self._comm
         self.expelled = True
-        if not scope.size:  # the context is not made here yet; `open_scope` comes back to this
+        if not comm.size:  # the context is not made here yet; `open_comm` comes back to this
             return
-        for channel in scope.linked_channels():
+        for channel in comm.linked_channels():
             self.say_expelled(channel)
-        others = [channel for rank, channel in enumerate(scope.channels) if rank != scope.rank]
+        others = [channel for rank, channel in enumerate(comm.channels) if rank != comm.rank]
         for channel in others:
-            scope.depart(channel, Departure("died", "went on without this rank, which was excluded"))
+            comm.depart(channel, Departure("died", "went on without this rank, which was excluded"))
         for channel in others:
-            scope.fail_stranded(channel)
+            comm.fail_stranded(channel)
         self.wake()
 
     def say_expelled(self, channel: Channel) -> None:
         """Nobody else may tell this peer: the rank that excluded us may have died, or be ourselves."""
-        channel.send_note(notes.encode(Leave(self._scope.context, "was excluded")))
+        channel.send_note(notes.encode(Leave(self._comm.context, "was excluded")))
 
     def on_ballot(self, channel: Channel, ballot: Ballot) -> None:
-        sequence = self._scope.renumber(ballot.tag, ballot.epoch, ballot.sequence)
+        sequence = self._comm.renumber(ballot.tag, ballot.epoch, ballot.sequence)
         if sequence is None:
             return
         if (ballot.tag, sequence) not in self._all:
-            if sequence < self._scope.next_sequence(ballot.tag):
+            if sequence < self._comm.next_sequence(ballot.tag):
                 return  # so long ago that its outcome is forgotten
-            if len(self._all) > OUTCOMES_KEPT + self._scope.endpoint.max_unmatched:
+            if len(self._all) > OUTCOMES_KEPT + self._comm.endpoint.max_unmatched:
                 raise TransportError("more agreements than this rank has room to wait for")
         self._find(ballot.tag, sequence).receive(channel, ballot)
 
@@ -119,13 +119,13 @@ class Agreements:
 
     def _find(self, tag: bytes, sequence: int) -> "Agreement":
         if (tag, sequence) not in self._all:
-            self._all[tag, sequence] = Agreement(self._scope, tag, sequence)
+            self._all[tag, sequence] = Agreement(self._comm, tag, sequence)
         return self._all[tag, sequence]
 
 
 class Agreement:
-    def __init__(self, scope: "Scope", tag: bytes, sequence: int) -> None:
-        self._scope = scope
+    def __init__(self, comm: "Communicator", tag: bytes, sequence: int) -> None:
+        self._comm = comm
         self.tag, self.sequence = tag, sequence
         self.outcome: bytes | None = None
         self.changed = asyncio.Event()
@@ -140,7 +140,7 @@ class Agreement:
         try:
             for (channel, _), ballot in early.items():
                 self.receive(channel, ballot)
-            while (coordinator := self._survivors()[0]) != self._scope.rank:
+            while (coordinator := self._survivors()[0]) != self._comm.rank:
                 await self._follow(coordinator, vote)
             await self._coordinate(vote, decide)
         except _Over:
@@ -148,8 +148,8 @@ class Agreement:
         if self.outcome is not None:
             self._send((rank for rank in self._survivors() if rank in self._votes), "commit", self.outcome)
         self._votes.clear()
-        self._scope.endpoint.flush()
-        return None if self._scope.agreements.expelled else self.outcome
+        self._comm.endpoint.flush()
+        return None if self._comm.agreements.expelled else self.outcome
 
     async def wait_until_moot(self) -> None:
         """For a slow `decide`: returns when the others have gone on without this coordinator."""
@@ -160,11 +160,11 @@ class Agreement:
         if self._early is not None:
             self._early[channel, ballot.step] = ballot
             return
-        scope = self._scope
-        if channel not in scope.ranks or channel in scope.departed:
+        comm = self._comm
+        if channel not in comm.ranks or channel in comm.departed:
             return
-        sender = scope.ranks[channel]
-        scope.agreements.exclude(ballot.excluded)
+        sender = comm.ranks[channel]
+        comm.agreements.exclude(ballot.excluded)
         if self.outcome is not None:
             if ballot.step != "commit":
                 self._send([sender], "commit", self.outcome)
@@ -182,10 +182,10 @@ class Agreement:
     async def _follow(self, coordinator: int, vote: bytes) -> None:
         self._check_undecided()
         self._send([coordinator], "vote", vote)
-        await self._until(lambda: self._scope.channels[coordinator] in self._scope.departed)
+        await self._until(lambda: self._comm.channels[coordinator] in self._comm.departed)
 
     async def _coordinate(self, vote: bytes, decide: Decide) -> None:
-        rank = self._scope.rank
+        rank = self._comm.rank
         self._check_undecided()
         self._votes[rank] = self._ballot("vote", vote)
         self._send((peer for peer in self._survivors() if peer not in self._votes), "ask")
@@ -209,23 +209,23 @@ class Agreement:
             self._check_undecided()
 
     def _check_undecided(self) -> None:
-        if self.outcome is not None or self._scope.closed or self._scope.agreements.expelled:
+        if self.outcome is not None or self._comm.closed or self._comm.agreements.expelled:
             raise _Over
 
     def _survivors(self) -> list[int]:
-        scope = self._scope
-        return [rank for rank, channel in enumerate(scope.channels) if channel not in scope.departed]
+        comm = self._comm
+        return [rank for rank, channel in enumerate(comm.channels) if channel not in comm.departed]
 
     def _ballot(self, step: BallotStep, value: bytes) -> Ballot:
-        scope = self._scope
+        comm = self._comm
         accepted = self._accepted if step == "vote" else b""
-        address = scope.context, self.tag, scope.epoch, self.sequence
-        return Ballot(*address, step, value, accepted, self._accepted_from, tuple(scope.agreements.excluded))
+        address = comm.context, self.tag, comm.epoch, self.sequence
+        return Ballot(*address, step, value, accepted, self._accepted_from, tuple(comm.agreements.excluded))
 
     def _send(self, ranks: Iterable[int], step: BallotStep, value: bytes = b"") -> None:
         note = notes.encode(self._ballot(step, value))
         for rank in ranks:
-            if rank != self._scope.rank:
-                channel = self._scope.channels[rank]
-                self._scope.endpoint.require(channel)
+            if rank != self._comm.rank:
+                channel = self._comm.channels[rank]
+                self._comm.endpoint.require(channel)
                 channel.send_note(note)

@@ -16,100 +16,100 @@ from aiocoll_transports.protocol.wire.channel import Channel
 from aiocoll_transports.protocol.wire.notes import Abort, CallNote, Ended, Failure, Probe, Refusal
 
 if TYPE_CHECKING:
-    from aiocoll_transports.protocol.scope import Scope
+    from aiocoll_transports.protocol.communicator import Communicator
 
 
-def address(scope: "Scope", call: Call) -> tuple[int, bytes, int, int]:
+def address(comm: "Communicator", call: Call) -> tuple[int, bytes, int, int]:
     """The fields with which a `CallNote` about `call` begins."""
-    return scope.context, call.tag, scope.epoch, call.sequence
+    return comm.context, call.tag, comm.epoch, call.sequence
 
 
-def probe(scope: "Scope", call: Call, channel: Channel) -> None:
+def probe(comm: "Communicator", call: Call, channel: Channel) -> None:
     if call.probed is not None:
         call.probed[channel] = None
-    channel.send_note(notes.encode(Probe(*address(scope, call), call.signature)))
+    channel.send_note(notes.encode(Probe(*address(comm, call), call.signature)))
 
 
-def greet(scope: "Scope", call: Call) -> None:
+def greet(comm: "Communicator", call: Call) -> None:
     """Hold a call that has just been made against what came before it."""
-    early_notes = take_early_notes(scope, call.tag, call.sequence)
-    if scope.broken is not None and call.tag.startswith((COLLECTIVE, UPKEEP)):
-        scope.fail(call, scope.broken)
+    early_notes = take_early_notes(comm, call.tag, call.sequence)
+    if comm.broken is not None and call.tag.startswith((COLLECTIVE, UPKEEP)):
+        comm.fail(call, comm.broken)
     for channel, signature in call.held_signatures():
-        if signature != call.signature and channel in scope.ranks:
-            scope.mismatched(call, channel, signature)
+        if signature != call.signature and channel in comm.ranks:
+            comm.mismatched(call, channel, signature)
     for channel, note in early_notes:
-        _hold_against(scope, call, channel, note)
+        _hold_against(comm, call, channel, note)
 
 
-def take_early_notes(scope: "Scope", tag: bytes, sequence: int) -> list[tuple[Channel, CallNote]]:
-    early_notes = scope.early_notes.pop((tag, sequence), [])
+def take_early_notes(comm: "Communicator", tag: bytes, sequence: int) -> list[tuple[Channel, CallNote]]:
+    early_notes = comm.early_notes.pop((tag, sequence), [])
     for channel, _ in early_notes:
         channel.early_notes -= 1
     return early_notes
 
 
-def on_note(scope: "Scope", channel: Channel, note: CallNote) -> None:
-    sequence = scope.renumber(note.tag, note.epoch, note.sequence)
+def on_note(comm: "Communicator", channel: Channel, note: CallNote) -> None:
+    sequence = comm.renumber(note.tag, note.epoch, note.sequence)
     if sequence is None:
         return
-    if sequence >= scope.next_sequence(note.tag):
-        if channel.unmatched < scope.endpoint.max_unmatched:
+    if sequence >= comm.next_sequence(note.tag):
+        if channel.unmatched < comm.endpoint.max_unmatched:
             channel.early_notes += 1
-            scope.early_notes.setdefault((note.tag, sequence), []).append((channel, note))
-    elif call := scope.find_call(note.tag, sequence):
-        _hold_against(scope, call, channel, note)
+            comm.early_notes.setdefault((note.tag, sequence), []).append((channel, note))
+    elif call := comm.find_call(note.tag, sequence):
+        _hold_against(comm, call, channel, note)
     elif isinstance(note, Probe):
-        channel.send_note(notes.encode(Ended(scope.context, note.tag, scope.epoch, sequence)))
+        channel.send_note(notes.encode(Ended(comm.context, note.tag, comm.epoch, sequence)))
 
 
-def late_offer(scope: "Scope", channel: Channel, number: int, tag: bytes, sequence: int) -> None:
+def late_offer(comm: "Communicator", channel: Channel, number: int, tag: bytes, sequence: int) -> None:
     """Answer the offer of a message for a call that is over here."""
-    call = scope.find_call(tag, sequence)
+    call = comm.find_call(tag, sequence)
     if call is not None and call.failure is not None:
         channel.send_note(notes.encode(Refusal(number, call.failure)))
     else:
         signature = call.signature if call else None
-        channel.send_note(notes.encode(Ended(scope.context, tag, scope.epoch, sequence, signature)))
+        channel.send_note(notes.encode(Ended(comm.context, tag, comm.epoch, sequence, signature)))
 
 
-def _hold_against(scope: "Scope", call: Call, channel: Channel, note: CallNote) -> None:
-    if channel not in scope.ranks:
+def _hold_against(comm: "Communicator", call: Call, channel: Channel, note: CallNote) -> None:
+    if channel not in comm.ranks:
         return
     match note:
         case Abort(failure=failure):
-            _on_abort(scope, call, channel, failure)
+            _on_abort(comm, call, channel, failure)
         case Probe() if call.failure is not None:
-            channel.send_note(notes.encode(Abort(*address(scope, call), call.failure)))
+            channel.send_note(notes.encode(Abort(*address(comm, call), call.failure)))
         case Probe() if call.over:
-            channel.send_note(notes.encode(Ended(*address(scope, call), call.signature)))
+            channel.send_note(notes.encode(Ended(*address(comm, call), call.signature)))
         case Probe(signature=signature) if signature != call.signature:
-            scope.mismatched(call, channel, signature)
+            comm.mismatched(call, channel, signature)
         case Ended(signature=signature) if not call.over:
-            _on_ended(scope, call, channel, signature)
+            _on_ended(comm, call, channel, signature)
 
 
-def _on_abort(scope: "Scope", call: Call, channel: Channel, failure: Failure) -> None:
+def _on_abort(comm: "Communicator", call: Call, channel: Channel, failure: Failure) -> None:
     error = None
     # A rank that waited too, and would have waited no longer, has timed out rather than been let down.
     if (
         failure.kind == "timeout"
-        and scope.rank not in failure.ranks
-        and scope.timeout_of(call) <= failure.timeout
+        and comm.rank not in failure.ranks
+        and comm.timeout_of(call) <= failure.timeout
     ):
         error = CollectiveTimeoutError(f"{name_call(call)} failed: {failure.text}", failure.ranks)
-    scope.fail(call, failure, error, told_by=channel)
+    comm.fail(call, failure, error, told_by=channel)
 
 
-def _on_ended(scope: "Scope", call: Call, channel: Channel, signature: bytes | None) -> None:
-    rank = scope.ranks[channel]
+def _on_ended(comm: "Communicator", call: Call, channel: Channel, signature: bytes | None) -> None:
+    rank = comm.ranks[channel]
     if call.watch is not None:
         call.watch.ended.add(rank)
     if signature not in (None, call.signature):
-        scope.mismatched(call, channel, signature)
+        comm.mismatched(call, channel, signature)
         return
     if call.probed is not None:
         call.probed.pop(channel, None)
     # All that the peer sent came before its answer, so a wait that remains is in vain.
     if channel in call.awaited(blocked_only=True):
-        scope.fail(call, Failure("aborted", f"rank {rank} has ended the call without doing its part", rank))
+        comm.fail(call, Failure("aborted", f"rank {rank} has ended the call without doing its part", rank))

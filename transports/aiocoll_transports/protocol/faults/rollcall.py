@@ -15,7 +15,7 @@ from aiocoll_transports.protocol.wire import notes
 from aiocoll_transports.protocol.wire.notes import Attendance, Question, Reply
 
 if TYPE_CHECKING:
-    from aiocoll_transports.protocol.scope import Scope
+    from aiocoll_transports.protocol.communicator import Communicator
 
 # A rank whose neighbours are all silent can only be dialled. At most this many are.
 MOST_DIALLED = 64
@@ -31,27 +31,27 @@ def neighbours(rank: int, size: int) -> list[int]:
 
 
 class RollCall:
-    def __init__(self, scope: "Scope", call: Call) -> None:
-        self._scope, self._call = scope, call
+    def __init__(self, comm: "Communicator", call: Call) -> None:
+        self._comm, self._call = comm, call
         self._number = next(_numbers)
-        self._routes: dict[int, tuple[int, ...]] = {scope.rank: (scope.rank,)}
+        self._routes: dict[int, tuple[int, ...]] = {comm.rank: (comm.rank,)}
         """To each rank that has answered."""
-        self._asked = {scope.rank}
+        self._asked = {comm.rank}
         self._rounds = 0
-        self.attendance: dict[int, Attendance] = {scope.rank: "present"}
-        scope.roll_calls[self._number] = self
-        linked = [scope.ranks[channel] for channel in scope.linked_channels() if channel.link is not None]
-        self._ask_for_the_first_time(scope.rank, [*linked, *neighbours(scope.rank, scope.size)])
+        self.attendance: dict[int, Attendance] = {comm.rank: "present"}
+        comm.roll_calls[self._number] = self
+        linked = [comm.ranks[channel] for channel in comm.linked_channels() if channel.link is not None]
+        self._ask_for_the_first_time(comm.rank, [*linked, *neighbours(comm.rank, comm.size)])
 
     def end(self) -> None:
-        self._scope.roll_calls.pop(self._number, None)
+        self._comm.roll_calls.pop(self._number, None)
 
     def silent(self) -> list[int]:
-        scope = self._scope
+        comm = self._comm
         return [
             rank
-            for rank, channel in enumerate(scope.channels)
-            if rank not in self.attendance and channel not in scope.departed
+            for rank, channel in enumerate(comm.channels)
+            if rank not in self.attendance and channel not in comm.departed
         ]
 
     def ask_again(self) -> None:
@@ -63,17 +63,17 @@ class RollCall:
 
     def dial_the_isolated(self) -> None:
         isolated = (rank for rank in self.silent() if rank not in self._asked)
-        self._ask_for_the_first_time(self._scope.rank, list(itertools.islice(isolated, MOST_DIALLED)))
+        self._ask_for_the_first_time(self._comm.rank, list(itertools.islice(isolated, MOST_DIALLED)))
 
     def on_reply(self, reply: Reply) -> None:
         rank = reply.route[-1]
         self.attendance[rank] = reply.attendance
         if reply.attendance != "gone" and rank not in self._routes:
             self._routes[rank] = reply.route
-            self._ask_for_the_first_time(rank, neighbours(rank, self._scope.size))
+            self._ask_for_the_first_time(rank, neighbours(rank, self._comm.size))
 
     def _relays_to(self, rank: int) -> list[int]:
-        return [relay for relay in neighbours(rank, self._scope.size) if relay in self._routes]
+        return [relay for relay in neighbours(rank, self._comm.size) if relay in self._routes]
 
     def _ask_for_the_first_time(self, relay: int, ranks: list[int]) -> None:
         for rank in ranks:
@@ -84,49 +84,49 @@ class RollCall:
         self._asked.add(rank)
         route = (*self._routes[relay], rank)
         if len(route) <= notes.LONGEST_ROUTE:
-            _pass_on(self._scope, Question(*probes.address(self._scope, self._call), self._number, route), 1)
+            _pass_on(self._comm, Question(*probes.address(self._comm, self._call), self._number, route), 1)
 
 
-def on_note(scope: "Scope", note: Question | Reply) -> None:
-    if not scope.size:
+def on_note(comm: "Communicator", note: Question | Reply) -> None:
+    if not comm.size:
         return  # a rank that has yet to make the context knows no ranks, and silence says as much
     route = note.route
-    if scope.rank not in route or max(route) >= scope.size or len(set(route)) < len(route):
+    if comm.rank not in route or max(route) >= comm.size or len(set(route)) < len(route):
         raise TransportError("a note whose route makes no sense")
     if isinstance(note, Reply):
-        _pass_on(scope, note, -1)
-    elif route[-1] == scope.rank:
-        _reply(scope, note, _attendance(scope, note))
+        _pass_on(comm, note, -1)
+    elif route[-1] == comm.rank:
+        _reply(comm, note, _attendance(comm, note))
     else:
-        _pass_on(scope, note, 1)
+        _pass_on(comm, note, 1)
 
 
-def _pass_on(scope: "Scope", note: Question | Reply, direction: int) -> None:
-    hop = note.route.index(scope.rank) + direction
+def _pass_on(comm: "Communicator", note: Question | Reply, direction: int) -> None:
+    hop = note.route.index(comm.rank) + direction
     if hop < 0:
-        if isinstance(note, Reply) and (roll_call := scope.roll_calls.get(note.number)):
+        if isinstance(note, Reply) and (roll_call := comm.roll_calls.get(note.number)):
             roll_call.on_reply(note)
         return
-    channel = scope.channels[note.route[hop]]
-    if departure := scope.departed.get(channel):
+    channel = comm.channels[note.route[hop]]
+    if departure := comm.departed.get(channel):
         if hop == len(note.route) - 1 and isinstance(note, Question) and departure.kind in ("left", "gone"):
-            _reply(scope, note, "gone")
+            _reply(comm, note, "gone")
     elif channel.backlog < LONGEST_BACKLOG:
         channel.send_note(notes.encode(note))
 
 
-def _reply(scope: "Scope", question: Question, attendance: Attendance) -> None:
-    _pass_on(scope, Reply(scope.context, question.number, question.route, attendance), -1)
+def _reply(comm: "Communicator", question: Question, attendance: Attendance) -> None:
+    _pass_on(comm, Reply(comm.context, question.number, question.route, attendance), -1)
 
 
-def _attendance(scope: "Scope", question: Question) -> Attendance:
+def _attendance(comm: "Communicator", question: Question) -> Attendance:
     try:
-        sequence = scope.renumber(question.tag, question.epoch, question.sequence)
+        sequence = comm.renumber(question.tag, question.epoch, question.sequence)
     except TransportError:  # a relay has held the question for epochs, so its call is long over
         return "ended"
     if sequence is None:
         return "ended"
-    if sequence >= scope.next_sequence(question.tag):
+    if sequence >= comm.next_sequence(question.tag):
         return "absent"
-    call = scope.find_call(question.tag, sequence)
+    call = comm.find_call(question.tag, sequence)
     return "ended" if call is None or call.over else "present"

@@ -17,7 +17,7 @@ from aiocoll_transports.protocol.observe.wording import name_call, name_ranks
 from aiocoll_transports.protocol.wire.notes import Failure
 
 if TYPE_CHECKING:
-    from aiocoll_transports.protocol.scope import Scope
+    from aiocoll_transports.protocol.communicator import Communicator
 
 log = logging.getLogger("aiocoll")
 
@@ -38,10 +38,10 @@ def _lead(moment: float) -> float:
 
 
 class Watch:
-    def __init__(self, scope: "Scope", call: Call) -> None:
-        self._scope = scope
+    def __init__(self, comm: "Communicator", call: Call) -> None:
+        self._comm = comm
         self._call = call
-        self._loop = scope.reactor.loop
+        self._loop = comm.reactor.loop
         self._started = self._loop.time()
         self._timer: asyncio.TimerHandle | None = None
         self._roll_calls: list[RollCall] = []
@@ -49,20 +49,20 @@ class Watch:
         self._answers_due = 0.0
         self.ended: set[int] = set()
         """The ranks on which the call is known to be over."""
-        self.timeout = scope.timeout_of(call)
+        self.timeout = comm.timeout_of(call)
 
         self._steps: list[tuple[float, Callable[[], None]]] = []
         if not call.tag.startswith(MESSAGE):
             self._plan(PROBE_AFTER, self._probe)
             if not call.tag.startswith(UPKEEP):
-                self._plan(LOOK_AROUND_AFTER, scope.link_to_neighbours)
+                self._plan(LOOK_AROUND_AFTER, comm.link_to_neighbours)
                 self._plan(self.timeout - _lead(self.timeout), self._prepare_expiry)
                 if self.timeout > LOG_AFTER:
                     self._plan(LOG_AFTER - _lead(LOG_AFTER), self._prepare_log)
         elif None in call.awaited():
-            self._plan(PROBE_AFTER, scope.link_to_all)
-        if scope.tracer is not None:
-            self._plan(PROBE_AFTER, partial(scope.tracer.still_waiting, scope, call))
+            self._plan(PROBE_AFTER, comm.link_to_all)
+        if comm.tracer is not None:
+            self._plan(PROBE_AFTER, partial(comm.tracer.still_waiting, comm, call))
         self._plan(self.timeout, self._near_deadline)
         self._set_timer()
 
@@ -88,7 +88,7 @@ class Watch:
 
     def _take_step(self) -> None:
         _, step = self._steps.pop(0)
-        if not self._call.over and not self._scope.endpoint.forked:
+        if not self._call.over and not self._comm.endpoint.forked:
             step()
             self._set_timer()
 
@@ -96,11 +96,11 @@ class Watch:
         self._call.start_probing()
         for channel in self._call.awaited():
             if channel and channel not in (self._call.probed or ()):
-                self._scope.probe(self._call, channel)
+                self._comm.probe(self._call, channel)
 
     def _call_roll(self, duration: float) -> RollCall:
         # Steps are counted from now: if our own loop was blocked, the peers must still get time to answer.
-        roll_call = RollCall(self._scope, self._call)
+        roll_call = RollCall(self._comm, self._call)
         self._roll_calls.append(roll_call)
         for later in range(1, ROLL_CALL_ROUNDS):
             self._plan(self.waited + duration * later / ROLL_CALL_ROUNDS, roll_call.ask_again)
@@ -115,7 +115,7 @@ class Watch:
         self.ended.update(rank for rank, state in roll_call.attendance.items() if state in ("ended", "gone"))
         blame = self._blame(self._missing(roll_call))
         log.warning(
-            "rank %d has waited %g s in %s: %s", self._scope.rank, LOG_AFTER, name_call(self._call), blame
+            "rank %d has waited %g s in %s: %s", self._comm.rank, LOG_AFTER, name_call(self._call), blame
         )
 
     def _prepare_expiry(self) -> None:
@@ -132,22 +132,22 @@ class Watch:
         self._plan(expiry, self._expire)
 
     def _expire(self) -> None:
-        scope, missing = self._scope, self._missing(self._final_roll_call)
+        comm, missing = self._comm, self._missing(self._final_roll_call)
         story = f"timed out after {self.timeout:g} s: {self._blame(missing)}"
-        failure = Failure("timeout", f"rank {scope.rank} {story}", scope.rank, tuple(missing), self.timeout)
-        scope.fail(self._call, failure, CollectiveTimeoutError(f"{name_call(self._call)} {story}", missing))
+        failure = Failure("timeout", f"rank {comm.rank} {story}", comm.rank, tuple(missing), self.timeout)
+        comm.fail(self._call, failure, CollectiveTimeoutError(f"{name_call(self._call)} {story}", missing))
 
     def _missing(self, roll_call: RollCall | None) -> list[int]:
-        scope = self._scope
+        comm = self._comm
         if roll_call is None:
-            return awaited_ranks(scope, self._call)
+            return awaited_ranks(comm, self._call)
         # A rank that has left did its part, or else the call would have failed for want of it.
         return [
             rank
-            for rank, channel in enumerate(scope.channels)
+            for rank, channel in enumerate(comm.channels)
             if roll_call.attendance.get(rank, "absent") == "absent"
             and rank not in self.ended
-            and channel not in scope.departed
+            and channel not in comm.departed
         ]
 
     def _blame(self, missing: list[int]) -> str:

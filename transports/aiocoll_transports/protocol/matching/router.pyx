@@ -10,11 +10,11 @@ from aiocoll_transports.protocol.wire.channel cimport Channel, ChannelOwner
 
 
 cdef class Router(ChannelOwner):
-    cdef readonly dict scopes
+    cdef readonly dict comms
     cdef public object on_allowance_spent
 
     def __init__(self, Reactor reactor not None, member, max_unmatched):
-        self.reactor, self.member, self.scopes, self.channels_in_use = reactor, member, {}, []
+        self.reactor, self.member, self.comms, self.channels_in_use = reactor, member, {}, []
         self.raw.engine, self.raw.owner, self.raw.allowance = &reactor.engine, <void*>self, -1
         self.raw.max_unmatched = max_unmatched
         reactor.residents.add(self)
@@ -23,7 +23,7 @@ cdef class Router(ChannelOwner):
     def max_unmatched(self):
         return self.raw.max_unmatched
 
-    cpdef scope_for(self, context):
+    cpdef comm_for(self, context):
         """Where frames for `context` go; None if it has been closed."""
         raise NotImplementedError
 
@@ -34,14 +34,14 @@ cdef class Router(ChannelOwner):
     cpdef count_question(self, Channel channel):
         raise NotImplementedError
 
-    def add_scope(self, Ledger ledger not None):
-        self.scopes[ledger.context] = ledger
+    def add_comm(self, Ledger ledger not None):
+        self.comms[ledger.context] = ledger
         self.reactor.lock()
         table_add(&self.raw.ledgers, &ledger.raw.in_router, ledger.context)
         self.reactor.release()
 
-    def remove_scope(self, Ledger ledger not None):
-        if self.scopes.pop(ledger.context, None) is not None:
+    def remove_comm(self, Ledger ledger not None):
+        if self.comms.pop(ledger.context, None) is not None:
             ledger.close()
             self.reactor.lock()
             table_remove(&self.raw.ledgers, &ledger.raw.in_router)
@@ -52,8 +52,8 @@ cdef class Router(ChannelOwner):
         self.is_cut = True
         for channel in self.channels_in_use:
             channel.close()
-        for ledger in list(self.scopes.values()):
-            self.remove_scope(ledger)
+        for ledger in list(self.comms.values()):
+            self.remove_comm(ledger)
         self.reactor.lock()
         engine_withdraw(self.raw.engine, &self.raw.spent)
         self.reactor.release()
@@ -116,7 +116,7 @@ cdef class Router(ChannelOwner):
         self.reactor.release()
         cdef bint must_answer = seen.awaits_grant and not seen.is_withdrawn
         try:
-            tag, ledger = tag_of(seen.envelope), self.scope_for(seen.envelope.context)
+            tag, ledger = tag_of(seen.envelope), self.comm_for(seen.envelope.context)
             if ledger is None or ledger.closed or ledger.has_lost(channel):
                 ledger = sequence = None
             else:

@@ -10,53 +10,53 @@ from aiocoll_transports.protocol.matching.ledger import MESSAGE, UPKEEP
 from aiocoll_transports.protocol.observe.wording import name_call, name_ranks, printable, show
 
 if TYPE_CHECKING:
-    from aiocoll_transports.protocol.scope import Scope
+    from aiocoll_transports.protocol.communicator import Communicator
 
 _RECENT_SHOWN = 8
 _PENDING_SHOWN = 32
 
 
-def describe(scope: "Scope") -> str:
-    lines = [f"rank {scope.rank} of {scope.size}{', closed' * scope.closed}"]
+def describe(comm: "Communicator") -> str:
+    lines = [f"rank {comm.rank} of {comm.size}{', closed' * comm.closed}"]
     lines += [
-        f"  rank {scope.ranks[channel]} {departure.story}"
-        for channel, departure in list(scope.departed.items())
+        f"  rank {comm.ranks[channel]} {departure.story}"
+        for channel, departure in list(comm.departed.items())
     ]
-    lines += [f"  {_line(scope, call)}" for call in _recent(scope)[-_RECENT_SHOWN:]]
-    pending = scope.unretired_calls()
-    lines += [f"  {_line(scope, call)}" for call in pending[:_PENDING_SHOWN]]
+    lines += [f"  {_line(comm, call)}" for call in _recent(comm)[-_RECENT_SHOWN:]]
+    pending = comm.unretired_calls()
+    lines += [f"  {_line(comm, call)}" for call in pending[:_PENDING_SHOWN]]
     if len(pending) > _PENDING_SHOWN:
         lines.append(f"  and {len(pending) - _PENDING_SHOWN} more under way")
     return "\n".join(lines)
 
 
-def excerpt(scope: "Scope", call: Call) -> str:
+def excerpt(comm: "Communicator", call: Call) -> str:
     """For the error of a call that is about to fail: it, and the two before it with its tag."""
-    before = [past for past in scope.past_calls()[-32:] if past.tag == call.tag][-2:]
-    return "\n".join([f"On rank {scope.rank}:", *(f"  {_line(scope, each)}" for each in [*before, call])])
+    before = [past for past in comm.past_calls()[-32:] if past.tag == call.tag][-2:]
+    return "\n".join([f"On rank {comm.rank}:", *(f"  {_line(comm, each)}" for each in [*before, call])])
 
 
-def awaited_ranks(scope: "Scope", call: Call) -> list[int]:
+def awaited_ranks(comm: "Communicator", call: Call) -> list[int]:
     awaited = call.awaited()
     if None in awaited:
-        return [rank for rank in range(scope.size) if rank != scope.rank]
-    return [scope.ranks[channel] for channel in awaited if channel in scope.ranks]
+        return [rank for rank in range(comm.size) if rank != comm.rank]
+    return [comm.ranks[channel] for channel in awaited if channel in comm.ranks]
 
 
-def _recent(scope: "Scope") -> list[Call]:
-    return [call for call in scope.past_calls() if not call.tag.startswith(UPKEEP)]
+def _recent(comm: "Communicator") -> list[Call]:
+    return [call for call in comm.past_calls() if not call.tag.startswith(UPKEEP)]
 
 
-def _line(scope: "Scope", call: Call) -> str:
+def _line(comm: "Communicator", call: Call) -> str:
     arguments = "" if call.tag.startswith(MESSAGE) else show(call.signature).removeprefix(call.kind)
-    return f"{name_call(call)}{arguments and ' '}{arguments}: {_state(scope, call)}"
+    return f"{name_call(call)}{arguments and ' '}{arguments}: {_state(comm, call)}"
 
 
-def _state(scope: "Scope", call: Call) -> str:
+def _state(comm: "Communicator", call: Call) -> str:
     if call.failure is not None:
         return f"failed: {printable(call.failure.text)}"
     if call.over:
         return "done"
-    ranks, watch = awaited_ranks(scope, call), call.watch
+    ranks, watch = awaited_ranks(comm, call), call.watch
     state = f"waits for {name_ranks(ranks)}" if ranks else "under way"
     return f"{state}, after {watch.waited:.1f} s" if watch and watch.waited >= 0.1 else state

@@ -15,7 +15,7 @@ from aiocoll_transports.protocol.matching.call import Call
 from aiocoll_transports.protocol.matching.ledger import MESSAGE, UPKEEP, Ledger, decode_tag
 
 if TYPE_CHECKING:
-    from aiocoll_transports.protocol.scope import Scope
+    from aiocoll_transports.protocol.communicator import Communicator
 
 log = logging.getLogger("aiocoll")
 
@@ -27,7 +27,7 @@ _encode_lines = msgspec.json.Encoder().encode_lines
 
 
 class Tracer:
-    def __init__(self, folder: str, run: int, name: str, root: "Scope") -> None:
+    def __init__(self, folder: str, run: int, name: str, root: "Communicator") -> None:
         self._endpoint = root.endpoint
         self._numbers = itertools.count()
         self._due: dict[Ledger, None] = {}
@@ -48,10 +48,10 @@ class Tracer:
         }
         self._write(_encode_lines([header]))
 
-    def follow(self, scope: "Scope") -> None:
-        scope.tracer = self
-        number = scope.trace_number = next(self._numbers)
-        self._write(_encode_lines([("context", number, f"{scope.context:x}", scope.rank, scope.size)]))
+    def follow(self, comm: "Communicator") -> None:
+        comm.tracer = self
+        number = comm.trace_number = next(self._numbers)
+        self._write(_encode_lines([("context", number, f"{comm.context:x}", comm.rank, comm.size)]))
 
     def has_news(self, ledger: Ledger) -> None:
         """Called for the first line since `ledger` was flushed, and again when it holds a batch."""

@@ -1,12 +1,12 @@
 from aiocoll_transports.engine.core cimport arrival_t, channel_t, event_t, router_t
-from aiocoll_transports.engine.reactor cimport Listener, Reactor
+from aiocoll_transports.engine.reactor cimport EventOwner, Reactor
 from aiocoll_transports.protocol.wire.link cimport Link
 
 
 cdef class Channel
 
 
-cdef class ChannelOwner(Listener):
+cdef class ChannelOwner(EventOwner):
     cdef router_t raw
     cdef readonly Reactor reactor
     cdef readonly object member
@@ -20,7 +20,7 @@ cdef class ChannelOwner(Listener):
     cdef int on_stray(self, Channel channel, arrival_t* stray) except -1
 
 
-cdef class Channel(Listener):
+cdef class Channel(EventOwner):
     cdef channel_t* storage
     cdef ChannelOwner owner
     cdef readonly object member

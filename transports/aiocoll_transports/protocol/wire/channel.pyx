@@ -13,7 +13,7 @@ SIGNATURE_LIMIT = MAX_SIGNATURE
 LARGEST_EAGER = MAX_EAGER
 
 
-cdef class ChannelOwner(Listener):
+cdef class ChannelOwner(EventOwner):
     """What channels need of their endpoint. Each of these methods handles one of their events."""
 
     cpdef dial(self, Channel channel):
@@ -35,7 +35,7 @@ cdef class ChannelOwner(Listener):
 
 
 @cython.final
-cdef class Channel(Listener):
+cdef class Channel(EventOwner):
     def __init__(self, ChannelOwner owner not None, member):
         self.owner, self.member = owner, member
 

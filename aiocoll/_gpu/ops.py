@@ -9,58 +9,58 @@ from collections.abc import Awaitable, Callable, Hashable, Iterator
 import numpy as np
 
 from aiocoll._engine.group import Devices, Group
-from aiocoll._gpu import fetching, tickets, transfer
-from aiocoll._gpu.port import Latch, group_around, unpack_claim
-from aiocoll._gpu.station import Station
-from aiocoll._gpu.work import Work
+from aiocoll._gpu import negotiation, pull, transfer
+from aiocoll._gpu.bridge import Latch, group_around, unpack_claim
+from aiocoll._gpu.runtime import GpuRuntime
+from aiocoll._gpu.work import DeviceWork
 from aiocoll_transports.devices.memory import Array, DeviceArray
 from aiocoll_transports.devices.span import Span, array_at
+from aiocoll_transports.protocol.communicator import Communicator
 from aiocoll_transports.protocol.matching.call import Call, Claim
-from aiocoll_transports.protocol.scope import Scope
 from aiocoll_transports.protocol.wire.channel import Channel
 
 
-class Gateway(Devices):
-    def __init__(self, station: Station, scope: Scope) -> None:
-        self.station, self.scope, self._endpoint = station, scope, scope.endpoint
+class DeviceOps(Devices):
+    def __init__(self, runtime: GpuRuntime, comm: Communicator) -> None:
+        self.runtime, self.comm, self._endpoint = runtime, comm, comm.endpoint
         self.servers: dict[Call, Callable[[Call], None]] = {}
         """For each `send` that offers a GPU's memory, what serves a side call with it."""
         self.routes: dict[Channel, Counter[str]] = {}
         """The bytes that GPUs have sent to each peer, by route."""
         self._last_turns: dict[Hashable, tuple[Latch, int]] = {}
-        self._tickets = itertools.count()
+        self._proposals = itertools.count()
         self._keepers: set[asyncio.Task[None]] = set()
 
     # As `Group` calls them
 
     def scratch(self, group: Group, like: Span, count: int) -> Span:
-        return Span.of(Work(group).scratch(like._elements, count=count))
+        return Span.of(DeviceWork(group).scratch(like._elements, count=count))
 
     def local(self, group: Group, dst: Span, a: Span, b: Span | None) -> Awaitable[None]:
-        work, out = Work(group), dst._elements
+        work, out = DeviceWork(group), dst._elements
         if b is None:
-            return work.port.spawn(work.move(out, a._elements.view(out.dtype)))
-        return work.port.spawn(work.reduce(out, a._elements, b._elements))
+            return work.bridge.spawn(work.move(out, a._elements.view(out.dtype)))
+        return work.bridge.spawn(work.reduce(out, a._elements, b._elements))
 
     def send(self, group: Group, peer: int, src: Span) -> Awaitable[None]:
         return self.send_array(group, peer, src._elements)
 
     def send_array(self, group: Group, peer: int, src: Array) -> Awaitable[None]:
-        work = Work(group)
-        if work.port.order(peer) not in self._last_turns and type(src) is not DeviceArray:
-            return work.port.send(peer, Span.of(src))
-        return work.port.spawn(transfer.send(work, peer, src))
+        work = DeviceWork(group)
+        if work.bridge.order(peer) not in self._last_turns and type(src) is not DeviceArray:
+            return work.bridge.send(peer, Span.of(src))
+        return work.bridge.spawn(transfer.send(work, peer, src))
 
     def recv(self, group: Group, peer: int, dst: Span, combine: Span | None) -> Awaitable[None]:
-        work = Work(group)
-        work.port.channel(peer)
+        work = DeviceWork(group)
+        work.bridge.channel(peer)
         operand = None if combine is None else combine._elements
-        return work.port.spawn(transfer.receive(work, peer, dst._elements, operand, None, False))
+        return work.bridge.spawn(transfer.receive(work, peer, dst._elements, operand, None, False))
 
     def exchange(
         self, group: Group, to: int, src: Span, frm: int, dst: Span, combine: Span | None
     ) -> Awaitable[None]:
-        work = Work(group)
+        work = DeviceWork(group)
         target, operand = dst._elements, None if combine is None else combine._elements
 
         async def both() -> None:
@@ -73,19 +73,19 @@ class Gateway(Devices):
                 await group.recv(frm, dst, combine)
             await sent
 
-        return work.port.spawn(both())
+        return work.bridge.spawn(both())
 
     # As the protocol calls them
 
     def fetch(self, claim: Claim) -> None:
         group, dst, combine = unpack_claim(claim, self)
-        work = Work(group)
-        work.port.start(transfer.take_indirect(work, 0, claim, dst, combine, False))
+        work = DeviceWork(group)
+        work.bridge.start(transfer.take_indirect(work, 0, claim, dst, combine, False))
 
     def serve(self, principal: Call, side: Call, channel: Channel, address: int, nbytes: int) -> None:
         if address:
             src = array_at(np.ndarray, address, np.dtype(np.uint8), (nbytes,), None, principal)
-            fetching.serve(Work(group_around(principal, channel, self)), 0, src, side)
+            pull.serve(DeviceWork(group_around(principal, channel, self)), 0, src, side)
         else:
             self.servers[principal](side)
 
@@ -107,10 +107,10 @@ class Gateway(Devices):
                 self._last_turns[order] = last, waiting - 1
             latch.open()
 
-    def next_ticket(self, channel: Channel) -> int:
+    def next_proposal(self, channel: Channel) -> int:
         """Even on one side of a channel and odd on the other, so that the two never choose alike."""
         side: bool = channel.member < self._endpoint.member
-        return next(self._tickets) % (tickets.NUMBERS - 1) * 2 + side
+        return next(self._proposals) % (negotiation.NUMBERS - 1) * 2 + side
 
     def is_in_process(self, channel: Channel) -> bool:
         return self._endpoint.transport_to(channel.member) == "inproc"
@@ -127,7 +127,7 @@ class Gateway(Devices):
             for _ in range(2):  # news of a death takes effect a turn of the loop after it is read
                 await self._endpoint.ping([channel])
 
-        loop = self.station.reactor.loop
+        loop = self.runtime.reactor.loop
         if not loop.is_closed() and not channel.closed:
             self._keepers.add(task := loop.create_task(keep(slot), name="aiocoll cuda"))
             task.add_done_callback(self._keepers.discard)

@@ -41,7 +41,7 @@ cdef class Latch(Waitable):
 
 
 @cython.final
-cdef class Port:
+cdef class Bridge:
     """Posts a group's work straight to the engine, where the group would hand it to the GPU's side."""
 
     cdef readonly Group group

@@ -48,8 +48,8 @@ class Fetcher(Protocol):
         """Send the bytes of an offer in a side call: see `pulls`."""
 
 
-class Scope(Ledger):
-    """Until `bind`, a scope only holds what peers have sent to a context that is not yet made here."""
+class Communicator(Ledger):
+    """Until `bind`, a communicator only holds what peers have sent to a context that is not yet made here."""
 
     def __init__(self, endpoint: "Endpoint", context: int) -> None:
         super().__init__(endpoint, context)

@@ -1,10 +1,10 @@
-"""Callers' streams and events, whichever library's, as `Mark`s."""
+"""Callers' streams and events, whichever library's, as `StreamEvent`s."""
 
 import sys
 from types import SimpleNamespace
 from typing import Any
 
-from aiocoll_transports.devices.cuda.driver import Mark, load
+from aiocoll_transports.devices.cuda.driver import StreamEvent, load
 from aiocoll_transports.errors import DeviceError
 
 
@@ -22,7 +22,7 @@ def read_stream(stream: Any, argument: str = "stream") -> tuple[int | None, int]
     )
 
 
-def mark_stream(stream: Any, device: int | None = None) -> Mark:
+def record_event(stream: Any, device: int | None = None) -> StreamEvent:
     """Its end as it stands. One that names no device is taken to be on `device`, else on the current one."""
     named, handle = read_stream(stream)
     torch_cuda = sys.modules.get("torch.cuda")
@@ -32,10 +32,10 @@ def mark_stream(stream: Any, device: int | None = None) -> Mark:
             (event := torch_cuda.Event(blocking=True)).record(stream)
         except RuntimeError as error:
             raise DeviceError(f"GPU {named} failed: {error}") from error
-        return mark_torch_event(event, handle)
+        return wrap_torch_event(event, handle)
     device = device if named is None else named
-    return Mark(load().cuda.runtime.getDevice() if device is None else device, handle)
+    return StreamEvent(load().cuda.runtime.getDevice() if device is None else device, handle)
 
 
-def mark_torch_event(event: Any, stream: int = 0) -> Mark:
-    return Mark(event.device.index, stream, SimpleNamespace(ptr=event.cuda_event, owner=event))
+def wrap_torch_event(event: Any, stream: int = 0) -> StreamEvent:
+    return StreamEvent(event.device.index, stream, SimpleNamespace(ptr=event.cuda_event, owner=event))

@@ -6,17 +6,17 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from aiocoll._gpu.port import Latch, Poller
+from aiocoll._gpu.bridge import Latch, Poller
 from aiocoll._settings import Settings
 from aiocoll_transports.devices.cuda.arena import Region
-from aiocoll_transports.devices.cuda.driver import Mark, threads
+from aiocoll_transports.devices.cuda.driver import StreamEvent, threads
 from aiocoll_transports.devices.cuda.gpu import Gpu
 from aiocoll_transports.devices.cuda.sharing import open_workspace
 from aiocoll_transports.engine.reactor import Reactor
 from aiocoll_transports.protocol.wire.channel import Channel
 
 
-class Opening(NamedTuple):
+class Registration(NamedTuple):
     """A GPU's workspace, registered with the adapters of one link."""
 
     link: Any
@@ -28,18 +28,18 @@ class Opening(NamedTuple):
         self.window.close()
 
 
-class Station(Poller):
-    """The reactor polls marks while awake. While it sleeps, a thread waits for each stream's first."""
+class GpuRuntime(Poller):
+    """The reactor polls events while awake. While it sleeps, a thread waits for each stream's first."""
 
     def __init__(self, reactor: Reactor, settings: Settings) -> None:
         super().__init__(reactor)
         self.settings = settings
         self.gpus: dict[int, Gpu] = {}
-        self.communicators: dict[tuple[int, ...], Future[tuple[Any, list[Any]]]] = {}
+        self.nccl_comms: dict[tuple[int, ...], Future[tuple[Any, list[Any]]]] = {}
         """NCCL and its communicators, for each list of devices."""
-        self.openings: dict[tuple[Channel, Gpu], Opening | None] = {}
+        self.registrations: dict[tuple[Channel, Gpu], Registration | None] = {}
         self._regions: dict[tuple[Channel, Gpu, bytes], Future[Region | None]] = {}
-        self._queues: dict[tuple[int, int], list[tuple[int, int, Mark, Latch, object]]] = {}
+        self._queues: dict[tuple[int, int], list[tuple[int, int, StreamEvent, Latch, object]]] = {}
         self._optional: set[Latch] = set()
 
     def gpu(self, index: int) -> Gpu:
@@ -61,23 +61,23 @@ class Station(Poller):
     def forget_closed_channels(self) -> None:
         """A peer's workspace stays allocated while it is mapped, so replacing peers must not pile them up."""
         self._regions = {key: region for key, region in self._regions.items() if not key[0].closed}
-        for key in [key for key in self.openings if key[0].closed]:
-            if opening := self.openings.pop(key):
-                opening.close()
+        for key in [key for key in self.registrations if key[0].closed]:
+            if registration := self.registrations.pop(key):
+                registration.close()
 
     def close(self) -> None:
         """Memory goes back to CUDA as soon as no work uses it."""
-        for opening in filter(None, self.openings.values()):
-            opening.close()
-        self.gpus, self.communicators, self.openings, self._regions = {}, {}, {}, {}
+        for registration in filter(None, self.registrations.values()):
+            registration.close()
+        self.gpus, self.nccl_comms, self.registrations, self._regions = {}, {}, {}, {}
 
-    def open_at(self, mark: Mark, latch: Latch, used: object = None) -> None:
-        """Open `latch` once `mark` is settled, and keep `used` alive until then.
+    def open_at(self, event: StreamEvent, latch: Latch, used: object = None) -> None:
+        """Open `latch` once `event` is settled, and keep `used` alive until then.
 
         A latch with nothing to keep is opened early if its call fails.
         """
-        queue = self._queues.setdefault((mark.device, mark.stream), [])
-        heapq.heappush(queue, (mark.serial, id(latch), mark, latch, used))
+        queue = self._queues.setdefault((event.device, event.stream), [])
+        heapq.heappush(queue, (event.serial, id(latch), event, latch, used))
         if used is None:
             self._optional.add(latch)
         self.attend()
@@ -103,11 +103,11 @@ class Station(Poller):
 
     def sleep(self) -> None:
         for queue in self._queues.values():
-            mark = queue[0][2]
-            if not mark.watched:
-                mark.watched = True
-                threads().submit(self._watch, mark)
+            event = queue[0][2]
+            if not event.watched:
+                event.watched = True
+                threads().submit(self._watch, event)
 
-    def _watch(self, mark: Mark) -> None:
-        mark.block()
+    def _watch(self, event: StreamEvent) -> None:
+        event.block()
         self.from_thread(self.signal)
