@@ -87,19 +87,27 @@ cdef class AllgatherObject:
         self.heads = HeadStage(planner, self.choose, allgather_body, sent=1, room=room)
 
     async def run(self, group, bytes data, bytes marker, codec):
-        cdef Heads heads = self.heads.new((len(data) + 1,), data + marker if len(data) < self.heads.room else b"")
+        cdef Heads heads = self.heads.new(
+            (len(data) + 1,), data + marker if len(data) < self.heads.room else b""
+        )
         cdef list objects = []
         await heads.exchange(group)
         payloads = heads.payloads()
         if payloads is None:
             lengths = list(heads.lengths(MAX_OBJECT_BYTES + 1, "bytes"))
             whole = np.empty(sum(lengths), np.uint8)
-            await allgather_array(group, self.choose(whole.nbytes), await join(group, data, marker), whole, lengths)
+            await allgather_array(
+                group, self.choose(whole.nbytes), await join(group, data, marker), whole, lengths
+            )
             payloads = [piece.array.data for piece in span_of(whole).cut(lengths)]
         for payload in payloads:
             if objects:
                 await group._breathe()
-            objects.append(decode(payload, codec) if type(payload) is bytes else await decode_in_steps(group, payload, codec))
+            objects.append(
+                decode(payload, codec)
+                if type(payload) is bytes
+                else await decode_in_steps(group, payload, codec)
+            )
         return objects
 
 
@@ -125,7 +133,9 @@ cdef tuple encode(obj, codec):
     else:
         raise TypeError(f"codec.dumps returned a {type(encoded).__name__}; it must return str or bytes")
     if len(data) > MAX_OBJECT_BYTES:
-        raise ValueError(f"obj takes {len(data)} bytes and the limit is {MAX_OBJECT_BYTES}; send large data as arrays")
+        raise ValueError(
+            f"obj takes {len(data)} bytes and the limit is {MAX_OBJECT_BYTES}; send large data as arrays"
+        )
     return data, marker
 
 
@@ -146,7 +156,8 @@ cdef object decode(payload, codec):
 async def decode_in_steps(group, payload, codec):
     if len(payload) <= STEP_BYTES or payload[-1:] == TEXT:
         return decode(payload, codec)
-    data, whole = payload[:-1], io.BytesIO()  # the one way to fill a bytes object in steps: `getvalue` does not copy
+    # The one way to fill a bytes object in steps: `getvalue` does not copy.
+    data, whole = payload[:-1], io.BytesIO()
     for start in range(0, len(data), STEP_BYTES):
         whole.write(data[start : start + STEP_BYTES])
         await group._breathe()

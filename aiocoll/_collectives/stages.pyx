@@ -1,7 +1,8 @@
 """The two stages of a call whose pieces differ in length. Each is recorded, if its algorithm can be.
 
 First the ranks exchange heads. A head is a length, and perhaps room for a payload that is short enough to
-need no second stage. Then they exchange the pieces. The body of either is `body(algorithm, group, src, dst, ...)`.
+need no second stage. Then they exchange the pieces. The body of either is
+`body(algorithm, group, src, dst, ...)`.
 """
 
 from functools import partial
@@ -87,11 +88,17 @@ cdef class PieceStages:
         self.plans, self.by_counts = {}, {}
 
     cdef object run(self, group, Span src, Span dst, tuple counts):
-        """The spans lie apart in host memory. `counts` are the body's last arguments, and settle all lengths."""
+        """The spans lie apart in host memory.
+
+        `counts` are the body's last arguments, and settle all lengths.
+        """
         stage = self.by_counts.get(counts)
         if stage is None:
             algorithm = self.choose(dst.nbytes)
-            plan = self.plans.get(algorithm.name) or self.plans.setdefault(algorithm.name, plan_stage(self.body, algorithm))
+            plan = (
+                self.plans.get(algorithm.name)
+                or self.plans.setdefault(algorithm.name, plan_stage(self.body, algorithm))
+            )
             if len(self.by_counts) == SCHEDULES_KEPT:
                 self.by_counts.clear()
             stage = self.by_counts[counts] = self.executor.prepare_stage(plan, src, dst, counts)

@@ -51,7 +51,9 @@ cdef class Rows:
         if out is None:
             kind.check(dtype)
             return
-        self.room = room = out if is_plain(out) and cnp.PyArray_ISWRITEABLE(out) else view(out, "out", writable=True)
+        self.room = room = (
+            out if is_plain(out) and cnp.PyArray_ISWRITEABLE(out) else view(out, "out", writable=True)
+        )
         is_same_type = self.room.descr is dtype or same_type(room.dtype, dtype)
         if not is_same_type or not self.room.ndim or row_shape_of(room) != row_shape:
             raise arguments.misfit(room, dtype, (ANY_ROWS, *row_shape))
@@ -63,7 +65,9 @@ cdef class Rows:
         if self.room is None:
             return self.kind.new((count, *self.row_shape), self.dtype)
         if count > len(self.room):
-            raise ValueError(f"out has {len(self.room)} rows but the result has {count}; pass a larger out, or none")
+            raise ValueError(
+                f"out has {len(self.room)} rows but the result has {count}; pass a larger out, or none"
+            )
         if count == len(self.room) and (self.out is self.room or hasattr(self.out, "shape")):
             return self.room, self.out
         array = self.room[:count]
@@ -77,7 +81,10 @@ cdef class Rows:
         return counts if self.width == 1 else tuple([count * self.width for count in counts])
 
     cdef bint share_memory_with(self, cnp.ndarray source) except -1:
-        if self.room is None or (is_plain(source) and is_plain(self.room) and not span_of(source).overlaps(span_of(self.room))):
+        if (
+            self.room is None
+            or (is_plain(source) and is_plain(self.room) and not span_of(source).overlaps(span_of(self.room)))
+        ):
             return False
         return arguments.check_within_or_apart(source, self.room)
 
@@ -105,7 +112,9 @@ cdef class Allgatherv:
         if is_plain(source) and is_plain(target) and not in_use:
             await self.pieces.run(group, span_of(source), span_of(target), (received,))
         else:
-            await gather.allgather_array(group, self.pieces.choose(target.nbytes), source, target, list(received))
+            await gather.allgather_array(
+                group, self.pieces.choose(target.nbytes), source, target, list(received)
+            )
         return ragged(data, counts)
 
 
@@ -166,7 +175,9 @@ def gatherv(planner, buf, root, out, algorithm):
     root = arguments.check_rank(root, "root", planner.size)
     source = view_of_rows(buf)
     chosen = planner.choose("gather", algorithm, 0)
-    signature = planner.signature("gatherv", operand(source.dtype, row_shape_of(source)), root=root, algorithm=chosen.name)
+    signature = planner.signature(
+        "gatherv", operand(source.dtype, row_shape_of(source)), root=root, algorithm=chosen.name
+    )
     if planner.rank != root:
         return Invocation(signature, contribute_rows, chosen, source, root)
     cdef Rows rows = rows_like(buf, source, out)

@@ -42,7 +42,7 @@ cdef ExchangeAPI* exchange = NULL
 
 
 def set_storage_holder(hold):
-    """`hold(storage)` returns an object that keeps torch from resizing the storage for as long as it lives."""
+    """`hold(storage)` returns an object that keeps torch from resizing the storage while it lives."""
     global hold_storage
     hold_storage = hold
 
@@ -56,7 +56,11 @@ cdef bint see_plainly(object array, Plain* plain) except -1:
         return see_ndarray(<cnp.ndarray>array, plain)
     if tensor_type is None:
         find_torch()
-    return exchange != NULL and (type(array) is tensor_type or type(array) is parameter_type) and see_tensor(array, plain)
+    return (
+        exchange != NULL
+        and (type(array) is tensor_type or type(array) is parameter_type)
+        and see_tensor(array, plain)
+    )
 
 
 cdef bint see_ndarray(cnp.ndarray array, Plain* plain) noexcept:
@@ -69,7 +73,8 @@ cdef bint see_ndarray(cnp.ndarray array, Plain* plain) noexcept:
         plain.shape[axis] = cnp.PyArray_DIM(array, axis)
         plain.count *= plain.shape[axis]
     plain.data, plain.nbytes = cnp.PyArray_BYTES(array), plain.count * cnp.PyArray_ITEMSIZE(array)
-    plain.type = <uint64_t>cnp.PyArray_DESCR(array) | (not cnp.PyArray_ISWRITEABLE(array))  # addresses are even
+    # Addresses are even.
+    plain.type = <uint64_t>cnp.PyArray_DESCR(array) | (not cnp.PyArray_ISWRITEABLE(array))
     plain.is_tensor = False
     return True
 

@@ -19,8 +19,12 @@ cdef class Entry(Method):
     cdef bint sees_flat
 
     cdef Entry flattening(self)
-    cdef Operation start_cached(self, Executor executor, PyObject* const* args, Py_ssize_t count, tuple names, bint is_blocking)
-    cdef int remember(self, Executor executor, PyObject* const* args, Py_ssize_t count, tuple names, Operation operation) except -1
+    cdef Operation start_cached(
+        self, Executor executor, PyObject* const* args, Py_ssize_t count, tuple names, bint is_blocking
+    )
+    cdef int remember(
+        self, Executor executor, PyObject* const* args, Py_ssize_t count, tuple names, Operation operation
+    ) except -1
 
 
 cdef int enable_vectorcall(type kind, Method example) except -1

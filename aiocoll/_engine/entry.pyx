@@ -1,8 +1,8 @@
 """Starts a call on plain arrays from its cached plan, with no checking or planning in Python.
 
-The arguments are boiled down to two keys. All but the arrays' shapes and the tag find the plan, which the first
-such call left behind when it went the long way. The shapes find its schedule. A new shape costs a signature
-and a recording. Whatever is unusual, or would be refused, goes the long way.
+The arguments are boiled down to two keys. All but the arrays' shapes and the tag find the plan, which the
+first such call left behind when it went the long way. The shapes find its schedule. A new shape costs a
+signature and a recording. Whatever is unusual, or would be refused, goes the long way.
 """
 
 from functools import update_wrapper
@@ -32,7 +32,8 @@ cdef extern from "numpy/arrayobject.h":
 
 cdef extern from "Python.h":
     """
-    #define set_vectorcall(kind, offset) ((kind)->tp_vectorcall_offset = (offset), (kind)->tp_call = PyVectorcall_Call, \\
+    #define set_vectorcall(kind, offset) \\
+        ((kind)->tp_vectorcall_offset = (offset), (kind)->tp_call = PyVectorcall_Call, \\
         (kind)->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR, PyType_Modified(kind))
     #define is_interned(text) (PyUnicode_CHECK_INTERNED(text) != 0)
     """
@@ -47,7 +48,7 @@ cnp.import_array()
 cdef enum:
     KEY_WORDS = 32
     SIZES_KEPT = 2048
-    # Keeping torch from resizing a tensor takes several microseconds, which a call that is about to end saves.
+    # Keeping torch from resizing a tensor takes several microseconds, which a call about to end saves.
     SPIN_BEFORE_CUSTODY_NS = 5_000
 
 cdef enum Returns:
@@ -117,8 +118,13 @@ cdef class Entry(Method):
         twin.sees_flat = True
         return twin
 
-    cdef Operation start_cached(self, Executor executor, PyObject* const* args, Py_ssize_t count, tuple names, bint is_blocking):
-        """None if the call must go the long way. With `is_blocking`, that is also if Python would have to run."""
+    cdef Operation start_cached(
+        self, Executor executor, PyObject* const* args, Py_ssize_t count, tuple names, bint is_blocking
+    ):
+        """None if the call must go the long way.
+
+        With `is_blocking`, that is also if Python would have to run.
+        """
         cdef Arguments given
         cdef char* operands[2]
         if not executor.is_ready() or not read_arguments(&given, self, args, count, names, is_blocking):
@@ -151,11 +157,15 @@ cdef class Entry(Method):
             spans = [Span.of(array) for array in (first, second)[: cached.operands]]
             return executor.run_plan(tag, cached.timeout, sized, spans, result)
         operands[0], operands[1] = given.arrays[0].data, given.arrays[1].data
-        cdef Operation operation = executor.run_schedule(tag, cached.timeout, sized, operands, first, second, result)
+        cdef Operation operation = executor.run_schedule(
+            tag, cached.timeout, sized, operands, first, second, result
+        )
         operation.has_tensors = given.arrays[0].is_tensor or given.arrays[1].is_tensor
         return operation
 
-    cdef int remember(self, Executor executor, PyObject* const* args, Py_ssize_t count, tuple names, Operation operation) except -1:
+    cdef int remember(
+        self, Executor executor, PyObject* const* args, Py_ssize_t count, tuple names, Operation operation
+    ) except -1:
         cdef Invocation invocation = operation.invocation
         cdef Arguments given
         operation.invocation = None  # it refers to the buffers
@@ -165,13 +175,18 @@ cdef class Entry(Method):
         if (first is not None and invocation.plan.before is None) or find_plan(executor, &given) is not None:
             return 0
         cdef CachedPlan cached = CachedPlan.__new__(CachedPlan)
-        cached.key, cached.plan, cached.timeout, cached.sizes = given.options, invocation.plan, operation.call.timeout, {}
-        cached.key_objects = [names, *[getattr(each, "dtype", each) for each in all_objects(args, count, names)]]
+        cached.key, cached.plan = given.options, invocation.plan
+        cached.timeout, cached.sizes = operation.call.timeout, {}
+        cached.key_objects = [
+            names, *[getattr(each, "dtype", each) for each in all_objects(args, count, names)]
+        ]
         cached.operands = len(invocation.arrays)
         if invocation.result is None:
             cached.returns = NOTHING
         else:
-            cached.returns = LAST_ARRAY if invocation.result is first or invocation.result is second else NEW_ARRAY
+            cached.returns = (
+                LAST_ARRAY if invocation.result is first or invocation.result is second else NEW_ARRAY
+            )
         count_size(executor)
         cached.for_other_lengths = executor.cached_plans.get(cached.key.hash)
         executor.cached_plans[cached.key.hash] = cached
@@ -216,7 +231,9 @@ cdef int take_custody(Operation operation) except -1:
         operation.has_tensors = False
         try:
             arrays = operation.first, operation.second
-            operation.custody = [hold_tensor(each) for each in arrays if each is not None and type(each) is not cnp.ndarray]
+            operation.custody = [
+                hold_tensor(each) for each in arrays if each is not None and type(each) is not cnp.ndarray
+            ]
         except BaseException as error:
             operation.heeded = True
             operation.interrupt(error)
@@ -268,7 +285,11 @@ cdef inline bint put(Key* key, uint64_t word) noexcept:
 
 
 cdef inline bint keys_equal(const Key* a, const Key* b) noexcept:
-    return a.hash == b.hash and a.length == b.length and not memcmp(a.words, b.words, a.length * sizeof(uint64_t))
+    return (
+        a.hash == b.hash
+        and a.length == b.length
+        and not memcmp(a.words, b.words, a.length * sizeof(uint64_t))
+    )
 
 
 cdef bint put_value(Key* key, value) except -1:
@@ -283,7 +304,11 @@ cdef bint put_value(Key* key, value) except -1:
         memcpy(&word, &real, sizeof(word))
     elif type(value) is str:
         if not is_interned(value):  # one from a file or a command line would have another address each time
-            return put(key, len(<str>value)) and all([put(key, ord(letter)) for letter in <str>value]) and put(key, 0)
+            return (
+                put(key, len(<str>value))
+                and all([put(key, ord(letter)) for letter in <str>value])
+                and put(key, 0)
+            )
     elif value is not None and type(value) is not bool:
         return False
     return not overflow and put(key, <uint64_t>Py_TYPE(value)) and put(key, word)
@@ -303,7 +328,9 @@ cdef bint put_array(Arguments* given, int index, array, bint flat) except -1:
     return put(&given.options, plain.type)
 
 
-cdef bint read_arguments(Arguments* given, Entry entry, PyObject* const* args, Py_ssize_t count, tuple names, bint is_blocking) except -1:
+cdef bint read_arguments(
+    Arguments* given, Entry entry, PyObject* const* args, Py_ssize_t count, tuple names, bint is_blocking
+) except -1:
     """False unless the arrays are plain and lie apart, and all else is a plain value."""
     cdef Py_ssize_t index
     given.options.hash = given.options.length = given.shapes.hash = given.shapes.length = 0
@@ -342,7 +369,10 @@ cdef inline bint lie_apart(const Plain* a, const Plain* b) noexcept:
 
 
 cdef inline bint serves(CachedPlan cached, const Arguments* given) noexcept:
-    return keys_equal(&cached.key, &given.options) and cached.plan.least <= given.arrays[0].count <= cached.plan.most
+    return (
+        keys_equal(&cached.key, &given.options)
+        and cached.plan.least <= given.arrays[0].count <= cached.plan.most
+    )
 
 
 cdef CachedPlan find_plan(Executor executor, const Arguments* given):
@@ -358,7 +388,11 @@ cdef CachedPlan find_plan(Executor executor, const Arguments* given):
 cdef Sized find_size(CachedPlan cached, const Key* shapes):
     if cached.last_size is None or not keys_equal(&cached.last_size.key, shapes):
         cached.last_size = <CachedSize>cached.sizes.get(shapes.hash)
-    return cached.last_size.sized if cached.last_size is not None and keys_equal(&cached.last_size.key, shapes) else None
+    return (
+        cached.last_size.sized
+        if cached.last_size is not None and keys_equal(&cached.last_size.key, shapes)
+        else None
+    )
 
 
 cdef int count_size(Executor executor) except -1:
@@ -395,7 +429,9 @@ cdef Sized add_size(Executor executor, CachedPlan cached, const Arguments* given
         for length in result_shape:
             count *= length
         spans.append(blank_span(plan.dtype, count))
-    signature = plan.signature if shape is None else plan.before + spell_lengths(&given.arrays[0]) + plan.after
+    signature = (
+        plan.signature if shape is None else plan.before + spell_lengths(&given.arrays[0]) + plan.after
+    )
     size.key, size.sized = given.shapes, executor.size(plan, signature, spans, args)
     size.sized.result_shape = result_shape
     count_size(executor)

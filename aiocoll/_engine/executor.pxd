@@ -20,7 +20,9 @@ cdef class Executor:
     cdef bint is_ready(self) noexcept
     cdef Sized size(self, Plan plan, bytes signature, list spans, tuple args)
     cdef Operation new_operation(self, bytes tag, timeout, bytes signature)
-    cdef int open(self, Operation operation, envelope_t* envelope, envelope_t* expected, Sized sized, char** operands) except -1
+    cdef int open(
+        self, Operation operation, envelope_t* envelope, envelope_t* expected, Sized sized, char** operands
+    ) except -1
     cdef Operation run_schedule(self, bytes tag, timeout, Sized sized, char** operands, first, second, result)
     cdef Operation run_coroutine(self, bytes tag, timeout, Invocation invocation)
     cdef Operation run_plan(self, bytes tag, timeout, Sized sized, list spans, result)

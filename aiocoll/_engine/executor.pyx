@@ -29,7 +29,8 @@ cdef class Executor:
         self.comm = comm
         self.everyone = Group.__new__(Group)
         self.everyone.rank, self.everyone.size, self.everyone.hosts = rank, len(hosts), hosts
-        self.everyone.channels, self.everyone.pool, self.everyone.chunk_size = comm.channels, comm.pool, chunk_size
+        self.everyone.channels, self.everyone.pool = comm.channels, comm.pool
+        self.everyone.chunk_size = chunk_size
         self.everyone.devices = devices
         self.schedules, self.cached_plans, self.owed = {}, {}, []
 
@@ -49,7 +50,7 @@ cdef class Executor:
         self._do_owed()
 
     def before_next_call(self, duty):
-        """Call `duty` on the context's loop: at once, or from another thread soon and before any later call."""
+        """Call `duty` on the context's loop: at once, or from another thread before any later call."""
         if self.comm.closed:
             return
         self.owed.append(duty)
@@ -110,7 +111,8 @@ cdef class Executor:
                 operands[index] = (<Span>spans[index]).data
             return self.run_schedule(tag, timeout, sized, operands, spans, None, result)
         invocation = Invocation.__new__(Invocation)
-        invocation.signature, invocation.body, invocation.args = sized.signature, sized.plan.body, (*spans, *sized.args)
+        invocation.signature, invocation.body = sized.signature, sized.plan.body
+        invocation.args = (*spans, *sized.args)
         invocation.reducer, invocation.result, invocation.sized = sized.plan.reducer, result, sized
         return self.run_coroutine(tag, timeout, invocation)
 
@@ -122,7 +124,9 @@ cdef class Executor:
         operation.call.timeout, operation.heeded = timeout, True
         return operation
 
-    cdef int open(self, Operation operation, envelope_t* envelope, envelope_t* expected, Sized sized, char** operands) except -1:
+    cdef int open(
+        self, Operation operation, envelope_t* envelope, envelope_t* expected, Sized sized, char** operands
+    ) except -1:
         """Give the call its place, and start its schedule if it has one. It may be over on return."""
         cdef Ledger comm = self.comm
         cdef Reactor reactor = comm.reactor
@@ -149,10 +153,14 @@ cdef class Executor:
         reactor.wake()  # even if it is over, so that a run of such calls is cut into slices
         return comm.count_call(call)
 
-    cdef Operation run_schedule(self, bytes tag, timeout, Sized sized, char** operands, first, second, result):
+    cdef Operation run_schedule(
+        self, bytes tag, timeout, Sized sized, char** operands, first, second, result
+    ):
         cdef Operation operation = self.new_operation(tag, timeout, sized.signature)
         cdef Call call = operation.call
-        cdef bint is_usual = (tag is DEFAULT_TAG or tag is DEFAULT_MESSAGE_TAG) and call.signature is sized.signature
+        cdef bint is_usual = (
+            (tag is DEFAULT_TAG or tag is DEFAULT_MESSAGE_TAG) and call.signature is sized.signature
+        )
         cdef envelope_t* envelope = sized.envelope
         if envelope == NULL or not is_usual:
             envelope = make_envelope(self.comm.context, tag, call.signature)
@@ -187,7 +195,8 @@ cdef class Executor:
         cdef Strand main = Strand.__new__(Strand)
         cdef envelope_t* envelope = NULL
         cdef envelope_t* expected = NULL
-        operation.result, operation.discard, call.receives = invocation.result, invocation.discard, invocation.receives
+        operation.result, operation.discard = invocation.result, invocation.discard
+        call.receives = invocation.receives
         if sized is not None and sized.expected != NULL:
             expected, call.receives = envelope_retain(sized.expected), True
             operation.message_type, operation.first = sized.plan.message_type, invocation.args
@@ -197,7 +206,8 @@ cdef class Executor:
             envelope = make_envelope(self.comm.context, tag, call.signature)
             self.open(operation, envelope, expected, None, NULL)
             if not call.failed:
-                group.call, group.reducer, group.is_collective = call, invocation.reducer, tag[0] != TAG_OF_MESSAGE
+                group.call, group.reducer = call, invocation.reducer
+                group.is_collective = tag[0] != TAG_OF_MESSAGE
                 main.reactor, main.call, operation.main = operation.reactor, call, main
                 main.coroutine = invocation.body(group, *invocation.args)
                 main.run()

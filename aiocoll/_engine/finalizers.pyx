@@ -30,7 +30,12 @@ def in_collector():
 def defer_if_unsafe(Reactor reactor not None, action, *args):
     """If the reactor's work may be half done, leave `action` to its loop's next turn, and return true."""
     loop = reactor.loop
-    if not (reactor.driving or engine_is_held_here(&reactor.engine) or in_collector() or (loop.is_running() and _get_running_loop() is not loop)):
+    if not (
+        reactor.driving
+        or engine_is_held_here(&reactor.engine)
+        or in_collector()
+        or (loop.is_running() and _get_running_loop() is not loop)
+    ):
         return False
     with suppress(RuntimeError):  # the loop is closed, and its contexts with it
         loop.call_soon_threadsafe(action, *args)

@@ -86,7 +86,9 @@ cdef class Group:
             return self.devices.recv(self, peer, dst, combine)
         return self.post_receive(&step, None, peer, dst, combine)
 
-    def exchange(self, Py_ssize_t to, Span src not None, Py_ssize_t frm, Span dst not None, Span combine=None):
+    def exchange(
+        self, Py_ssize_t to, Span src not None, Py_ssize_t frm, Span dst not None, Span combine=None
+    ):
         """`send` and `recv` at once. The spans may overlap: no byte is overwritten before it is sent."""
         cdef step_t step = new_step(STEP_EXCHANGE)
         check_operands(self, dst, dst, combine)
@@ -127,7 +129,9 @@ cdef class Group:
         """Run coroutines side by side. Each talks to the one in the same position on other ranks."""
         try:
             if len(coroutines) > MOST_AT_ONCE:
-                raise ValueError(f"together takes at most {MOST_AT_ONCE} coroutines, not {len(coroutines)}; use pipeline")
+                raise ValueError(
+                    f"together takes at most {MOST_AT_ONCE} coroutines, not {len(coroutines)}; use pipeline"
+                )
             return self.fork(list(coroutines), None, len(coroutines))
         except Exception:
             for coroutine in coroutines:
@@ -196,7 +200,8 @@ cdef class Group:
         """Post the receive of a `recv`: from anyone if `peer` is None."""
         cdef step_t step = new_step(STEP_RECEIVE)
         self.check_live()
-        step.source, step.dst, step.dst_size = NULL if peer is None else self.channel(peer).raw(), dst.data, dst.nbytes
+        step.source, step.dst = NULL if peer is None else self.channel(peer).raw(), dst.data
+        step.dst_size = dst.nbytes
         if self.call is not None:
             self.call.receipt_memory = dst
         return self.post(&step, dst, None, None)
@@ -220,7 +225,8 @@ cdef class Group:
     cdef Group copy(self):
         cdef Group group = Group.__new__(Group)
         group.rank, group.size, group.hosts, group.channels = self.rank, self.size, self.hosts, self.channels
-        group.call, group.reducer, group.pool, group.chunk_size = self.call, self.reducer, self.pool, self.chunk_size
+        group.call, group.reducer = self.call, self.reducer
+        group.pool, group.chunk_size = self.pool, self.chunk_size
         group.devices, group.recording, group.is_collective = self.devices, self.recording, self.is_collective
         return group
 
@@ -266,7 +272,8 @@ cdef class Group:
     cdef Waitable post_receive(self, step_t* step, Span src, Py_ssize_t peer, Span dst, Span combine):
         """`step` may have a send of `src` in it already."""
         cdef bint by_function = combine is not None and self.reducer.kernel is None
-        cdef Span landing = self.pool.take(dst, dst.count) if by_function else dst  # a function needs whole arrays
+        # A function needs whole arrays.
+        cdef Span landing = self.pool.take(dst, dst.count) if by_function else dst
         step.source, step.dst, step.dst_size = self.channel(peer).raw(), landing.data, landing.nbytes
         step.incoming_first = peer < self.rank
         if combine is not None and not by_function:
@@ -298,7 +305,8 @@ cdef class Group:
         joined.pending = count
         for index in range(count):
             strand = Strand.__new__(Strand)
-            strand.reactor, strand.call, strand.joined, strand.parent = self.call.reactor, self.call, joined, self.call.strand
+            strand.reactor, strand.call = self.call.reactor, self.call
+            strand.joined, strand.parent = joined, self.call.strand
             strand.body, strand.items, strand.next_item, strand.stride = body, items, index, depth
             self.call.enter()
             strand.run()
@@ -321,7 +329,8 @@ cdef Waitable spawn(Call call, coroutine, uint64_t number):
     cdef Strand strand = Strand.__new__(Strand)
     cdef Waitable joined = Waitable.__new__(Waitable)
     joined.pending = 1
-    strand.reactor, strand.call, strand.joined, strand.number, strand.coroutine = call.reactor, call, joined, number, coroutine
+    strand.reactor, strand.call, strand.joined = call.reactor, call, joined
+    strand.number, strand.coroutine = number, coroutine
     call.enter()
     strand.run()
     return joined
@@ -372,7 +381,10 @@ cdef int unwind(Call call) except -1:
     """
     cdef Job job = call.reactor.first_job
     while job is not None and call.activities:
-        if (type(job) is Strand and (<Strand>job).call is call) or (type(job) is FunctionReduction and (<FunctionReduction>job).call is call):
+        if (
+            (type(job) is Strand and (<Strand>job).call is call)
+            or (type(job) is FunctionReduction and (<FunctionReduction>job).call is call)
+        ):
             job.unschedule()
             job.run()
             job = call.reactor.first_job  # it may have changed the queue
@@ -461,7 +473,10 @@ cdef Waitable apply_function(Group group, Span dst, Span a, Span b, Waitable aft
 
 @cython.final
 cdef class FunctionReduction(Job):
-    """A reduction by a user's function, done in steps that leave the loop its turns. With no spans, just a turn."""
+    """A reduction by a user's function, done in steps that leave the loop its turns.
+
+    With no spans, just a turn.
+    """
 
     cdef Call call
     cdef Reducer reducer
@@ -474,7 +489,11 @@ cdef class FunctionReduction(Job):
         try:
             while self.start < count and not self.call.failed:
                 stop = min(count, self.start + max(1, LOCAL_STEP_BYTES // max(1, self.dst.itemsize)))
-                self.reducer.apply(self.dst.part(self.start, stop), self.a.part(self.start, stop), self.b.part(self.start, stop))
+                self.reducer.apply(
+                    self.dst.part(self.start, stop),
+                    self.a.part(self.start, stop),
+                    self.b.part(self.start, stop),
+                )
                 self.start = stop
                 if stop < count and self.reactor.slice_is_over():
                     return self.schedule()

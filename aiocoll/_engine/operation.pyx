@@ -156,7 +156,10 @@ cdef class Operation(Job):
         return self.result
 
     cdef bint finish_quietly(self) except -1:
-        """Retire the call if its end is the next event, and that runs no Python. Returns whether it has ended."""
+        """Retire the call if its end is the next event, and that runs no Python.
+
+        Returns whether it has ended.
+        """
         cdef Call call = self.call
         cdef bint is_next
         if self.finished or not self.reactor.engine.event_count or call.watch is not None or call.failed:

@@ -18,7 +18,9 @@ cdef bytes encoded(str text):
 
 @cython.final
 cdef class Plan:
-    """`body(group, *spans, *args)` carries out the call on contiguous memory. It is the call's one definition.
+    """`body(group, *spans, *args)` carries out the call on contiguous memory.
+
+    It is the call's one definition.
 
     `signature` is what ranks must agree on. Where it names the first array as `operand`, the plan also serves
     arrays of that `dtype` and other shapes, if their number of elements is in the range `counts`.
@@ -26,8 +28,8 @@ cdef class Plan:
     `fit(shape, out_shape)` then says whether the shapes go together: it returns None, or the shape of a new
     result and `args`. With no `fit`, both shapes must be the same.
 
-    A plan `is_recordable` if its body depends on nothing but the lengths. Plans of one signature that differ in
-    their bodies differ in `variant`. That of a `recv` has the signature of what it expects, and returns a
+    A plan `is_recordable` if its body depends on nothing but the lengths. Plans of one signature that differ
+    in their bodies differ in `variant`. That of a `recv` has the signature of what it expects, and returns a
     `message_type` of the buffer and the sender.
     """
 
@@ -51,7 +53,8 @@ cdef class Plan:
         self.least, self.most, self.dtype = counts.start, counts.stop - 1, dtype
         if operand and operand in signature:
             before, _, after = signature.partition(operand)
-            self.before, self.after = encoded(before + operand[: operand.rindex("[") + 1]), encoded("]" + after)
+            self.before = encoded(before + operand[: operand.rindex("[") + 1])
+            self.after = encoded("]" + after)
 
     def on(self, *arrays, result=None, args=()):
         """The call on C-contiguous arrays in host memory. Two of them are the same elements or lie apart."""

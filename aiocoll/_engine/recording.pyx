@@ -144,7 +144,8 @@ cdef class Recording:
         cdef instruction_t instruction
         memset(&instruction, 0, sizeof(instruction))
         instruction.op, instruction.step = POST, step[0]
-        instruction.src, instruction.dst = place_of(step.src, step.src_size), place_of(step.dst, step.dst_size)
+        instruction.src = place_of(step.src, step.src_size)
+        instruction.dst = place_of(step.dst, step.dst_size)
         instruction.operand = place_of(step.operand, step.dst_size)
         if (step.src_size and not instruction.src.buffer) or (step.dst_size and not instruction.dst.buffer):
             raise InternalError("an algorithm that is being recorded uses memory of its own")
@@ -152,7 +153,9 @@ cdef class Recording:
 
     cdef Span scratch(self, Span like, Py_ssize_t count):
         cdef Routine routine = self.current
-        cdef size_t nbytes = (count * like.itemsize + SCRATCH_ALIGNMENT - 1) // SCRATCH_ALIGNMENT * SCRATCH_ALIGNMENT
+        cdef size_t nbytes = (
+            (count * like.itemsize + SCRATCH_ALIGNMENT - 1) // SCRATCH_ALIGNMENT * SCRATCH_ALIGNMENT
+        )
         if routine.free_scratch is None:
             routine.free_scratch = {}
         cdef list home = routine.free_scratch.setdefault(nbytes, [])
@@ -178,7 +181,8 @@ cdef class Recording:
         cdef item_t* entry = <item_t*>PyByteArray_AS_STRING(table)
         cdef place_t* place = <place_t*>(entry + len(items))
         memset(&instruction, 0, sizeof(instruction))
-        instruction.op, instruction.items, instruction.item_count, instruction.depth = FORK, entry, len(items), depth
+        instruction.op, instruction.items = FORK, entry
+        instruction.item_count, instruction.depth = len(items), depth
         parent.parts = [*(parent.parts or ()), table]
         for item, spans in zip(items, spans_by_item):
             lengths = tuple([span.nbytes for span in spans])

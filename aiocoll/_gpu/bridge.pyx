@@ -89,8 +89,13 @@ cdef class Bridge:
         return latch
 
     def spawn(self, coroutine, number=None):
-        """Start `coroutine` beside the caller. Its messages are those of this strand, or of strand `number`."""
-        return self.group.checked(spawn(self.group.call, coroutine, self.strand if number is None else number))
+        """Start `coroutine` beside the caller.
+
+        Its messages are those of this strand, or of strand `number`.
+        """
+        return self.group.checked(
+            spawn(self.group.call, coroutine, self.strand if number is None else number)
+        )
 
     def start(self, coroutine):
         """As `spawn`, from outside the call's coroutines."""
@@ -110,7 +115,8 @@ cdef class Bridge:
         """Send a `descriptor` of where the bytes lie, or offer so many bytes that can only be pulled."""
         cdef step_t step
         memset(&step, 0, sizeof(step))
-        step.kind, step.is_indirect, step.to, step.src_size = STEP_SEND, True, self.group.channel(peer).raw(), nbytes
+        step.kind, step.is_indirect = STEP_SEND, True
+        step.to, step.src_size = self.group.channel(peer).raw(), nbytes
         if descriptor is not None:
             step.src, step.src_size = descriptor.data, descriptor.nbytes
         return self.group.post(&step, descriptor, None, None)

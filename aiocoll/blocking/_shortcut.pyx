@@ -55,7 +55,8 @@ cdef object enter(object callable, PyObject* const* args, size_t flagged_count, 
         take_custody(operation)
         return (<object>args[0])._see_through(operation).wait()
     except BaseException:
-        if operation.on_done is None and not operation.finished:  # a signal came before anyone was seeing to it
+        # A signal came before anyone was seeing to it.
+        if operation.on_done is None and not operation.finished:
             (<object>args[0])._see_through(operation).cancel()
         raise
 

@@ -1,11 +1,13 @@
-/* A coverage-guided fuzzer for all that a peer's bytes reach in the engine: the deframer, stripes, channels and the
- * matcher. `make fuzz` runs it.
+/* A coverage-guided fuzzer for all that a peer's bytes reach in the engine: the deframer, stripes, channels
+ * and the matcher. `make fuzz` runs it.
  *
- * An input is a script (script.c) that feeds bytes to a rank through its links (port.c), and meanwhile has the rank
- * make and cancel calls. Python's part, the handling of events, is played by rank.c. An input fails if a sanitizer
- * objects, if an assertion fails, or if a call is still open or memory is still held once the links have ended.
+ * An input is a script (script.c) that feeds bytes to a rank through its links (port.c), and meanwhile has
+ * the rank make and cancel calls. Python's part, the handling of events, is played by rank.c. An input fails
+ * if a sanitizer objects, if an assertion fails, or if a call is still open or memory is still held once the
+ * links have ended.
  *
- * Each buffer is an allocation of its own, freed as soon as its call has ended, so any later touch is reported.
+ * Each buffer is an allocation of its own, freed as soon as its call has ended, so any later touch is
+ * reported.
  */
 #pragma once
 

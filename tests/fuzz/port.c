@@ -26,7 +26,9 @@ static void give_back_all(port_t *port, bool sent) {
     }
 }
 
-static bool has_room(link_t *link, size_t size, bool urgent) { return !link->has_ended && !port_of(link)->is_full; }
+static bool has_room(link_t *link, size_t size, bool urgent) {
+    return !link->has_ended && !port_of(link)->is_full;
+}
 
 static bool write_frame(link_t *link, const header_t *head, const char *payload, transfer_t *loan) {
     assert(!link->has_ended && !header_fault(head));
@@ -47,7 +49,8 @@ static void stop(link_t *link) { give_back_all(port_of(link), false); }
 static const struct link_ops PORT = {has_room, write_frame, poll_link, arm, .stop = stop, .expose = expose};
 
 void port_init(port_t *port, size_t stretch) {
-    *port = (port_t){{&PORT, .frame_size = FRAME_SIZE, .window = WINDOW, .stretch = stretch, .placed_frame_size = stretch}};
+    *port = (port_t){{&PORT, .frame_size = FRAME_SIZE, .window = WINDOW, .stretch = stretch,
+                      .placed_frame_size = stretch}};
 }
 
 void port_catch_up(port_t *port) {

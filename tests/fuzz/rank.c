@@ -59,7 +59,8 @@ void rank_open(int index, int context, const char *tag, const char *signature) {
     if (operation->call || rank.ledgers[context].is_closed) return;
     envelope_t *envelope = make_envelope(context, tag, signature);
     *operation = (operation_t){ledger_open(&rank.ledgers[context], envelope, &rank.pool, operation), true};
-    if (operation->call && *tag == TAG_OF_MESSAGE && *signature) operation->call->expected = envelope_retain(envelope);
+    if (operation->call && *tag == TAG_OF_MESSAGE && *signature)
+        operation->call->expected = envelope_retain(envelope);
     envelope_release(envelope);
 }
 
@@ -85,7 +86,8 @@ void rank_leave(int index) {
 }
 
 static void withdraw_steps(operation_t *operation) {
-    for (int step = 0; step < operation->steps; step++) engine_withdraw(&rank.engine, &operation->work[step].done);
+    for (int step = 0; step < operation->steps; step++)
+        engine_withdraw(&rank.engine, &operation->work[step].done);
 }
 
 static void fail(operation_t *operation) {
@@ -224,7 +226,8 @@ void rank_begin(void) {
 }
 
 void rank_end(void) {
-    for (int peer = 0; peer < PEERS; peer++) link_end(rank.channels[peer].link, (ending_t){PEER_GONE, "it is over"});
+    for (int peer = 0; peer < PEERS; peer++)
+        link_end(rank.channels[peer].link, (ending_t){PEER_GONE, "it is over"});
     for (int index = 0; index < CALLS; index++) rank_leave(index);
     for (int turns = 0; rank.engine.calls || rank.engine.event_count; turns++) {
         assert(turns < MOST_TURNS); /* or a call hangs */

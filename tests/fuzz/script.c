@@ -32,7 +32,9 @@ typedef struct {
 
 static size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 
-static unsigned take(script_t *script, unsigned limit) { return script->next < script->end ? *script->next++ % limit : 0; }
+static unsigned take(script_t *script, unsigned limit) {
+    return script->next < script->end ? *script->next++ % limit : 0;
+}
 
 #define take_one_of(script, choices) (choices)[take(script, sizeof(choices) / sizeof *(choices))]
 

@@ -1,8 +1,8 @@
 """torch's synchronous calls on one plain CPU tensor, by the blocking context's shortcut.
 
 Each function takes a group and the arguments of its method, and returns a work. It returns None if it has
-started nothing, and the call must then go the long way. That way leaves the plan that the next call finds here,
-so each function must call the context just as its namesake in `collectives` does.
+started nothing, and the call must then go the long way. That way leaves the plan that the next call finds
+here, so each function must call the context just as its namesake in `collectives` does.
 """
 
 from datetime import timedelta
@@ -33,7 +33,9 @@ cdef Entry flat(Entry entry):
     return entry.flattening()
 
 
-cdef Entry ALLGATHER = flat(Context.allgather), ALLREDUCE = flat(Context.allreduce), BARRIER = flat(Context.barrier)
+cdef Entry ALLGATHER = flat(Context.allgather)
+cdef Entry ALLREDUCE = flat(Context.allreduce)
+cdef Entry BARRIER = flat(Context.barrier)
 cdef Entry BROADCAST = flat(Context.broadcast), REDUCE = flat(Context.reduce)
 cdef Entry REDUCE_SCATTER = flat(Context.reduce_scatter)
 
@@ -120,7 +122,8 @@ cdef object run(group, options, Entry entry, tuple args, tuple names, list outpu
         take_custody(operation)
         return group._work(blocking._see_through(operation), outputs, True)
     except BaseException:
-        if operation.on_done is None and not operation.finished:  # a signal came before anyone was seeing to it
+        # A signal came before anyone was seeing to it.
+        if operation.on_done is None and not operation.finished:
             blocking._see_through(operation).cancel()
         raise
 

@@ -30,7 +30,9 @@ template <class... Arguments> struct Caller {
 
     template <void (*kernel)(Arguments...), int... i> static constexpr SimulatedKernel describe() {
         if constexpr (sizeof...(i) < sizeof...(Arguments)) return describe<kernel, i..., sizeof...(i)>();
-        else return {sizeof...(i), {sizeof(Arguments)...}, {pointee_alignment<Arguments>...}, call<kernel, i...>};
+        else
+            return {
+                sizeof...(i), {sizeof(Arguments)...}, {pointee_alignment<Arguments>...}, call<kernel, i...>};
     }
 };
 

@@ -189,7 +189,7 @@ INLINE u16s VARIANT(interleave)(u32s upper, u32s lower) {
 #endif
 }
 
-/* Rounds both halves at once. The operands were bfloat16, so a NaN has nothing in the bits that are dropped. */
+/* Rounds both halves at once. The operands were bfloat16, so a NaN has nothing in the dropped bits. */
 INLINE i16s VARIANT(pack_bfloat16)(f32s upper, f32s lower) {
     u16s kept = VARIANT(interleave)((u32s)upper, (u32s)lower >> 16);
     u16s dropped = VARIANT(interleave)((u32s)upper << 16, (u32s)lower);

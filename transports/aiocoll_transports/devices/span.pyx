@@ -47,7 +47,9 @@ cdef class Span:
     def array(self):
         """A one-dimensional NumPy view. A span on a GPU has none."""
         if type(self.owner) is DeviceArray:
-            raise TypeError(f"{self!r} is on a GPU, so it has no NumPy view; use group.local to copy or reduce it")
+            raise TypeError(
+                f"{self!r} is on a GPU, so it has no NumPy view; use group.local to copy or reduce it"
+            )
         view = view_as(self, cnp.ndarray)
         return view.view(numpy_type(self.dtype)) if cnp.PyDataType_HASFIELDS(self.dtype) else view
 

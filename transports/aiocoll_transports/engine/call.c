@@ -175,11 +175,13 @@ void latch_release(engine_t *engine, latch_t *latch) {
     }
 }
 
-transfer_t *transfer_new(call_t *call, channel_t *channel, char *data, size_t size, uint64_t strand, latch_t *latch) {
+transfer_t *transfer_new(call_t *call, channel_t *channel, char *data, size_t size, uint64_t strand,
+                         latch_t *latch) {
     latch->pending++;
     transfer_t *transfer = engine_allocate(call->engine, sizeof *transfer);
     if (!transfer) return call_starve(call), NULL;
-    *transfer = (transfer_t){.call = call, .channel = channel, .latch = latch, .data = data, .size = size, .strand = strand};
+    *transfer = (transfer_t){
+        .call = call, .channel = channel, .latch = latch, .data = data, .size = size, .strand = strand};
     list_append(&call->transfers, &transfer->in_call);
     call_hold(call);
     if (channel) channel_expect(channel);
@@ -196,7 +198,8 @@ static void free_transfer(transfer_t *transfer) {
 void transfer_finish(transfer_t *transfer, channel_t *peer, size_t size) {
     call_t *call = transfer->call;
     bool is_send = transfer_is_send(transfer);
-    if (size && call->accountant) ledger_count(call->accountant, peer, is_send ? size : 0, is_send ? 0 : size);
+    if (size && call->accountant)
+        ledger_count(call->accountant, peer, is_send ? size : 0, is_send ? 0 : size);
     if (transfer->channel) transfer->channel->expected--;
     transfer->state = TRANSFER_OVER;
     latch_release(call->engine, transfer->latch);

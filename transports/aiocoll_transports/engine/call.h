@@ -7,9 +7,10 @@
  *   DONE       it has succeeded, unless Python objects                             FAILED     (freed)
  *   FAILED     its buffers are free                                                           (freed)
  *
- * A *hold* keeps a call from ending: each transfer has one, and so has each activity, each trouble that Python
- * has yet to hear of, and each coroutine. DONE and FAILED are announced by CALL_ENDED. Only Python opens,
- * abandons and retires, so whatever happens on another thread, a call that Python knows is still there.
+ * A *hold* keeps a call from ending: each transfer has one, and so has each activity, each trouble that
+ * Python has yet to hear of, and each coroutine. DONE and FAILED are announced by CALL_ENDED. Only Python
+ * opens, abandons and retires, so whatever happens on another thread, a call that Python knows is still
+ * there.
  */
 #pragma once
 
@@ -175,7 +176,8 @@ void call_starve(call_t *call);
 void latch_release(engine_t *engine, latch_t *latch);
 
 /* These return null, having starved the call, if there is no memory. The rest is zeroed. */
-transfer_t *transfer_new(call_t *call, channel_t *channel, char *data, size_t size, uint64_t strand, latch_t *latch);
+transfer_t *transfer_new(call_t *call, channel_t *channel, char *data, size_t size, uint64_t strand,
+                         latch_t *latch);
 void *activity_new(call_t *call, size_t size, size_t scratch_size, void (*run)(job_t *));
 
 /* Counts `size` bytes, if any, as sent to or received from `peer`, and releases the latch. */

@@ -20,7 +20,9 @@ static size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 
 static bool is_linked(const channel_t *channel) { return channel->link && !channel->link->has_ended; }
 
-static size_t cost_of(size_t size, const envelope_t *envelope) { return size + MESSAGE_COST + envelope->length; }
+static size_t cost_of(size_t size, const envelope_t *envelope) {
+    return size + MESSAGE_COST + envelope->length;
+}
 
 static void enqueue(channel_t *channel, list_t *queue, list_t *node) {
     list_append(queue, node);
@@ -43,7 +45,8 @@ static bool write_frame(channel_t *channel, header_t *head, const char *payload,
 }
 
 /* Never written on the spot: we may be inside the link, which is delivering a frame. */
-static bool queue_urgent(channel_t *channel, uint8_t kind, uint32_t number, const char *payload, size_t length) {
+static bool queue_urgent(channel_t *channel, uint8_t kind, uint32_t number, const char *payload,
+                         size_t length) {
     if (channel->is_closed) return true;
     urgent_t *urgent = engine_allocate(channel->engine, sizeof *urgent + length);
     if (!urgent) return channel->link && link_out_of_memory(channel->link);
@@ -117,7 +120,8 @@ static void describe_message(channel_t *channel, header_t *header, const transfe
     }
 }
 
-static void begin_message(channel_t *channel, const header_t *header, char *envelope_place, transfer_t *send) {
+static void begin_message(channel_t *channel, const header_t *header, char *envelope_place,
+                          transfer_t *send) {
     envelope_t *envelope = send->call->envelope, **told = &channel->told[header->slot];
     if (header->envelope_length) {
         memcpy(envelope_place, envelope->bytes, envelope->length);
@@ -166,7 +170,8 @@ static bool write_part(channel_t *channel, transfer_t *send) {
         send->state = SEND_WRITTEN;
     } else {
         send->state = SEND_STREAMING;
-        if (!send->stretch_count || send->written < send->granted) enqueue(channel, &channel->streaming, &send->queued);
+        if (!send->stretch_count || send->written < send->granted)
+            enqueue(channel, &channel->streaming, &send->queued);
     }
     send->loans++;
     send->lender = channel;
@@ -266,7 +271,8 @@ static bool part_fits(channel_t *channel, size_t length, size_t outstanding) {
 static bool take_grant(channel_t *channel, const header_t *header) {
     transfer_t *send = channel_find_send(channel, header->message); /* it may have been dropped meanwhile */
     if (!send || (send->state != SEND_OFFERED && !send->stretch_count)) return true;
-    if (!send->data && send->size) return link_blame_peer(channel->link, "a grant of bytes that must be fetched");
+    if (!send->data && send->size)
+        return link_blame_peer(channel->link, "a grant of bytes that must be fetched");
     if (channel->link->stretch) {
         if (!part_fits(channel, header->size, send->size - send->granted)) return false;
         if (send->stretch_count == MOST_STRETCHES) return link_blame_peer(channel->link, "too many grants");
@@ -282,7 +288,8 @@ static bool take_grant(channel_t *channel, const header_t *header) {
 }
 
 static bool learn_envelope(channel_t *channel, const header_t *header, const char *bytes) {
-    envelope_t *envelope = reserve_realloc(channel->engine->reserve, NULL, sizeof *envelope + header->envelope_length);
+    envelope_t *envelope =
+        reserve_realloc(channel->engine->reserve, NULL, sizeof *envelope + header->envelope_length);
     if (!envelope) return link_out_of_memory(channel->link);
     envelope->length = header->envelope_length;
     memcpy(envelope->bytes, bytes, envelope->length);
@@ -336,7 +343,8 @@ static bool begin(sink_t *sink, const header_t *header, const char *envelope) {
     channel_t *channel = channel_of(sink);
     if (!is_linked(channel)) return false;
     channel->link->is_bulk = header->length >= BULK_FRAME;
-    if ((channel->credit += header->credit) > WINDOW) return link_blame_peer(channel->link, "more credit than it was given");
+    if ((channel->credit += header->credit) > WINDOW)
+        return link_blame_peer(channel->link, "more credit than it was given");
     arrival_t *arrival;
     switch (header->kind) {
     case EAGER:
@@ -409,7 +417,8 @@ static const struct sink_ops SINK = {begin, landing, landed, absorb, finish, res
 /* Beginning and end */
 
 void channel_init(channel_t *channel, router_t *router, void *owner, bool is_loopback) {
-    *channel = (channel_t){{&SINK}, router->engine, router, owner, .is_loopback = is_loopback, .flush.run = run_flush};
+    *channel = (channel_t){
+        {&SINK}, router->engine, router, owner, .is_loopback = is_loopback, .flush.run = run_flush};
     list_init(&channel->urgent);
     list_init(&channel->fresh);
     list_init(&channel->streaming);

@@ -5,8 +5,8 @@
  * for a grant. So the peer can always drain the link, and what it holds is bounded.
  *
  * First frames keep the order of posting, which is the order of matching. They alternate with the frames of
- * messages under way, and those take turns, so a small message overtakes a large one. Grants, credit and notes
- * are urgent: they need no credit, and go first.
+ * messages under way, and those take turns, so a small message overtakes a large one. Grants, credit and
+ * notes are urgent: they need no credit, and go first.
  */
 #pragma once
 

@@ -18,7 +18,7 @@ enum {
     UNWATCHED_NS = 10 * MS,
     /* Polling reaches only the attended links, and a round that is not fair only some of those. */
     HARVEST_EVERY_NS = 400 * US,
-    /* Past this the thread reads no more, or a peer's notes could fill the memory while the loop is blocked. */
+    /* Past this the thread reads no more, lest a peer's notes fill the memory while the loop is blocked. */
     MOST_EVENTS = 4096,
     FOR_EVER = -1,
     THREAD_STACK = 512 << 10,
@@ -27,7 +27,8 @@ enum {
 /* Returns false if a signal came. */
 static bool futex_wait(atomic_uint *word, unsigned seen, int64_t timeout_ns) {
     struct timespec timeout = as_timespec(timeout_ns);
-    return !syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, seen, timeout_ns < 0 ? NULL : &timeout) || errno != EINTR;
+    return !syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, seen, timeout_ns < 0 ? NULL : &timeout) ||
+           errno != EINTR;
 }
 
 static void futex_bump(atomic_uint *word) {
@@ -121,7 +122,8 @@ static bool drive(engine_t *engine, driver_t *driver) {
     if (goes_on) {
         spinner_progressed(driver->spinner, driver->now);
     } else if (expected) {
-        goes_on = spinner_goes_on(driver->spinner, pace, driver->now, driver->patient && expected == EXPECTS_MEMORY);
+        goes_on = spinner_goes_on(driver->spinner, pace, driver->now,
+                                  driver->patient && expected == EXPECTS_MEMORY);
     }
     driver->now = now_ns();
     lock(engine);
@@ -139,7 +141,8 @@ void engine_wait(engine_t *engine, spinner_t *spinner, uint64_t retired, int64_t
     driver_t driver = {spinner, true, now, now + HARVEST_EVERY_NS};
     lock(engine);
     engine->callers++;
-    for (bool has_work = true; !engine->event_count && engine->calls_retired == retired && driver.now < deadline;) {
+    for (bool has_work = true;
+         !engine->event_count && engine->calls_retired == retired && driver.now < deadline;) {
         if (!has_work && !rest(engine, &driver, deadline - driver.now)) break;
         engine_count_round(engine);
         has_work = drive(engine, &driver);
@@ -154,7 +157,8 @@ void engine_wait(engine_t *engine, spinner_t *spinner, uint64_t retired, int64_t
 typedef struct {
     engine_t *engine;
     uint64_t rounds_seen, calls_seen;
-    uint64_t unwatched; /* the oldest such call, and when it was first seen; or zero once the loop has been told */
+    /* The oldest such call, and when it was first seen; or zero once the loop has been told. */
+    uint64_t unwatched;
     int64_t unwatched_since;
 } lookout_t;
 
@@ -174,7 +178,7 @@ static bool needs_timers(lookout_t *lookout, int64_t now) {
     return true;
 }
 
-/* Near the limit of the address space, malloc takes a page for each small block of any thread but the first. */
+/* Near the address space's limit, malloc takes a page for each small block of any thread but the first. */
 static bool should_spare_memory(engine_t *engine) {
     return !engine->loop_is_away && reserve_held(engine->reserve) < RESERVE_PIECES * RESERVE_PIECE_BYTES;
 }

@@ -28,8 +28,8 @@ static inline void engine_count_round(engine_t *engine) {
     atomic_store_explicit(&engine->rounds_by_others, rounds + 1, memory_order_relaxed);
 }
 
-/* Without the lock or the GIL: drives until there is an event, `calls_retired` is no longer `retired`, a signal
- * has come, or `timeout_ns` has passed. */
+/* Without the lock or the GIL: drives until there is an event, `calls_retired` is no longer `retired`, a
+ * signal has come, or `timeout_ns` has passed. */
 void engine_wait(engine_t *engine, spinner_t *spinner, uint64_t retired, int64_t timeout_ns);
 
 /* Without the lock. Has the thread look now, for a call that nobody is about to wait for. */

@@ -25,7 +25,8 @@ enum { SPARES_KEPT = 64 };
 void engine_init(engine_t *engine, reserve_t *reserve) {
     *engine = (engine_t){PTHREAD_MUTEX_INITIALIZER, .poller = -1, .loop_bell = -1, .sleeper_bell = -1};
     engine->reserve = reserve;
-    list_t *lists[] = {&engine->attended, &engine->jobs, &engine->gil_jobs, &engine->events, &engine->unwatched};
+    list_t *lists[] = {&engine->attended, &engine->jobs, &engine->gil_jobs, &engine->events,
+                       &engine->unwatched};
     for (size_t index = 0; index < sizeof lists / sizeof *lists; index++) list_init(lists[index]);
 }
 
@@ -50,11 +51,13 @@ static bool contend(engine_t *engine) {
     engine->contenders++;
     bool locked = false;
     for (int spins = 0; spins < LOCK_SPINS && !locked; spins++)
-        locked = !atomic_load_explicit(&engine->holder, memory_order_relaxed) && !pthread_mutex_trylock(&engine->mutex);
+        locked = !atomic_load_explicit(&engine->holder, memory_order_relaxed) &&
+                 !pthread_mutex_trylock(&engine->mutex);
     if (!locked) {
         struct timespec now;
         clock_gettime(CLOCK_REALTIME, &now);
-        struct timespec deadline = as_timespec(now.tv_sec * (int64_t)1000000000 + now.tv_nsec + LOCK_PATIENCE_NS);
+        struct timespec deadline =
+            as_timespec(now.tv_sec * (int64_t)1000000000 + now.tv_nsec + LOCK_PATIENCE_NS);
         locked = !pthread_mutex_timedlock(&engine->mutex, &deadline);
     }
     engine->contenders--;
@@ -87,7 +90,8 @@ void *engine_allocate(engine_t *engine, size_t size) {
     size_t class = size / SIZE_CLASS;
     if (class >= SIZE_CLASSES) return reserve_realloc(engine->reserve, NULL, size);
     void *spare = engine->spare[class].first;
-    if (!spare) return reserve_realloc(engine->reserve, NULL, SPARES_KEPT > 0 ? (class + 1) * SIZE_CLASS : size);
+    if (!spare)
+        return reserve_realloc(engine->reserve, NULL, SPARES_KEPT > 0 ? (class + 1) * SIZE_CLASS : size);
     engine->spare[class].first = *(void **)spare;
     engine->spare[class].count--;
     return spare;
@@ -106,7 +110,7 @@ void engine_free(engine_t *engine, void *memory, size_t size) {
 
 /* Jobs and events */
 
-/* Python may not come back soon, so a sleeper must look. Any other driver goes on until it has armed again. */
+/* Python may not return soon, so a sleeper must look. Any other driver goes on until it has armed again. */
 static void stir(engine_t *engine) {
     engine->armed = false;
     engine->is_stirred |= engine->has_gil;
@@ -153,7 +157,9 @@ event_t *engine_next_event(engine_t *engine) {
 
 /* Links */
 
-static bool may_touch(const engine_t *engine, const link_t *link) { return engine->has_gil || !link->needs_gil; }
+static bool may_touch(const engine_t *engine, const link_t *link) {
+    return engine->has_gil || !link->needs_gil;
+}
 
 static void disarm(link_t *link) {
     if (link->is_armed && link->ops->disarm) link->ops->disarm(link);

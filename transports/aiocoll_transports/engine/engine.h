@@ -110,7 +110,7 @@ void engine_leave_to_python(engine_t *engine, job_t *job);
 
 static inline bool engine_is_spent(const engine_t *engine) { return engine->effort >= EFFORT_PER_ROUND; }
 
-/* Whether a link should stop reading: whoever is due may post the next frame's receive, which saves a copy. */
+/* Whether a link should stop reading: whoever is due may post the next frame's receive, saving a copy. */
 static inline bool engine_has_work_due(engine_t *engine) {
     return !list_is_empty(&engine->jobs) || (engine->has_gil && !list_is_empty(&engine->events));
 }

@@ -59,5 +59,6 @@ envelope_t *envelope_new(uint64_t context, const char *tag, size_t tag_length, c
 }
 
 void envelope_release(envelope_t *envelope) {
-    if (envelope && atomic_fetch_sub_explicit(&envelope->references, 1, memory_order_acq_rel) == 1) free(envelope);
+    if (envelope && atomic_fetch_sub_explicit(&envelope->references, 1, memory_order_acq_rel) == 1)
+        free(envelope);
 }

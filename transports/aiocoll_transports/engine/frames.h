@@ -90,7 +90,9 @@ static inline envelope_t *envelope_retain(envelope_t *envelope) {
     return envelope;
 }
 
-static inline const char *envelope_tag(const envelope_t *envelope) { return envelope->bytes + ENVELOPE_PREFIX; }
+static inline const char *envelope_tag(const envelope_t *envelope) {
+    return envelope->bytes + ENVELOPE_PREFIX;
+}
 
 static inline const char *envelope_signature(const envelope_t *envelope) {
     return envelope_tag(envelope) + envelope->tag_length;

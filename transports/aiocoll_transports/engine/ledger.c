@@ -36,7 +36,8 @@ lane_t *ledger_find_lane(ledger_t *ledger, const envelope_t *name) {
     for (; entry; entry = table_match(entry->next, name->tag_hash)) {
         lane_t *lane = container_of(entry, lane_t, in_table);
         if (lane->name == name) return lane;
-        if (lane->name->tag_length == name->tag_length && !memcmp(envelope_tag(lane->name), envelope_tag(name), name->tag_length))
+        if (lane->name->tag_length == name->tag_length &&
+            !memcmp(envelope_tag(lane->name), envelope_tag(name), name->tag_length))
             return lane;
     }
     return NULL;
@@ -60,14 +61,16 @@ call_t *lane_find_call(lane_t *lane, uint64_t sequence) {
 
 call_t *ledger_early_call(ledger_t *ledger, lane_t *lane, uint64_t sequence) {
     call_t *call = lane_find_call(lane, sequence);
-    if (!call && (call = call_new(ledger, lane))) table_add(&lane->by_sequence, &call->in_table, call->sequence = sequence);
+    if (!call && (call = call_new(ledger, lane)))
+        table_add(&lane->by_sequence, &call->in_table, call->sequence = sequence);
     return call;
 }
 
 call_t *ledger_open(ledger_t *ledger, envelope_t *envelope, pool_t *pool, void *owner) {
     lane_t *lane = ledger_lane(ledger, envelope);
     if (!lane) return NULL;
-    call_t *call = lane->is_for_messages ? call_new(ledger, lane) : ledger_early_call(ledger, lane, lane->next_sequence);
+    call_t *call =
+        lane->is_for_messages ? call_new(ledger, lane) : ledger_early_call(ledger, lane, lane->next_sequence);
     if (!call) return NULL;
     lane->next_sequence += !lane->is_for_messages;
     call_open(call, envelope, pool, owner);
@@ -118,7 +121,8 @@ void ledger_close(ledger_t *ledger) {
 
 uint64_t lane_floor(lane_t *lane) {
     uint64_t floor = lane->next_sequence;
-    list_for_each(call, &lane->calls, call_t, in_lane) floor = call->sequence < floor ? call->sequence : floor;
+    list_for_each(call, &lane->calls, call_t, in_lane)
+        floor = call->sequence < floor ? call->sequence : floor;
     return floor;
 }
 
@@ -134,7 +138,8 @@ void ledger_renumber(ledger_t *ledger) {
         table_take_all(&lane->by_sequence);
         list_for_each(call, &lane->calls, call_t, in_lane) {
             call->epoch = ledger->epoch;
-            table_add(&lane->by_sequence, &call->in_table, call->sequence = rebased(call->sequence, lane->next_base));
+            table_add(&lane->by_sequence, &call->in_table,
+                      call->sequence = rebased(call->sequence, lane->next_base));
         }
         lane->next_sequence = rebased(lane->next_sequence, lane->next_base);
         lane->next_base = 0;

@@ -1,11 +1,11 @@
 /* What a link is: a reliable, ordered carrier of frames between two processes, and no more.
  *
- * A link takes a frame whenever it has room. It may *borrow* the payload, and then gives the loan back once it
- * has let go of the memory and the bytes would arrive even if this process blocked. It hands incoming frames
- * to its sink, and tells the sink once, after the last of them, that it has ended.
+ * A link takes a frame whenever it has room. It may *borrow* the payload, and then gives the loan back once
+ * it has let go of the memory and the bytes would arrive even if this process blocked. It hands incoming
+ * frames to its sink, and tells the sink once, after the last of them, that it has ended.
  *
- * A link that sets `stretch` can have the peer write straight into this process's memory. Offered messages are
- * then granted so many bytes at a time, each stretch is `expose`d first, and its frames may have up to
+ * A link that sets `stretch` can have the peer write straight into this process's memory. Offered messages
+ * are then granted so many bytes at a time, each stretch is `expose`d first, and its frames may have up to
  * `placed_frame_size` bytes. The receive is a loan like any other: the link gives it back once the peer can
  * write to it no more, and its call does not end until then.
  */
@@ -34,9 +34,9 @@ typedef struct {
     link_t *link; /* of several lanes, the one that ended */
 } ending_t;
 
-/* The protocol's side of a link. For each frame the link calls `begin`, passes the payload, and calls `finish`.
- * While `landing` gives an address the payload may come in any pieces; otherwise all that is left of it must
- * come in one `absorb`. */
+/* The protocol's side of a link. For each frame the link calls `begin`, passes the payload, and calls
+ * `finish`. While `landing` gives an address the payload may come in any pieces; otherwise all that is left
+ * of it must come in one `absorb`. */
 struct sink {
     const struct sink_ops {
         /* Returns false if it has ended the link. */
@@ -71,9 +71,10 @@ struct link {
         void (*stop)(link_t *);
         /* Gives `loan` back as soon as can be. The frames that were begun must still go out whole. */
         void (*recall)(link_t *, transfer_t *loan);
-        /* Prepares for the next `size` bytes of `message`, whose GRANT is written next. They belong at `memory`.
-         * Returns a number for the place, and has then borrowed `loan`; or 0. Bytes that are to be reduced come
-         * with neither `memory` nor `loan`. Frames that the peer has placed are handed over as usual. */
+        /* Prepares for the next `size` bytes of `message`, whose GRANT is written next. They belong at
+         * `memory`. Returns a number for the place, and has then borrowed `loan`; or 0. Bytes that are to be
+         * reduced come with neither `memory` nor `loan`. Frames that the peer has placed are handed over as
+         * usual. */
         uint32_t (*expose)(link_t *, uint32_t message, char *memory, size_t size, transfer_t *loan);
         /* While held, begins no more frames if they can wait where they are. It must not deliver anything. */
         void (*hold)(link_t *, bool held);

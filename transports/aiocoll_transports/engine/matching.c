@@ -14,7 +14,9 @@ arrival_t *arrival_new(channel_t *channel, envelope_t *envelope, size_t size) {
 
 static bool is_in_mid_frame(const arrival_t *arrival) { return arrival->channel->arriving == arrival; }
 
-bool arrival_is_complete(const arrival_t *arrival) { return !arrival->is_expected && !is_in_mid_frame(arrival); }
+bool arrival_is_complete(const arrival_t *arrival) {
+    return !arrival->is_expected && !is_in_mid_frame(arrival);
+}
 
 static void drop_stash(arrival_t *arrival) {
     engine_free(engine_of(arrival), arrival->stash, arrival->size);
@@ -90,7 +92,8 @@ static void conclude(transfer_t *receive, size_t counted) {
     call_t *call = receive->call;
     if (call->lane->is_for_messages) {
         envelope_release(call->receipt.envelope);
-        call->receipt = (receipt_t){channel, envelope_retain(arrival->envelope), arrival->serial, receive->data, arrival->size};
+        call->receipt = (receipt_t){channel, envelope_retain(arrival->envelope), arrival->serial,
+                                    receive->data, arrival->size};
     }
     engine_withdraw(call->engine, &receive->claim);
     discard(arrival);
@@ -98,7 +101,9 @@ static void conclude(transfer_t *receive, size_t counted) {
 }
 
 /* Python needs all of such a message before it can act. */
-static bool is_descriptor(const arrival_t *arrival) { return arrival->is_indirect && arrival->size <= MAX_EAGER; }
+static bool is_descriptor(const arrival_t *arrival) {
+    return arrival->is_indirect && arrival->size <= MAX_EAGER;
+}
 
 static void announce_claim(transfer_t *receive) {
     engine_raise(receive->call->engine, &receive->claim, MESSAGE_CLAIMED, receive->call->owner);
@@ -121,8 +126,11 @@ void arrival_progress(arrival_t *arrival) {
 /* The receive stays unfinished until Python has failed its call. */
 static void misfit(transfer_t *receive, trouble_kind kind) {
     arrival_t *arrival = receive->arrival;
-    call_report(receive->call, (trouble_t){.kind = kind, .channel = arrival->channel, .theirs = arrival->envelope,
-                                           .number = arrival->number, .our_size = receive->size,
+    call_report(receive->call, (trouble_t){.kind = kind,
+                                           .channel = arrival->channel,
+                                           .theirs = arrival->envelope,
+                                           .number = arrival->number,
+                                           .our_size = receive->size,
                                            .their_size = arrival->size});
     receive_reject(receive);
 }
@@ -139,7 +147,8 @@ static void land(transfer_t *receive) {
 }
 
 static bool same_signature(const envelope_t *a, const envelope_t *b) {
-    return a->signature_length == b->signature_length && !memcmp(envelope_signature(a), envelope_signature(b), a->signature_length);
+    return a->signature_length == b->signature_length &&
+           !memcmp(envelope_signature(a), envelope_signature(b), a->signature_length);
 }
 
 static void bind(arrival_t *arrival, transfer_t *receive) {
@@ -188,7 +197,8 @@ static bool match(mailbox_t *mailbox, arrival_t *arrival) {
 
 static void hold(arrival_t *arrival, ledger_t *ledger, lane_t *lane, call_t *call) {
     list_t *held = call ? &call->own_mailbox.held : &lane->mailbox.held, *place = held->previous;
-    while (place != held && container_of(place, arrival_t, held)->serial > arrival->serial) place = place->previous;
+    while (place != held && container_of(place, arrival_t, held)->serial > arrival->serial)
+        place = place->previous;
     list_insert_after(place, &arrival->held);
     arrival->state = ARRIVAL_HELD;
     arrival->ledger = ledger;
@@ -286,7 +296,8 @@ bool receipt_put_back(const receipt_t *receipt, ledger_t *ledger) {
     lane_t *lane = ledger_lane(ledger, receipt->envelope);
     arrival_t *arrival = lane ? arrival_new(receipt->channel, receipt->envelope, receipt->size) : NULL;
     if (!arrival) return false;
-    if (!(arrival->stash = engine_allocate(engine_of(arrival), arrival->size))) return discard(arrival), false;
+    if (!(arrival->stash = engine_allocate(engine_of(arrival), arrival->size)))
+        return discard(arrival), false;
     if ((arrival->received = receipt->size)) memcpy(arrival->stash, receipt->data, receipt->size);
     arrival->serial = receipt->serial;
     put_back(arrival, NULL, ledger, lane);
@@ -305,7 +316,9 @@ static admission admit(arrival_t *arrival, ledger_t *ledger, uint64_t sequence) 
         if (!call) return is_early ? NO_MEMORY : TOO_LATE;
         if (!is_early && !call_is_running(call)) return TOO_LATE;
         if (!is_early && !same_signature(call->envelope, arrival->envelope)) {
-            call_report(call, (trouble_t){.kind = MISMATCHED, .channel = arrival->channel, .theirs = arrival->envelope});
+            call_report(
+                call,
+                (trouble_t){.kind = MISMATCHED, .channel = arrival->channel, .theirs = arrival->envelope});
             return TOO_LATE;
         }
     }
@@ -356,7 +369,8 @@ bool router_lets_pass(channel_t *channel, header_t *header) {
         router->allowance -= header->length;
         return true;
     }
-    if (header->length > router->allowance) header->length = router->allowance - router->allowance % PAYLOAD_UNIT;
+    if (header->length > router->allowance)
+        header->length = router->allowance - router->allowance % PAYLOAD_UNIT;
     router->allowance -= header->length;
     router->is_shut = true;
     engine_raise(router->engine, &router->spent, ALLOWANCE_SPENT, router->owner);

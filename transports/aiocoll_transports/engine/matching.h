@@ -20,8 +20,8 @@ struct router {
     table_t ledgers;
     size_t max_unmatched;
     uint64_t arrivals;
-    /* For injecting faults. No frame leaves while `is_shut`, which it becomes once `allowance` bytes of payload
-     * have left, unless that is negative. */
+    /* For injecting faults. No frame leaves while `is_shut`, which it becomes once `allowance` bytes of
+     * payload have left, unless that is negative. */
     bool is_shut;
     int64_t allowance;
     event_t spent;

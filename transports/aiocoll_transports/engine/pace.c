@@ -12,7 +12,7 @@ enum {
     COSTLY_YIELD_NS = MS,
     YIELD_PAUSE_FACTOR = 20,
     LONGEST_YIELD_PAUSE_NS = 100 * MS,
-    /* Where ranks outnumber cores, the time away is the other ranks' turn, so the offers are counted instead. */
+    /* Where ranks outnumber cores, the time away is the others' turn, so the offers are counted instead. */
     CROWDED_YIELDS = 200,
     /* Under a quota, spin only for about as much processor time as it takes to sleep and be woken. */
     RATIONED_SPIN_NS = 20 * US,

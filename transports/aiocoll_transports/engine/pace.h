@@ -1,4 +1,4 @@
-/* How long a driver with nothing to do polls before it sleeps. It must not keep the awaited rank from running. */
+/* How long an idle driver polls before it sleeps. It must not keep the awaited rank from running. */
 #pragma once
 
 #include <stdbool.h>

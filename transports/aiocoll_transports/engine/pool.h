@@ -26,7 +26,8 @@ static inline void pool_init(pool_t *pool, char *arena, size_t capacity) {
 
 /* False in a forked child, if a thread of the parent had the lock. */
 static inline bool pool_lock(pool_t *pool) {
-    return !pthread_mutex_trylock(&pool->mutex) || (getpid() == pool->process && !pthread_mutex_lock(&pool->mutex));
+    return !pthread_mutex_trylock(&pool->mutex) ||
+           (getpid() == pool->process && !pthread_mutex_lock(&pool->mutex));
 }
 
 static inline int pool_bits(size_t size) {

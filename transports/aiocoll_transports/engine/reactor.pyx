@@ -224,7 +224,9 @@ cdef class Reactor:
 
     cdef int lock(self) except -1:
         if self.forked:
-            raise ClosedError("the context belongs to the process that this one was forked from; connect anew")
+            raise ClosedError(
+                "the context belongs to the process that this one was forked from; connect anew"
+            )
         while not engine_lock(&self.engine, True):
             with nogil:  # the holder may be inside a link that is written in Python
                 sched_yield()
@@ -284,9 +286,11 @@ cdef class Reactor:
         if not wished:
             engine_stop_thread(&self.engine)
         elif not self.engine.thread.exists and (error := engine_start_thread(&self.engine)):
-            log.warning("calls advance only on the loop, for no thread can be started: %s", os.strerror(error))
+            log.warning(
+                "calls advance only on the loop, for no thread can be started: %s", os.strerror(error)
+            )
             self.wishes_for_thread.clear()
-        # While callers drive on threads of their own, a loop that watched the links would wake for every frame.
+        # While callers drive on their own threads, a loop that watched the links would wake for every frame.
         is_away = self.is_lendable and self.engine.thread.exists
         if self.watches_links != (self.descriptor_users and not is_away):
             self.watches_links = not self.watches_links
@@ -422,7 +426,9 @@ cdef class Reactor:
             if self.engine.event_count:
                 break
             now = now_ns()
-            goes_on = goes_on or (self.expected and spinner_goes_on(&self.spinner, self.engine.pace, now, False))
+            goes_on = (
+                goes_on or (self.expected and spinner_goes_on(&self.spinner, self.engine.pace, now, False))
+            )
         return self.engine.event_count > 0
 
     cdef int _begin_slice(self) except -1:
@@ -442,7 +448,10 @@ cdef class Reactor:
         return 0
 
     cdef int _round(self) except -1:
-        """A round of the engine's, its events, the sources, and the jobs. Jobs that those queue wait a round."""
+        """A round of the engine's, its events, the sources, and the jobs.
+
+        Jobs that those queue wait a round.
+        """
         cdef bint progressed
         cdef size_t handled = 0
         cdef Job job, last
@@ -545,7 +554,7 @@ cdef class Reactor:
         self.is_lent, self.awake = False, self.turn_is_queued
 
     cdef int drive_as_borrower(self, Waitable goal) except -1:
-        """Keep at `goal`, with the GIL, for as long as that is likely to be quicker than waiting for others to."""
+        """Keep at `goal`, with the GIL, while that is likely to be quicker than waiting for others."""
         cdef int64_t deadline = now_ns() + BORROWER_NS
         self._begin_slice()
         while self.drive(goal) and goal.pending and not self.woke_task and now_ns() < deadline:

@@ -44,7 +44,8 @@ void reserve_balance(reserve_t *reserve) {
 
 size_t reserve_held(reserve_t *reserve) {
     size_t held = 0;
-    for (int index = 0; index < RESERVE_PIECES; index++) held += reserve->pieces[index] ? RESERVE_PIECE_BYTES : 0;
+    for (int index = 0; index < RESERVE_PIECES; index++)
+        held += reserve->pieces[index] ? RESERVE_PIECE_BYTES : 0;
     return held;
 }
 

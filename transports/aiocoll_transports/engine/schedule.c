@@ -91,7 +91,8 @@ static void run_strand(job_t *job) {
     engine_t *engine = strand->activity.call->engine;
     while (advance(strand)) {
         strand_t ended = *strand;
-        activity_finish(&strand->activity); /* first, so that the next item gets its scratch, which is in cache */
+        /* First, so that the next item gets its scratch, which is in cache. */
+        activity_finish(&strand->activity);
         if (!ended.parent) return latch_release(engine, ended.joined);
         size_t next = ended.item + ended.fork->depth;
         if (next >= ended.fork->item_count) return latch_release(engine, ended.joined);
@@ -101,12 +102,14 @@ static void run_strand(job_t *job) {
     }
 }
 
-void schedule_start(call_t *call, const routine_t *main, char *const *operands, uint64_t number, latch_t *latch) {
+void schedule_start(call_t *call, const routine_t *main, char *const *operands, uint64_t number,
+                    latch_t *latch) {
     if (latch) latch->pending++;
     strand_t *strand = new_strand(call, main);
     if (!strand) return;
     strand->number = number;
     strand->joined = latch;
-    for (size_t index = 0; index < main->parameters; index++) strand->buffers[main->inherited + index] = operands[index];
+    for (size_t index = 0; index < main->parameters; index++)
+        strand->buffers[main->inherited + index] = operands[index];
     run_strand(&strand->activity.job);
 }

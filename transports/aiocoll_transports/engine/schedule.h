@@ -1,11 +1,11 @@
 /* A schedule is the recording of an algorithm's coroutine: what it posted and awaited, in that order.
  *
- * Addresses are recorded as places in numbered buffers. A *routine* is the recording of one coroutine. It sees
- * the buffers of the routine that forked it, then its own parameters, then its own scratch. The items of a
- * pipeline that differ only in where they lie share one routine, so a schedule for a gigabyte is a few
+ * Addresses are recorded as places in numbered buffers. A *routine* is the recording of one coroutine. It
+ * sees the buffers of the routine that forked it, then its own parameters, then its own scratch. The items of
+ * a pipeline that differ only in where they lie share one routine, so a schedule for a gigabyte is a few
  * routines and a table of places. Buffer 0 is no memory, for empty spans.
  *
- * A *strand* runs a routine. Python owns the schedule, which never changes, and keeps it while a call runs it.
+ * A *strand* runs a routine. Python owns the schedule, which never changes, while a call runs it.
  */
 #pragma once
 
@@ -42,4 +42,5 @@ struct routine {
 
 /* Runs `main` as strand `number`, up to its first wait. Its parameters are `operands`. Until it ends it is
  * pending in `latch`, which is null for the schedule of a whole call. */
-void schedule_start(call_t *call, const routine_t *main, char *const *operands, uint64_t number, latch_t *latch);
+void schedule_start(call_t *call, const routine_t *main, char *const *operands, uint64_t number,
+                    latch_t *latch);

@@ -26,7 +26,8 @@ static size_t work(engine_t *engine, const step_t *step, size_t done) {
         size_t offset = backwards ? step->dst_size - done - size : done;
         memmove(step->dst + offset, step->src + offset, size);
     } else {
-        const void *second = step->kind == STEP_REDUCE ? (const void *)(step->operand + done) : &step->divisor;
+        const void *second =
+            step->kind == STEP_REDUCE ? (const void *)(step->operand + done) : &step->divisor;
         const char *first = step->src + done / step->dst_itemsize * step->src_itemsize;
         step->kernel(step->dst + done, first, second, size / step->dst_itemsize);
     }
@@ -95,7 +96,8 @@ static void post_receive(call_t *call, const step_t *step, uint64_t strand, latc
 }
 
 /* `dst` is still being sent, so what comes goes by way of scratch. */
-static void receive_after(call_t *call, const step_t *step, transfer_t *send, uint64_t strand, latch_t *latch) {
+static void receive_after(call_t *call, const step_t *step, transfer_t *send, uint64_t strand,
+                          latch_t *latch) {
     task_t *task = new_task(call, step, step->dst_size, latch);
     if (!task) return;
     char *incoming = task->activity.scratch;

@@ -146,7 +146,9 @@ cdef class RdmaLink(Wire):
     # Sending
 
     cdef int has_room(self, size_t nbytes, bint urgent) except -1:
-        cdef bint room = not self.rest_length and not self.puts and self.can_signal(0 if urgent else URGENT_RESERVE)
+        cdef bint room = (
+            not self.rest_length and not self.puts and self.can_signal(0 if urgent else URGENT_RESERVE)
+        )
         if nbytes > 2 * PIECE and not urgent and self.writes >= WRITES_PER_RAIL * len(self.rails):
             room = False
         self.room_wanted |= not room

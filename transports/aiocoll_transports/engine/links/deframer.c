@@ -3,8 +3,8 @@
 #include <stdlib.h>
 
 enum {
-    /* Reading blind, take enough for a small message in one call; after a large payload, which another is likely
-     * to follow, take little more than its header. */
+    /* Reading blind, take enough for a small message in one call; after a large payload, which another is
+     * likely to follow, take little more than its header. */
     BLIND_READ = 36 << 10,
     READ_AHEAD = 512,
 };

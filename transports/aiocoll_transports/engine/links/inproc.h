@@ -1,4 +1,4 @@
-/* Frames go straight from the sender's buffer to the receiver's, as function calls. Both ends have one engine. */
+/* Frames go straight from buffer to buffer, as function calls. Both ends have one engine. */
 #pragma once
 
 #include "link.h"

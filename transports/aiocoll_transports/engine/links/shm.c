@@ -7,7 +7,8 @@
 
 enum {
     FRAME_SIZE = 64 << 10,
-    URGENT_RESERVE = 8 << 10, /* kept free of data, so that a farewell can be written while the peer is not reading */
+    /* Kept free of data, so that a farewell can be written while the peer is not reading. */
+    URGENT_RESERVE = 8 << 10,
     FRAMES_PER_POLL = 4,
     ALIGNED_FROM = 512,
 };
@@ -55,8 +56,8 @@ static bool write_frame(link_t *link, const header_t *head, const char *payload,
     return false;
 }
 
-/* Returns whether there was a frame, and the link goes on. The peer may change the record while we read it, so
- * what is checked is copied first. */
+/* Returns whether there was a frame, and the link goes on. The peer may change the record while we read it,
+ * so what is checked is copied first. */
 static bool read_frame(shm_link_t *shm) {
     link_t *link = &shm->link;
     header_t header;
@@ -101,7 +102,9 @@ static bool arm(link_t *link) {
     return !room_has_come(shm) && !ring_peek(&shm->reader) && !shm->is_hung_up;
 }
 
-static void disarm(link_t *link) { ring_set_asleep(&shm_of(link)->reader, &shm_of(link)->writer, false, false); }
+static void disarm(link_t *link) {
+    ring_set_asleep(&shm_of(link)->reader, &shm_of(link)->writer, false, false);
+}
 
 static int start(link_t *link) { return engine_watch(link->engine, &shm_of(link)->socket, EPOLLIN); }
 
@@ -109,7 +112,9 @@ static void stop(link_t *link) {
     if (link->engine) engine_unwatch(link->engine, &shm_of(link)->socket);
 }
 
-static const struct link_ops SHM = {has_room, write_frame, poll_link, arm, disarm, .start = start, .stop = stop};
+static const struct link_ops SHM = {
+    has_room, write_frame, poll_link, arm, disarm, .start = start, .stop = stop,
+};
 
 void shm_init(shm_link_t *shm, int fd, void *segment, bool created_here) {
     ring_t *rings = segment;

@@ -3,7 +3,8 @@
 #include <stdlib.h>
 
 enum {
-    TURN = 32 << 10, /* a stripe keeps its turn for this many bytes, so that a run of small frames stays on one */
+    /* A stripe keeps its turn for this many bytes, so that a run of small frames stays on one. */
+    TURN = 32 << 10,
     /* What a byte costs on the fastest stripe, and at most on the slowest. */
     LEAST_COST = 64,
     MOST_COST = 1 << 20,
@@ -54,10 +55,12 @@ static void count_received(striped_link_t *whole, const header_t *header) {
 }
 
 static void deliver_early(striped_link_t *whole) {
-    for (early_frame_t *frame; !whole->link.has_ended && (frame = list_first(&due(whole)->early, early_frame_t, queued));) {
+    for (early_frame_t *frame;
+         !whole->link.has_ended && (frame = list_first(&due(whole)->early, early_frame_t, queued));) {
         list_remove(&frame->queued);
         whole->early_bytes -= frame_length(&frame->header);
-        link_hand_over(&whole->link, &frame->header, frame->bytes, frame->bytes + frame->header.envelope_length);
+        link_hand_over(&whole->link, &frame->header, frame->bytes,
+                       frame->bytes + frame->header.envelope_length);
         count_received(whole, &frame->header);
         free(frame);
     }
@@ -70,8 +73,10 @@ static bool begin(sink_t *sink, const header_t *header, const char *envelope) {
     striped_link_t *whole = stripe->whole;
     stripe->header = *header;
     if (stripe == due(whole)) return whole->link.sink->ops->begin(whole->link.sink, header, envelope);
-    if ((whole->early_bytes += frame_length(header)) > MAX_EARLY) return link_blame_peer(&whole->link, "too many frames out of turn");
-    early_frame_t *frame = reserve_realloc(whole->link.engine->reserve, NULL, sizeof *frame + frame_length(header));
+    if ((whole->early_bytes += frame_length(header)) > MAX_EARLY)
+        return link_blame_peer(&whole->link, "too many frames out of turn");
+    early_frame_t *frame =
+        reserve_realloc(whole->link.engine->reserve, NULL, sizeof *frame + frame_length(header));
     if (!frame) return link_out_of_memory(&whole->link);
     *frame = (early_frame_t){.header = *header, .filled = header->envelope_length};
     if (frame->filled) memcpy(frame->bytes, envelope, frame->filled);

@@ -1,9 +1,9 @@
 /* One link made of several, each over its own interface or adapter. It ends when any of them does.
  *
- * Frames are dealt out to the lanes by a rule that depends only on their lengths. The receiver follows the same
- * rule, so it knows which lane has the next frame, and nothing is added to the wire. It holds the other lanes,
- * whose frames wait where they are and later land in place. Only a link that cannot hold has its early frames
- * copied.
+ * Frames are dealt out to the lanes by a rule that depends only on their lengths. The receiver follows the
+ * same rule, so it knows which lane has the next frame, and nothing is added to the wire. It holds the other
+ * lanes, whose frames wait where they are and later land in place. Only a link that cannot hold has its early
+ * frames copied.
  */
 #pragma once
 

@@ -58,7 +58,8 @@ static bool write_rest(tcp_link_t *tcp) {
         if (written < 0) return false;
         for (int part = 0; part < 2; part++) {
             size_t step = (size_t)written < rest[part].iov_len ? (size_t)written : rest[part].iov_len;
-            if (step) rest[part] = (struct iovec){(char *)rest[part].iov_base + step, rest[part].iov_len - step};
+            if (step)
+                rest[part] = (struct iovec){(char *)rest[part].iov_base + step, rest[part].iov_len - step};
             written -= step;
         }
     }
@@ -138,8 +139,11 @@ static bool read_frames(tcp_link_t *tcp) {
         struct iovec spaces[2];
         int count = deframer_spaces(&tcp->deframer, link, spaces);
         ssize_t size = count ? tcp->read(tcp, spaces, count) : NOT_NOW;
-        tcp->is_readable = size > 0; /* the descriptor signals only edges, so it is read until it has no more */
-        if (size == BROKEN) link_end(link, (ending_t){tcp->error ? SOCKET_FAILED : PEER_GONE, "its connection closed", tcp->error});
+        /* The descriptor signals only edges, so it is read until it has no more. */
+        tcp->is_readable = size > 0;
+        if (size == BROKEN)
+            link_end(link,
+                     (ending_t){tcp->error ? SOCKET_FAILED : PEER_GONE, "its connection closed", tcp->error});
         if (size < 0) break;
         deframer_filled(&tcp->deframer, link, size);
         progressed = has_read = true;
@@ -149,7 +153,8 @@ static bool read_frames(tcp_link_t *tcp) {
 
 static void drain(link_t *link) {
     tcp_of(link)->is_readable = true;
-    for (int polls = 0; polls < MOST_DRAINING_POLLS && !link->has_ended && read_frames(tcp_of(link));) polls++;
+    for (int polls = 0; polls < MOST_DRAINING_POLLS && !link->has_ended && read_frames(tcp_of(link));)
+        polls++;
 }
 
 static void read_side(tcp_link_t *tcp) {
@@ -162,8 +167,8 @@ static void read_side(tcp_link_t *tcp) {
         drain(&tcp->link);
         return link_end(&tcp->link, (ending_t){PEER_UNREACHABLE, .error = error});
     }
-    /* The peer has closed. Its last bytes and its close are on their way over the data connection, which must now
-     * notice for itself if they never come. */
+    /* The peer has closed. Its last bytes and its close are on their way over the data connection, which must
+     * now notice for itself if they never come. */
     engine_unwatch(tcp->link.engine, &tcp->side);
     setsockopt(tcp->data.fd, IPPROTO_TCP, TCP_KEEPIDLE, &(int){1}, sizeof(int));
     setsockopt(tcp->data.fd, IPPROTO_TCP, TCP_KEEPINTVL, &(int){1}, sizeof(int));
@@ -196,8 +201,10 @@ static void stop(link_t *link) {
     give_back(tcp_of(link), false);
 }
 
-static const struct link_ops TCP = {has_room, write_frame, poll_link, arm, .start = start, .stop = stop, .recall = recall,
-                                    .hold = hold, .flushed = flushed, .drain = drain};
+static const struct link_ops TCP = {
+    has_room, write_frame, poll_link, arm, .start = start, .stop = stop, .recall = recall, .hold = hold,
+    .flushed = flushed, .drain = drain,
+};
 
 void tcp_init(tcp_link_t *tcp, int data_fd, int side_fd) {
     *tcp = (tcp_link_t){

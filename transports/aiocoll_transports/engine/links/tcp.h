@@ -30,6 +30,6 @@ struct tcp_link {
     transfer_t *loan;
 };
 
-/* These two need no lock. The descriptors stay their caller's, and must stay open until the link has stopped. */
+/* These two need no lock. The descriptors are the caller's, and must stay open until the link stops. */
 void tcp_init(tcp_link_t *tcp, int data_fd, int side_fd);
 void tcp_destroy(tcp_link_t *tcp);

@@ -31,7 +31,9 @@ cdef bytes signature_of(const envelope_t* envelope):
     return envelope_signature(envelope)[:envelope.signature_length]
 
 
-cdef list copy_pointers(Reactor reactor, size_t (*gather)(void* subject, void** into) noexcept, void* subject):
+cdef list copy_pointers(
+    Reactor reactor, size_t (*gather)(void* subject, void** into) noexcept, void* subject
+):
     """What `gather` finds under the lock, as ints. It is first called with no place, to count.
 
     No Python object is made meanwhile, for that could run a finalizer. A forked child finds nothing.
@@ -101,7 +103,10 @@ cdef class CallOwner:
 
 @cython.no_gc
 cdef class Step(Waitable):
-    """Work that a coroutine has posted. It keeps up to three things alive for as long as the engine uses them."""
+    """Work that a coroutine has posted.
+
+    It keeps up to three things alive for as long as the engine uses them.
+    """
 
     cdef int on_event(self, event_t* event) except -1:
         return self.end()
@@ -138,7 +143,8 @@ cdef class Claim(Step):
             return False
         try:
             self.receive, self.channel = receive, channel_of(arrival.channel)
-            self.signature, self.nbytes, self.number = signature_of(arrival.envelope), arrival.size, arrival.number
+            self.signature, self.nbytes = signature_of(arrival.envelope), arrival.size
+            self.number = arrival.number
             self.is_offer, self.is_indirect = arrival.awaits_grant, arrival.is_indirect
             if self.is_indirect and not self.is_offer:  # it is complete, so nobody else touches it
                 self.descriptor = arrival.stash[:arrival.size]
@@ -174,7 +180,10 @@ cdef class Claim(Step):
             self.call.reactor.unlock()
 
     def settle_fetched(self, read_back=None):
-        """The bytes have come another way. Should a `recv` be cancelled now, `read_back()` returns their span."""
+        """The bytes have come another way.
+
+        Should a `recv` be cancelled now, `read_back()` returns their span.
+        """
         if not self.call.failed:
             self.call.read_back = read_back
             self.call.reactor.lock()
@@ -507,7 +516,8 @@ cdef size_t gather_held(void* call, void** into) noexcept:
     cdef size_t count = 0
     while node != head:
         if into != NULL:
-            into[count], into[count + 1] = held_at(node).channel.owner, envelope_retain(held_at(node).envelope)
+            into[count] = held_at(node).channel.owner
+            into[count + 1] = envelope_retain(held_at(node).envelope)
         node, count = node.next, count + 2
     return count
 
@@ -528,7 +538,8 @@ cdef size_t gather_channels(call_t* call, void** into, bint blocked_only) noexce
         elif transfer.arrival == NULL:
             is_awaited = True
         else:
-            is_awaited, channel = not (blocked_only or arrival_is_complete(transfer.arrival)), transfer.arrival.channel
+            is_awaited = not (blocked_only or arrival_is_complete(transfer.arrival))
+            channel = transfer.arrival.channel
         if is_awaited and into != NULL:
             into[count] = NULL if channel == NULL else channel.owner
         count += is_awaited

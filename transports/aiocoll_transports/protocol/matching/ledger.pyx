@@ -37,9 +37,13 @@ cpdef bytes encode_tag(bytes space, tag):
         except TypeError:
             raise TypeError(f"tag must be an int or a str, not {tag!r}") from None
     if len(text) - 1 > TAG_TEXT_LIMIT:
-        raise ValueError(f"tag takes {len(text) - 1} bytes and the limit is {TAG_TEXT_LIMIT}; use a shorter one")
+        raise ValueError(
+            f"tag takes {len(text) - 1} bytes and the limit is {TAG_TEXT_LIMIT}; use a shorter one"
+        )
     text = space + text
-    return default_tag if text == default_tag else default_message_tag if text == default_message_tag else text
+    return (
+        default_tag if text == default_tag else default_message_tag if text == default_message_tag else text
+    )
 
 
 def decode_tag(bytes tag):
@@ -100,7 +104,10 @@ cdef class Ledger(CallOwner):
         return call
 
     cdef bint enter_call(self, Call call, envelope_t* envelope) noexcept:
-        """With the lock: give a call its place in the order, and the caller its first hold. False without memory."""
+        """With the lock: give a call its place in the order, and the caller its first hold.
+
+        False without memory.
+        """
         call.raw = ledger_open(&self.raw, envelope, &self.pool.raw, <void*>call)
         if call.raw != NULL:
             call.pending = 1
@@ -214,10 +221,15 @@ cdef class Ledger(CallOwner):
         return None
 
     def lanes(self):
-        """The next sequence number of each tag in use, which is zero for `send` and `recv`. Safe from any thread."""
+        """The next sequence number of each tag in use, which is zero for `send` and `recv`.
+
+        Safe from any thread.
+        """
         found = copy_pointers(self.reactor, gather_lanes, &self.raw)
         try:
-            return {tag_of(<envelope_t*><size_t>name): number for name, number in zip(found[::2], found[1::2])}
+            return {
+                tag_of(<envelope_t*><size_t>name): number for name, number in zip(found[::2], found[1::2])
+            }
         finally:
             for name in found[::2]:
                 envelope_release(<envelope_t*><size_t>name)
@@ -230,7 +242,7 @@ cdef class Ledger(CallOwner):
         return calls
 
     def start_generation(self, bytes tag not None):
-        """Returns its first number, and those before it of the calls for which peers had sent something early."""
+        """Returns its first number, and those of earlier calls for which peers had sent something."""
         cdef lane_t* lane = self.locked_lane(tag, True)
         cdef uint64_t first
         try:
@@ -279,7 +291,11 @@ cdef class Ledger(CallOwner):
         """The bytes of payload sent to and received from each channel with which there have been any."""
         found = copy_pointers(self.reactor, gather_traffic, &self.raw)
         rows = zip(found[::3], found[1::3], found[2::3])
-        return {<Channel><void*><size_t>owner: (sent, received) for owner, sent, received in rows if sent or received}
+        return {
+            <Channel><void*><size_t>owner: (sent, received)
+            for owner, sent, received in rows
+            if sent or received
+        }
 
     # The record
 
@@ -345,7 +361,8 @@ cdef size_t gather_lanes(void* ledger, void** into) noexcept:
     cdef size_t count = 0
     while node != head:
         if into != NULL:
-            into[count], into[count + 1] = envelope_retain(lane_at(node).name), <void*>lane_at(node).next_sequence
+            into[count] = envelope_retain(lane_at(node).name)
+            into[count + 1] = <void*>lane_at(node).next_sequence
         node, count = node.next, count + 2
     return count
 
@@ -386,7 +403,8 @@ cdef size_t gather_traffic(void* ledger, void** into) noexcept:
     while node != head:
         if into != NULL:
             into[count] = peer_at(node).channel.owner
-            into[count + 1], into[count + 2] = <void*>peer_at(node).bytes_sent, <void*>peer_at(node).bytes_received
+            into[count + 1] = <void*>peer_at(node).bytes_sent
+            into[count + 2] = <void*>peer_at(node).bytes_received
         node, count = node.next, count + 3
     return count
 

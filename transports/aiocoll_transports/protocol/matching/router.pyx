@@ -48,7 +48,10 @@ cdef class Router(ChannelOwner):
             self.reactor.release()
 
     def leave_engine(self):
-        """Close every channel and context. The engine then knows nothing of this endpoint but its failing calls."""
+        """Close every channel and context.
+
+        The engine then knows nothing of this endpoint but its failing calls.
+        """
         self.is_cut = True
         for channel in self.channels_in_use:
             channel.close()
@@ -69,7 +72,10 @@ cdef class Router(ChannelOwner):
         return None if owner == NULL else <Call>owner
 
     def offer_of(self, Channel channel not None, uint32_t number):
-        """The address and length of an offer that has not been granted, or None. An indirect one has address 0."""
+        """The address and length of an offer that has not been granted, or None.
+
+        An indirect one has address 0.
+        """
         cdef channel_t* raw = channel.raw()
         cdef size_t address = 0, size = 0
         self.reactor.lock()
@@ -92,7 +98,7 @@ cdef class Router(ChannelOwner):
     # Injected faults
 
     def gate(self, bint is_shut, int64_t allowance):
-        """Hold back all frames to others, or once `allowance` more bytes of payload have gone, unless it is -1.
+        """Hold back all frames to others, or after `allowance` more bytes of payload, unless it is -1.
 
         Returns what was left of the last allowance. When one is spent, `on_allowance_spent()` is called.
         """

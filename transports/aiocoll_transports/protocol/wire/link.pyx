@@ -118,7 +118,11 @@ cdef object explain(ending_t ending):
         return (<Link>ending.link.owner).reason or os.strerror(ending.error)
     if ending.cause == OUT_OF_MEMORY:
         return OSError(ending.error, os.strerror(ending.error)) if ending.error else MemoryError()
-    reason = TransportError(ending.text.decode()) if ending.cause == PEER_AT_FAULT else (<Link>ending.link.owner).reason
+    reason = (
+        TransportError(ending.text.decode())
+        if ending.cause == PEER_AT_FAULT
+        else (<Link>ending.link.owner).reason
+    )
     return f"it broke the protocol by sending {reason}" if isinstance(reason, TransportError) else reason
 
 
@@ -133,8 +137,8 @@ cdef class Loan:
 cdef class HostedLink(Link):
     """A link that is written in Python or Cython. It works only while its loop turns.
 
-    The engine calls `has_room`, `write`, `expose`, `recall`, `pump`, `arm` and `flushed` under its lock. If one
-    of them raises, the link ends.
+    The engine calls `has_room`, `write`, `expose`, `recall`, `pump`, `arm` and `flushed` under its lock. If
+    one of them raises, the link ends.
     """
 
     def __cinit__(self):
@@ -250,7 +254,9 @@ cdef cbool call_write(link_t* raw, const header_t* head, const char* payload, tr
     return borrowed and loan is not None
 
 
-cdef uint32_t call_expose(link_t* raw, uint32_t message, char* memory, size_t size, transfer_t* transfer) noexcept:
+cdef uint32_t call_expose(
+    link_t* raw, uint32_t message, char* memory, size_t size, transfer_t* transfer
+) noexcept:
     cdef HostedLink link = <HostedLink>raw.owner
     cdef uint32_t place = 0
     loan = None
@@ -304,7 +310,8 @@ cdef void call_stop(link_t* raw) noexcept nogil:
 
 
 cdef link_ops HOSTED
-HOSTED.has_room, HOSTED.write, HOSTED.expose, HOSTED.recall = call_has_room, call_write, call_expose, call_recall
+HOSTED.has_room, HOSTED.write = call_has_room, call_write
+HOSTED.expose, HOSTED.recall = call_expose, call_recall
 HOSTED.poll, HOSTED.arm, HOSTED.flushed, HOSTED.stop = call_poll, call_arm, call_flushed, call_stop
 
 
@@ -366,5 +373,7 @@ cdef class FrameLink(HostedLink):
         return bool(self.writable())
 
     cdef int write(self, const header_t* head, const char* payload, object loan) except -1:
-        view = PyMemoryView_FromMemory(<char*>payload if head.length else <char*>head, head.length, PyBUF_READ)
+        view = PyMemoryView_FromMemory(
+            <char*>payload if head.length else <char*>head, head.length, PyBUF_READ
+        )
         return bool(self.transmit((<const char*>head)[:head_length(head)], view, loan))
