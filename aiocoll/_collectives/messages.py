@@ -1,6 +1,7 @@
 """`send`, `recv` and `sendrecv`. A message's signature is its type and shape."""
 
 import math
+import sys
 from collections.abc import Awaitable
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,11 +13,12 @@ from aiocoll._collectives.arguments import Array, check_rank
 from aiocoll._collectives.planner import Planner
 from aiocoll._collectives.plans import are_plain, plan_for
 from aiocoll._collectives.staging import contiguous, copy, on_gpu, spare
-from aiocoll._engine.plans import Invocation
+from aiocoll._engine.plans import Invocation, Plan
 from aiocoll._gpu import pull, transfer
 from aiocoll._gpu.bridge import Bridge
 from aiocoll._gpu.work import DeviceWork
 from aiocoll.algorithms import Group, Span
+from aiocoll.algorithms._registry import Body
 from aiocoll_transports.devices.memory import STEP_BYTES
 from aiocoll_transports.errors import TransportError
 from aiocoll_transports.protocol.matching.call import Claim
@@ -33,8 +35,7 @@ def send(planner: Planner, buf: object, dst: object) -> Invocation:
     array = view(buf, "buf", writable=False)
     signature, peer = _signature(array, "buf"), check_rank(dst, "dst", planner.size)
     if are_plain(array):
-        body = partial(_send_body, peer)
-        return plan_for(array, signature, body, is_recordable=True, variant=("send", peer)).on(array)
+        return _plan(array, signature, _send_body, peer).on(array)
     return Invocation(signature, _staged_send, array, peer)
 
 
@@ -43,9 +44,7 @@ def recv(planner: Planner, buf: object, src: object, like: object) -> Invocation
     target, signature, peer = reception.target, reception.signature, reception.src
     if target is None or signature is None or not are_plain(target):
         return Invocation("", reception.run, receives=True, expects=signature)
-    body, variant = partial(_recv_body, peer), ("recv", peer)
-    plan = plan_for(target, signature, body, is_recordable=True, variant=variant, message_type=Message)
-    return plan.on(target, result=buf)
+    return _plan(target, signature, _recv_body, peer, message_type=Message).on(target, result=buf)
 
 
 def sendrecv(
@@ -57,6 +56,11 @@ def sendrecv(
     reception.in_use = reception.target is not None and np.may_share_memory(array, reception.target)
     signature = _signature(array, "sendbuf")
     return Invocation(signature, reception.run, array, dst, receives=True, expects=reception.signature)
+
+
+def _plan(array: Array, signature: str, body: Body, peer: int | None, **options: Any) -> Plan:
+    options.update(is_recordable=True, scales_to=sys.maxsize, variant=(body, peer))
+    return plan_for(array, signature, partial(body, peer), **options)
 
 
 async def _send_body(dst: int, group: Group, data: Span) -> None:

@@ -28,6 +28,7 @@ class Choice(NamedTuple):
     collective: str
     array: Array
     element_bytes: int
+    chunk_size: int
 
     def plan(self, body: Callable[..., object], **options: Any) -> Plan:
         """It serves arrays of other shapes too, as long as they would get the same algorithm."""
@@ -39,6 +40,7 @@ class Choice(NamedTuple):
             body,
             counts=range(-(-least // unit), most // unit + 1),
             is_recordable=self.algorithm.is_recordable,
+            scales_to=self.chunk_size if self.algorithm.is_scalable else 0,
             **options,
         )
 
@@ -93,7 +95,7 @@ class Planner:
         chosen = self.choose(collective, algorithm, nbytes, base)
         settings["algorithm"] = chosen.name
         signature = _sign_for_array(self.chunk_size, collective, array.dtype, array.shape, **settings)
-        return Choice(chosen, signature, collective, array, element_bytes)
+        return Choice(chosen, signature, collective, array, element_bytes, self.chunk_size)
 
     def asked_for(self, collective: str, algorithm: object, base: object = None) -> str:
         """`algorithm`, checked, for the signature of a call that chooses later or more than once."""

@@ -15,7 +15,6 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.object cimport Py_TYPE, PyTypeObject
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int64_t, uint64_t
-from libc.stdio cimport snprintf
 from libc.string cimport memcmp, memcpy
 
 from aiocoll._engine.arrays cimport MOST_AXES, Plain, hold_tensor, see_plainly
@@ -84,6 +83,7 @@ cdef class CachedPlan:
 
 
 @cython.final
+@cython.no_gc
 cdef class CachedSize:
     cdef Key key
     cdef Sized sized
@@ -445,10 +445,19 @@ cdef tuple shape_of(const Plain* plain):
 
 cdef bytes spell_lengths(const Plain* plain):
     cdef char text[MOST_AXES * 21]
-    cdef int axis, end = 0
-    for axis in range(plain.ndim):
-        end += snprintf(text + end, sizeof(text) - end, b"%lld,", <long long>plain.shape[axis])
-    return text[: max(end - 1, 0)]
+    cdef size_t start = sizeof(text), length
+    cdef int axis
+    for axis in range(plain.ndim - 1, -1, -1):  # from the end, for `snprintf` is several times slower
+        length = plain.shape[axis]
+        while True:
+            start -= 1
+            text[start], length = ord("0") + length % 10, length // 10
+            if not length:
+                break
+        if axis:
+            start -= 1
+            text[start] = ord(",")
+    return text[start : sizeof(text)]
 
 
 cdef Span blank_span(cnp.dtype dtype, Py_ssize_t count):

@@ -94,10 +94,16 @@ cdef class Executor:
         if plan.message_type is not None:
             sized.expected = make_envelope(self.comm.context, DEFAULT_MESSAGE_TAG, signature)
             sized.signature = b""
-        if plan.is_recordable:
+        cdef size_t nbytes = (<Span>spans[0]).nbytes if spans else 0
+        cdef bint scales = 0 < nbytes <= <size_t>plan.scales_to
+        if scales and plan.model is not None:
+            sized.schedule = plan.model.scaled(nbytes)
+        elif plan.is_recordable:
             group = self.everyone.copy()
             group.recording, group.reducer = Recording.__new__(Recording), plan.reducer
             sized.schedule = group.recording.finish(plan.body(group, *group.recording.begin(spans), *args))
+            if scales:
+                plan.model = sized.schedule
         return sized
 
     cdef Operation run_plan(self, bytes tag, timeout, Sized sized, list spans, result):

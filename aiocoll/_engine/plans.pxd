@@ -17,6 +17,8 @@ cdef class Plan:
     # For other lengths. The signature is `before`, the lengths, and `after`.
     cdef bytes before, after
     cdef Py_ssize_t least, most
+    cdef Py_ssize_t scales_to
+    cdef Routine model
     cdef cnp.dtype dtype
 
 

@@ -22,6 +22,7 @@ class Plan:
         fit: Callable[[_Shape, _Shape | None], tuple[_Shape, tuple[object, ...]] | None] | None = None,
         reducer: Reducer | None = None,
         is_recordable: bool = False,
+        scales_to: int = 0,
         variant: Hashable = None,
         message_type: type[tuple[Any, ...]] | None = None,
     ) -> None: ...

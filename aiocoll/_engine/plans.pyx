@@ -28,9 +28,11 @@ cdef class Plan:
     `fit(shape, out_shape)` then says whether the shapes go together: it returns None, or the shape of a new
     result and `args`. With no `fit`, both shapes must be the same.
 
-    A plan `is_recordable` if its body depends on nothing but the lengths. Plans of one signature that differ
-    in their bodies differ in `variant`. That of a `recv` has the signature of what it expects, and returns a
-    `message_type` of the buffer and the sender.
+    A plan `is_recordable` if its body depends on nothing but the lengths. If it works only on whole arrays,
+    and in the same way on all of 1 to `scales_to` bytes, one recording serves all those lengths.
+
+    Plans of one signature that differ in their bodies differ in `variant`. That of a `recv` has the signature
+    of what it expects, and returns a `message_type` of the buffer and the sender.
     """
 
     def __init__(
@@ -44,12 +46,13 @@ cdef class Plan:
         fit=None,
         Reducer reducer=None,
         bint is_recordable=False,
+        Py_ssize_t scales_to=0,
         variant=None,
         message_type=None,
     ):
         self.signature, self.body, self.fit, self.reducer = encoded(signature), body, fit, reducer
         self.is_recordable = is_recordable and (reducer is None or reducer.kernel is not None)
-        self.variant, self.message_type = variant, message_type
+        self.scales_to, self.variant, self.message_type = scales_to, variant, message_type
         self.least, self.most, self.dtype = counts.start, counts.stop - 1, dtype
         if operand and operand in signature:
             before, _, after = signature.partition(operand)
@@ -65,6 +68,7 @@ cdef class Plan:
 
 
 @cython.final
+@cython.no_gc
 cdef class Sized:
     def __dealloc__(self):
         envelope_release(self.envelope)

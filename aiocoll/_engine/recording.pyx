@@ -66,6 +66,7 @@ cdef place_t place_of(const char* address, size_t nbytes) noexcept:
 
 
 @cython.final
+@cython.no_gc
 cdef class Routine:
     """Owns the memory of a `routine_t`, and of all that it forks."""
 
@@ -99,6 +100,18 @@ cdef class Routine:
         promise.pending, promise.kept = 0, None
         self.free_latches.append(promise.latch)
         return self.emit(&instruction)
+
+    cdef Routine scaled(self, size_t nbytes):
+        """For a routine that works only on the whole of its parameters: the same, for ones of `nbytes`."""
+        cdef Routine copy = Routine.__new__(Routine)
+        cdef size_t index
+        copy.raw, copy.code = self.raw, self.code[:]
+        cdef instruction_t* code = <instruction_t*>PyByteArray_AS_STRING(copy.code)
+        copy.raw.code = code
+        for index in range(copy.raw.length):
+            code[index].step.src_size = nbytes if code[index].step.src_size else 0
+            code[index].step.dst_size = nbytes if code[index].step.dst_size else 0
+        return copy
 
 
 cdef inline size_t buffers_of(Routine routine) noexcept:

@@ -49,6 +49,10 @@ ALGORITHMS: dict[str, dict[str, Body]] = {
 
 # These depend on nothing but the lengths of their spans, so their work can be recorded.
 RECORDABLE = frozenset(body for bodies in ALGORITHMS.values() for body in bodies.values())
+# Up to `chunk_size`, these work on the whole buffer in a way that does not depend on its length.
+SCALABLE = frozenset(
+    [_doubling.allreduce, _doubling.scan, _direct.allreduce_at_one, _trees.broadcast_binomial]
+)
 
 PARAMETERS = {
     "allreduce": ("group", "buf"),

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from aiocoll._settings.units import whole_number
 from aiocoll.algorithms._presets import PRESETS
-from aiocoll.algorithms._registry import ALGORITHMS, RECORDABLE, Body, normalise
+from aiocoll.algorithms._registry import ALGORITHMS, RECORDABLE, SCALABLE, Body, normalise
 
 KiB = 1024
 MiB = 1024 * KiB
@@ -20,6 +20,10 @@ class Algorithm(NamedTuple):
     """With its settings, as ranks compare it: "bcube(base=3)"."""
     run: Body
     is_recordable: bool = False
+
+    @property
+    def is_scalable(self) -> bool:
+        return self.run in SCALABLE
 
 
 class Situation(NamedTuple):

@@ -18,11 +18,11 @@ import selectors
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar, cast
 
 from aiocoll._engine.finalizers import in_collector
+from aiocoll.blocking._baton import Baton
 from aiocoll.blocking._exit import call_at_exit, call_off
 from aiocoll.blocking._signals import undisturbed
 from aiocoll_transports.engine.reactor import reactor_for
@@ -67,8 +67,7 @@ class Portal:
         self.busy_with: set[Any] = set()
         """The unfinished calls. Each has `interrupt()`."""
         self.forked = False
-        self.baton = threading.Lock()
-        self.deferred: deque[tuple[Callable[..., object], tuple[object, ...]]] = deque()
+        self.baton = Baton()
         # Locks are not fair: without this a busy loop would take the baton straight back.
         self._turnstile = threading.Lock()
         self._holder: int | None = None
@@ -103,7 +102,7 @@ class Portal:
     @property
     def is_held_elsewhere(self) -> bool:
         """Whoever has the baton may have retired a call, and have yet to say so."""
-        return self.baton.locked()
+        return self.baton.is_held
 
     def borrow(self, action: Callable[..., _T], *args: object) -> _T:
         """Call `action` on this thread, as if the loop had. Signals are put off until it has returned."""
@@ -130,7 +129,7 @@ class Portal:
             _here.portals = (*outer_portals, self)
             if not self._turnstile.acquire(True, LONGEST_WAIT):
                 return _BUSY
-            if not self.baton.acquire(True, LONGEST_WAIT):
+            if not self.baton.take(LONGEST_WAIT):
                 self._turnstile.release()
                 return _BUSY
             return self._act_as_loop(action, args)
@@ -152,7 +151,7 @@ class Portal:
         finally:
             asyncio._set_running_loop(outer_loop)
             self._holder = None
-            self.baton.release()
+            self.baton.lay_down()
             self._turnstile.release()
 
     def _ring(self) -> None:
@@ -163,13 +162,13 @@ class Portal:
     def defer(self, action: Callable[..., object], *args: object) -> None:
         """Have `action` called with the baton, before any later borrower's. This takes no lock."""
         if not self.closed:
-            self.deferred.append((action, args))
+            self.baton.deferred.append((action, args))
             with contextlib.suppress(RuntimeError):  # the loop has closed just now
                 self.loop.call_soon_threadsafe(self._catch_up)
 
     def _catch_up(self) -> None:
-        while self.deferred:
-            action, args = self.deferred.popleft()
+        while self.baton.deferred:
+            action, args = self.baton.deferred.popleft()
             if not self.closed:
                 action(*args)
 
@@ -239,7 +238,7 @@ class Portal:
             os.close(self._bell)
             call_off(self.shut_down)
             self._holder = None
-            self.baton.release()
+            self.baton.lay_down()
 
     async def _wind_down(self) -> None:
         await self.loop.shutdown_asyncgens()
@@ -252,7 +251,7 @@ class Portal:
         """Lay down the baton until there is an event, or for `timeout` seconds."""
         watching = self._watching = timeout != 0
         self._holder = None
-        self.baton.release()
+        self.baton.lay_down()
         try:
             if watching:
                 self._all_events.poll(None if timeout is None else math.ceil(timeout * 1000))
@@ -266,7 +265,7 @@ class Portal:
 
     def _take_baton(self) -> None:
         with self._turnstile:
-            self.baton.acquire()
+            self.baton.take()
         self._holder = threading.get_ident()
         self._watching = False
 

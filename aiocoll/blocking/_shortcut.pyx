@@ -11,6 +11,7 @@ from cpython.ref cimport PyObject
 from aiocoll._engine.entry cimport Entry, Method, enable_vectorcall, take_custody
 from aiocoll._engine.executor cimport Executor
 from aiocoll._engine.operation cimport Operation
+from aiocoll.blocking._baton cimport Baton
 from aiocoll_transports.engine.reactor cimport Reactor
 
 
@@ -66,9 +67,8 @@ cdef Operation run_briefly(Entry entry, proxy, PyObject* const* args, Py_ssize_t
     cdef Executor executor = proxy._inner._executor
     cdef Reactor reactor = executor.comm.reactor
     cdef Operation operation = None
-    portal = proxy._portal
-    baton = portal.baton
-    if reactor.forked or portal.deferred or not baton.acquire(False):
+    cdef Baton baton = proxy._portal.baton
+    if reactor.forked or len(baton.deferred) or not baton.try_to_take():
         return None
     try:
         reactor.begin_loan()
@@ -85,5 +85,5 @@ cdef Operation run_briefly(Entry entry, proxy, PyObject* const* args, Py_ssize_t
             else:
                 reactor.suspend_loan()
         finally:
-            baton.release()
+            baton.lay_down()
     return operation

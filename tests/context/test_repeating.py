@@ -136,3 +136,39 @@ def test_a_repeated_call_keeps_its_timeout():
         await ctx.barrier(tag="afterwards")
 
     Network().run(main, 2)
+
+
+@pytest.mark.parametrize(
+    ("call", "options"),
+    [
+        ("allreduce", {"algorithm": "recursive_doubling"}),
+        ("allreduce", {"algorithm": "all_to_one", "op": "avg"}),
+        ("allreduce", {"algorithm": "ring_chunked"}),
+        ("scan", {}),
+        ("broadcast", {"root": 1}),
+        ("reduce_scatter", {}),
+        ("allgather", {}),
+    ],
+)
+async def test_a_plan_serves_lengths_on_both_sides_of_a_chunk(planned, call, options):
+    async def main(ctx):
+        for length in 5, 7, 1, 0, 16, 17, 3, 100, 12, 10, 9:
+            strided, plain = np.repeat(values(ctx.rank, length), 2)[::2], values(ctx.rank, length)
+            plans = planned.count(ctx.rank)
+            result = await getattr(ctx, call)(plain, **options)
+            assert planned.count(ctx.rank) == plans + (length == 5)
+            assert_same(result, await getattr(ctx, call)(strided, **options))
+
+    await run_ranks(main, SIZE, chunk_size=16 * values(0, 1).itemsize)
+
+
+async def test_messages_of_new_lengths_arrive_whole():
+    async def main(ctx):
+        for length in 5, 7, 0, 1, 100_000, 3, 2_000_000, 10:
+            if ctx.rank == 0:
+                await ctx.send(values(length, length), 1)
+            else:
+                room = np.zeros_like(values(0, length))
+                assert_same((await ctx.recv(room, 0)).data, values(length, length))
+
+    await run_ranks(main, 2)

@@ -3,6 +3,7 @@
 from operator import index
 
 from cpython.bytearray cimport PyByteArray_Resize
+from cpython.list cimport PyList_GET_ITEM
 from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject, Py_XINCREF
 from libc.string cimport memcpy
 
@@ -16,8 +17,17 @@ DEFAULT_TAG, DEFAULT_MESSAGE_TAG = b"c#0", b"m#0"
 GENERATION = CALLS_PER_GENERATION
 cdef bytes default_tag = DEFAULT_TAG, default_message_tag = DEFAULT_MESSAGE_TAG
 
+
+cdef extern from *:
+    """
+    #define prefetch_to_write(address) __builtin_prefetch(address, 1)
+    """
+    void prefetch_to_write(const void* address)
+
+
 cdef enum:
     HISTORY = 1024
+    CACHE_LINE = 64
     CALLS_PER_SWEEP = 1024
     LINE_START_BYTES = 80
     TRACE_BATCH_BYTES = 32 << 10
@@ -339,12 +349,17 @@ cdef class Ledger(CallOwner):
     cdef int record(self, Call call) except -1:
         # Copied over the oldest record, so that the call's own memory is reused while it is in cache.
         cdef Call record
+        cdef char* following
+        cdef int offset
         if len(self.history) < HISTORY:
             record = Call.__new__(Call)
             self.history.append(record)
         else:
             record = <Call>self.history[self.oldest]
             self.oldest = (self.oldest + 1) % HISTORY
+            following = <char*>PyList_GET_ITEM(self.history, self.oldest)
+            for offset in range(0, 3 * CACHE_LINE, CACHE_LINE):  # it has long since left the cache
+                prefetch_to_write(following + offset)
         record.tag, record.last_sequence = call.tag, call.last_sequence
         record.signature, record.failure, record.receives = call.signature, call.failure, call.receives
         return 0
