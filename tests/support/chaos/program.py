@@ -5,6 +5,7 @@ taken modulo the size of whatever context is current, so a program fits any grou
 """
 
 import itertools
+import os
 import random
 import signal
 from dataclasses import dataclass, field, replace
@@ -229,7 +230,11 @@ def for_processes(seed):
         size,
         rounds,
         seed,
-        {"transport": transport, "chunk_size": rng.choice(["16K", "256K", "256K"])},
+        {
+            "transport": transport,
+            "chunk_size": rng.choice(["16K", "256K", "256K"]),
+            "progress": os.getenv("AIOCOLL_PROGRESS") or ("loop" if seed % 3 == 2 else "auto"),
+        },
         hosts="".join(rng.choices("ab", k=size + 1)) if transport == "auto" else "",
         blocking=author.some(rng.choice([0, 0.5, 0.5, 1])),
         stock_loop=author.some(0.3),
