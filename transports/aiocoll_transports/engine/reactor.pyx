@@ -538,6 +538,7 @@ cdef class Reactor:
         return self.coroutines or self.gil_links or self.first_job is not None or len(self.sources)
 
     cpdef begin_loan(self):
+        engine_count_round(&self.engine)  # a call may need no round, and the thread would think us gone
         self.is_lent = True
         self.awake = self.spun_in_vain = False
 
