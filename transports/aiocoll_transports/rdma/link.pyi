@@ -1,5 +1,5 @@
 import asyncio
-from typing import NamedTuple
+from typing import NamedTuple, final
 
 from aiocoll_transports.rdma.memory import Memory, Window
 from aiocoll_transports.rdma.wire import Wire
@@ -13,6 +13,7 @@ class Counters(NamedTuple):
     bytes_landed: int
     bytes_staged: int
 
+@final
 class RdmaLink(Wire):
     def counters(self) -> Counters: ...
     def nearest_rail(self, pci_address: str) -> int: ...
