@@ -329,3 +329,26 @@ aiocoll.blocking.connect(rank="0")  # type: ignore[arg-type]
 """)
     done = subprocess.run([sys.executable, "-m", "mypy", script], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
+
+
+def test_a_call_times_out_while_another_thread_has_long_been_waiting(pair):
+    ctx, peer = pair
+    on_each(lambda each: each.barrier(), pair)
+    with concurrent.futures.ThreadPoolExecutor(1) as threads:
+        waiting = threads.submit(ctx.recv, np.zeros(1), 1)
+        time.sleep(0.15)  # for the progress thread to park
+        try:
+            with pytest.raises(aiocoll.CollectiveTimeoutError):
+                ctx.allreduce(np.zeros(1), timeout=0.05)
+        finally:
+            peer.send(np.ones(1), 0)
+        assert waiting.result().data == 1
+
+
+def test_a_call_advances_while_its_context_is_asked_questions(pair):
+    on_each(lambda each: each.barrier(), pair)
+    futures = [ctx.allreduce(np.ones(2_000_000), wait=False) for ctx in pair]
+    while not all(future.done() for future in futures):
+        for ctx in pair:
+            ctx.transport_to(0)
+    assert [future.result()[-1] for future in futures] == [2, 2]

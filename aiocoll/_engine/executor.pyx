@@ -155,6 +155,8 @@ cdef class Executor:
             call_release(call.raw)
             if call.raw.state == CALL_DONE:
                 call.strike_off()
+                if not reactor.engine.calls:  # it needed no round, and the thread would think us gone
+                    engine_count_round(&reactor.engine)
         reactor.release()
         reactor.wake()  # even if it is over, so that a run of such calls is cut into slices
         return comm.count_call(call)

@@ -68,7 +68,7 @@ cdef Operation run_briefly(Entry entry, proxy, PyObject* const* args, Py_ssize_t
     cdef Reactor reactor = executor.comm.reactor
     cdef Operation operation = None
     cdef Baton baton = proxy._portal.baton
-    if reactor.forked or len(baton.deferred) or not baton.try_to_take():
+    if reactor.forked or not reactor.descriptor_users or len(baton.deferred) or not baton.try_to_take():
         return None
     try:
         reactor.begin_loan()
@@ -81,7 +81,7 @@ cdef Operation run_briefly(Entry entry, proxy, PyObject* const* args, Py_ssize_t
     finally:
         try:
             if operation is None or operation.finished:
-                reactor.end_loan()
+                reactor.end_loan_quietly()
             else:
                 reactor.suspend_loan()
         finally:

@@ -88,7 +88,7 @@ cdef extern from "drivers.h" nogil:
         bint exists
     ctypedef struct engine_t:
         list_t events, jobs, gil_jobs
-        size_t effort, event_count
+        size_t effort, event_count, calls
         bint armed, has_gil, loop_is_away
         int poller, loop_bell
         pace_t pace
@@ -108,6 +108,7 @@ cdef extern from "drivers.h" nogil:
     bint engine_arm(engine_t* engine)
     int engine_open_descriptors(engine_t* engine)
     void engine_close_descriptors(engine_t* engine)
+    void engine_ring_loop(engine_t* engine)
     void engine_answer_bell(engine_t* engine)
     void engine_count_round(engine_t* engine)
     void engine_wait(engine_t* engine, spinner_t* spinner, uint64_t retired, int64_t timeout_ns)

@@ -14,6 +14,8 @@
 enum {
     TICK_NS = MS,
     QUIET_TICKS_BEFORE_PARKING = 20,
+    /* Callers whose peers are prompt never ask the descriptors, and would miss the news on other links. */
+    TICKS_PER_HARVEST = 16,
     /* A call that has lasted this long needs its timers, which only the loop can set. */
     UNWATCHED_NS = 10 * MS,
     /* Polling reaches only the attended links, and a round that is not fair only some of those. */
@@ -68,7 +70,8 @@ static bool thread_is_needed(const engine_t *engine) {
 void engine_wake_sleepers(engine_t *engine) {
     engine->is_stirred = false;
     if (engine->has_sleeper) ring(engine->sleeper_bell, &engine->sleeper_is_rung);
-    if (engine->thread.is_parked && thread_is_needed(engine) && engine->event_count < MOST_EVENTS) {
+    bool has_work = thread_is_needed(engine) && engine->event_count < MOST_EVENTS;
+    if (engine->thread.is_parked && (has_work || engine->oldest_unwatched)) {
         engine->thread.is_parked = false;
         futex_bump(&engine->thread.alarms);
     }
@@ -178,6 +181,10 @@ static bool needs_timers(lookout_t *lookout, int64_t now) {
     return true;
 }
 
+static bool owes_timers(const lookout_t *lookout) {
+    return lookout->unwatched_since || lookout->engine->oldest_unwatched != lookout->unwatched;
+}
+
 /* Near the address space's limit, malloc takes a page for each small block of any thread but the first. */
 static bool should_spare_memory(engine_t *engine) {
     return !engine->loop_is_away && reserve_held(engine->reserve) < RESERVE_PIECES * RESERVE_PIECE_BYTES;
@@ -203,9 +210,10 @@ static void take_over(lookout_t *lookout) {
         if (needs_timers(lookout, driver.now)) engine_ring_loop(engine);
         if (drive(engine, &driver)) continue;
         if (!engine->calls || !may_drive(engine) || engine->rounds_by_others != lookout->rounds_seen) break;
-        rest(engine, &driver, lookout->unwatched_since ? UNWATCHED_NS : FOR_EVER);
+        rest(engine, &driver, owes_timers(lookout) ? UNWATCHED_NS : FOR_EVER);
         spinner_restart(&spinner);
     } while (may_drive(engine) && engine->rounds_by_others == lookout->rounds_seen);
+    if (engine->calls && !engine->armed && should_spare_memory(engine)) engine_ring_loop(engine);
 }
 
 static void park(engine_t *engine) {
@@ -227,21 +235,23 @@ static void *keep_watch(void *argument) {
     engine_t *engine = argument;
     lookout_t lookout = {.engine = engine};
     pthread_setname_np(pthread_self(), "aiocoll");
-    for (int quiet_ticks = 0;;) {
+    for (unsigned ticks = 1, quiet_ticks = 0;; ticks++) {
         unsigned seen = engine->thread.alarms;
         if (engine->thread.must_stop) return NULL;
         if (!engine->thread.is_nudged) futex_wait(&engine->thread.alarms, seen, TICK_NS);
         bool rings = needs_timers(&lookout, now_ns()), stands_by = others_have_driven(&lookout);
         quiet_ticks = stands_by ? 0 : quiet_ticks + 1;
         if (atomic_exchange(&engine->thread.is_nudged, false)) stands_by = false;
-        if (stands_by && !rings) continue;
+        bool harvests = ticks % TICKS_PER_HARVEST == 0;
+        if (stands_by && !rings && !harvests) continue;
 
         lock(engine);
+        if (stands_by && engine->loop_is_away) engine_harvest(engine);
         if (rings || (engine->event_count && !engine->callers)) engine_ring_loop(engine);
         if (engine->calls_begun != lookout.calls_seen) quiet_ticks = 0;
         lookout.calls_seen = engine->calls_begun;
         if (!stands_by && may_drive(engine) && !loop_has_it_in_hand(engine)) take_over(&lookout);
-        if (quiet_ticks > QUIET_TICKS_BEFORE_PARKING && !lookout.unwatched_since) {
+        if (quiet_ticks > QUIET_TICKS_BEFORE_PARKING && !owes_timers(&lookout)) {
             park(engine);
             quiet_ticks = QUIET_TICKS_BEFORE_PARKING; /* only a call or another driver keeps it up */
         }

@@ -152,6 +152,7 @@ void engine_withdraw(engine_t *engine, event_t *event) {
 event_t *engine_next_event(engine_t *engine) {
     event_t *event = list_first(&engine->events, event_t, queued);
     if (event) engine_withdraw(engine, event);
+    engine->is_stirred |= engine->thread.is_parked; /* it may have stopped for the queue's sake */
     return event;
 }
 

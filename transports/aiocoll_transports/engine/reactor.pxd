@@ -83,7 +83,9 @@ cdef class Reactor:
     cdef int drive(self, Waitable goal) except -1
     cdef bint spin_until_event(self, int64_t duration_ns) except -1
     cpdef begin_loan(self)
+    cdef bint needs_turn(self) noexcept
     cpdef end_loan(self)
+    cdef int end_loan_quietly(self) except -1
     cdef void suspend_loan(self) noexcept
     cdef int drive_as_borrower(self, Waitable goal) except -1
     cdef bint needs_python(self) noexcept

@@ -522,6 +522,8 @@ cdef class Reactor:
                 busy = self.drive(None)
                 self._give_timers()
                 asleep = not busy and self._sleep()
+                if asleep and self.engine.loop_is_away and self.needs_python():
+                    engine_nudge_thread(&self.engine)  # nobody else watches the links now
         finally:
             self.woke_task = False
             self.awake = not asleep
@@ -538,17 +540,31 @@ cdef class Reactor:
         return self.coroutines or self.gil_links or self.first_job is not None or len(self.sources)
 
     cpdef begin_loan(self):
-        engine_count_round(&self.engine)  # a call may need no round, and the thread would think us gone
         self.is_lent = True
         self.awake = self.spun_in_vain = False
 
+    cdef bint needs_turn(self) noexcept:
+        """Whether a borrower leaves work that the progress thread will not do."""
+        if self.engine.event_count:
+            return True
+        return self.awake and (self.needs_python() or not self.engine.loop_is_away)
+
     cpdef end_loan(self):
-        """Whatever the borrower has left undone goes to the progress thread, or else to the loop."""
-        cdef bint needs_turn = self.awake and (self.needs_python() or not self.engine.loop_is_away)
+        cdef bint needs_turn = self.needs_turn()
         self.suspend_loan()
-        if needs_turn or self.engine.event_count:
+        if needs_turn:
             self._queue_turn()
             self.awake = True
+
+    cdef int end_loan_quietly(self) except -1:
+        """It runs no Python, and so no signal's handler. The reactor must have its descriptors."""
+        cdef bint needs_turn = self.needs_turn()
+        self.suspend_loan()
+        if needs_turn and not self.turn_is_queued:
+            self.lock()
+            engine_ring_loop(&self.engine)
+            self.release()
+        return 0
 
     cdef void suspend_loan(self) noexcept:
         """For a borrower that is about to borrow again."""
