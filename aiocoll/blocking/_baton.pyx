@@ -1,4 +1,7 @@
-"""The right to touch a portal's loop. `threading.Lock` takes a good part of a small call to parse its arguments."""
+"""The right to touch a portal's loop.
+
+`threading.Lock` takes a good part of a small call to parse its arguments.
+"""
 
 from collections import deque
 
@@ -36,7 +39,9 @@ cdef class Baton:
         if self.try_to_take():
             return True
         with nogil:
-            outcome = PyThread_acquire_lock_timed(self.lock, -1 if seconds < 0 else <long long>(seconds * 1e6), False)
+            outcome = PyThread_acquire_lock_timed(
+                self.lock, -1 if seconds < 0 else <long long>(seconds * 1e6), False
+            )
         if outcome == PY_LOCK_ACQUIRED:
             self.is_held = True
         return outcome == PY_LOCK_ACQUIRED
