@@ -37,18 +37,22 @@ def refused_by(take_place: Callable[[Any, Refused], None]) -> Callable[[_Method]
     """
 
     def decorate(method: _Method) -> _Method:
+        def refused(ctx: Any, args: tuple[Any, ...], kwargs: dict[str, Any], error: BaseException) -> None:
+            if not vars(error).pop("_took_its_place", False):
+                refusal = Refused(method.__name__, args, kwargs, error)
+                ctx._executor.before_next_call(functools.partial(take_place, ctx, refusal))
+
         @functools.wraps(method)
         def call(ctx: Any, /, *args: Any, **kwargs: Any) -> Any:
             try:
                 ctx._executor.check_usable()
                 return method(ctx, *args, **kwargs)
             except BaseException as error:
-                if not vars(error).pop("_took_its_place", False):
-                    refused = Refused(method.__name__, args, kwargs, error)
-                    ctx._executor.before_next_call(functools.partial(take_place, ctx, refused))
+                refused(ctx, args, kwargs, error)
                 raise
 
         vars(call)["_take_place"] = take_place  # for the blocking API, which has refusals of its own
+        vars(call)["_refused"] = refused  # for a call that starts from its cached plan
         return cast("_Method", call)
 
     return decorate

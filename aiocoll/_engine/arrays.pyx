@@ -35,6 +35,7 @@ cdef struct ExchangeAPI:
 
 cdef enum:
     DL_CPU = 1
+    DL_UINT = 1
     DL_COMPLEX = 5
 
 cdef object tensor_type = None, parameter_type = None, hold_storage = None
@@ -67,6 +68,8 @@ cdef bint see_ndarray(cnp.ndarray array, Plain* plain) noexcept:
     cdef int axis
     plain.ndim = cnp.PyArray_NDIM(array)
     if plain.ndim > MOST_AXES or not cnp.PyArray_IS_C_CONTIGUOUS(array):
+        return False
+    if cnp.PyDataType_HASFIELDS(array.descr):  # their names can change in place
         return False
     plain.count = 1
     for axis in range(plain.ndim):
@@ -109,6 +112,9 @@ cdef bint see_tensor(object tensor, Plain* plain) except -1:
         plain.count *= seen.shape[axis]
     plain.data, plain.nbytes = seen.data + seen.byte_offset, plain.count * (seen.bits * seen.lanes // 8)
     plain.type = 2 | seen.type_code << 8 | seen.bits << 16 | <uint64_t>seen.lanes << 24
+    if seen.bits == 8 and seen.type_code <= DL_UINT:  # DLPack shows uint4 and its like as whole bytes
+        dtype = tensor.dtype
+        plain.type = <uint64_t><void*>dtype
     plain.is_tensor = True
     # DLPack says nothing of lazy views, nor of a storage that has been made too small for its tensor.
     if tensor.is_neg() or (seen.type_code == DL_COMPLEX and tensor.is_conj()):

@@ -148,7 +148,7 @@ cdef class Entry(Method):
                     second = new_like(first, given.arrays[0].is_tensor, sized.result_shape)
                     if not see_plainly(second, &given.arrays[1]):
                         return None
-            except Exception:
+            except (TypeError, ValueError, OverflowError, MemoryError, RuntimeError):
                 return None
         result = None if cached.returns == NOTHING else first if second is None else second
         if sized.schedule is None or executor.everyone.devices.deferred:
@@ -212,7 +212,14 @@ cdef object enter(object callable, PyObject* const* args, size_t flagged_count, 
     cdef Executor executor = None if not count else getattr(<object>args[0], "_executor", None)
     cdef Operation operation = None
     if executor is not None and executor.comm.reactor.on_own_loop():
-        operation = entry.start_cached(executor, args + 1, count - 1, names, False)
+        try:
+            operation = entry.start_cached(executor, args + 1, count - 1, names, False)
+        except BaseException as error:  # from a signal's handler, while a new length was being recorded
+            if refused := getattr(entry.function, "_refused", None):  # messages have no place to take
+                values = all_objects(args + 1, count - 1, names)
+                keywords = dict(zip(names or (), values[count - 1 :]))
+                refused(<object>args[0], tuple(values[: count - 1]), keywords, error)
+            raise
     if operation is None:
         operation = PyObject_Vectorcall(entry.function, args, count, raw_names)
         entry.remember(executor, args + 1, count - 1, names, operation)

@@ -249,3 +249,16 @@ asyncio.run(run_ranks(globals()[sys.argv[1]], 2))
 @pytest.mark.parametrize("rank", ["rank", "with_op"])
 def test_ml_dtypes_is_imported_only_for_numpy_code(rank):
     subprocess.run([sys.executable, "-c", WITHOUT_ML_DTYPES, rank], cwd=Path(__file__).parents[1], check=True)
+
+
+async def test_a_packed_type_does_not_share_the_plan_of_the_bytes_that_hold_it():
+    async def rank(ctx):
+        whole = torch.full((4,), 15, dtype=torch.uint8)
+        await ctx.allreduce(whole.clone())
+        with pytest.raises(TypeError, match="packed"):
+            ctx.allreduce(whole.view(torch.uint4))
+        for tensor in whole.view(torch.uint4), whole:
+            await ctx.send(tensor, 0)
+            assert (await ctx.recv(like="torch")).data.dtype == tensor.dtype
+
+    await run_ranks(rank, 1)

@@ -1,8 +1,12 @@
 """A call like an earlier one is not planned again, and must still do just what the first did."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
+import aiocoll
+from aiocoll._collectives import gather
 from aiocoll._collectives.planner import Planner
 from aiocoll.testing import Network, run_ranks
 from support.groups import assert_same, assert_usable, total, values
@@ -170,5 +174,29 @@ async def test_messages_of_new_lengths_arrive_whole():
             else:
                 room = np.zeros_like(values(0, length))
                 assert_same((await ctx.recv(room, 0)).data, values(length, length))
+
+    await run_ranks(main, 2)
+
+
+async def test_fields_that_are_renamed_in_place_travel_under_their_new_names():
+    async def main(ctx):
+        records = np.zeros(2, [("x", "f4"), ("y", "f4")])
+        for names in ("x", "y"), ("y", "x"):
+            records.dtype.names = names
+            await ctx.send(records, 0)
+            assert (await ctx.recv()).data.dtype.names == names
+
+    await run_ranks(main, 1)
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError])
+async def test_a_call_that_is_interrupted_while_it_is_recorded_takes_its_place(kind, monkeypatch):
+    async def main(ctx):
+        await ctx.allgather(np.zeros(2), out=np.zeros(4))
+        with monkeypatch.context() as patch, pytest.raises(aiocoll.AbortedError if ctx.rank else kind):  # noqa: PT012
+            if ctx.rank == 0:
+                patch.setattr(gather, "_stack_shapes", mock.Mock(side_effect=kind))
+            await ctx.allgather(np.zeros(3), out=np.zeros(6))
+        await assert_usable(ctx)
 
     await run_ranks(main, 2)

@@ -35,6 +35,15 @@ def own(rank=None):
     return torch.arange(8.0).reshape(2, 4) + 10 * (dist.get_rank() if rank is None else rank)
 
 
+@check
+def a_synchronous_call_through_cpp_gets_a_real_work():
+    options = dist.AllreduceOptions()
+    options.asyncOp = False
+    for _ in range(REPEATS):
+        assert dist.ProcessGroup.allreduce(dist.group.WORLD, [tensor := torch.ones(2)], options).wait()
+        assert tensor.tolist() == [2, 2]
+
+
 def all_reduce(make, **options):
     return dist.all_reduce(tensor := make(own()), Op.MAX, **options), tensor, own(1)
 

@@ -24,6 +24,7 @@ from aiocoll.blocking._pending import Pending, start
 from aiocoll_transports.errors import AiocollError
 
 NAME = "aiocoll"
+_C10D = vars(dist.distributed_c10d)
 _DEVICES = ["cpu", "cuda"]
 
 
@@ -50,7 +51,9 @@ def _collective(
     count = translate.__code__.co_argcount - 1
 
     def method(self: "ProcessGroup", *args: Any, **options: Any) -> Work:
-        if shortcut and (work := shortcut(self, (*args, *options.values()) if options else args)):
+        # What a shortcut returns will do for torch's own functions, which only wait for it, but not for C++.
+        is_from_torch = shortcut and (caller := sys._getframe().f_back) and caller.f_globals is _C10D
+        if shortcut and is_from_torch and (work := shortcut(self, (*args, *options.values()))):
             return work
         request = Request(self._ctx, name)
         pending, outputs = self._start(request, translate, args[:count], (*args[count:], *options.values()))
