@@ -97,7 +97,7 @@ async def test_a_revocation_holds_when_the_next_overtakes_its_grant(pair):
     data, landing = pattern(2 * MiB), np.zeros(2 * MiB, np.uint8)
     sends = [a.send(data, 1, tag=tag) for tag in (0, 1)]
     await settle(a, b)
-    a._comm.endpoint.gate = lambda _channel, nbytes: -1 if nbytes else 0  # holds back all payload
+    a._comm.endpoint.gate(True, -1)
     first = b.recv(landing, 0, tag=0)
     await turns(5)
     first.cancel()
@@ -108,7 +108,7 @@ async def test_a_revocation_holds_when_the_next_overtakes_its_grant(pair):
     channel_of(b).flush()
     assert registrations() == 3
     second.cancel()
-    a._comm.endpoint.gate = None
+    a._comm.endpoint.gate(False, -1)
     channel_of(a).flush()
 
     await asyncio.gather(second, return_exceptions=True)
