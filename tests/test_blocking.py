@@ -131,7 +131,10 @@ def test_a_call_from_inside_a_call_is_refused():
 
 def test_a_refusal_that_fails_an_op_takes_no_second_place(pair):
     def take_part(ctx):
-        op = (lambda a, b, out: ctx.barrier()) if ctx.rank == 0 else (lambda a, b, out: None)
+        def op(a, b, out):  # one function, or the ranks might first find that their calls differ
+            if ctx.rank == 0:
+                ctx.barrier()
+
         with pytest.raises(aiocoll.AbortedError if ctx.rank else RuntimeError):
             ctx.allreduce(aiocoll.Replicas([np.ones(1), np.ones(1)]), op)
         return ctx.allreduce(np.array(1))
