@@ -57,7 +57,9 @@ async def test_pool_size():
 
 async def test_liveness_timeout_is_on_every_socket_that_the_kernel_probes():
     def timeouts():
-        for found in psutil.Process().net_connections("tcp"):
+        process = psutil.Process()
+        connections = getattr(process, "net_connections", None) or process.connections  # before psutil 6
+        for found in connections("tcp"):
             with socket.fromfd(found.fd, found.family, found.type) as sock:
                 if sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE):
                     yield found.laddr, sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) / 1000
