@@ -448,8 +448,11 @@ static void drop_events(channel_t *channel) {
     list_for_each(event, &channel->engine->events, event_t, queued) {
         if (event->owner != channel->owner) continue;
         engine_withdraw(channel->engine, event);
-        if (event->kind == NOTE_ARRIVED) note_free(channel->engine, container_of(event, note_t, event));
-        if (event->kind == MESSAGE_STRAYED) stray_discard(container_of(event, arrival_t, strayed));
+        if (event->kind == NOTE_ARRIVED) {
+            note_free(channel->engine, container_of(event, note_t, event));
+        } else if (event->kind == MESSAGE_STRAYED) {
+            stray_discard(container_of(event, arrival_t, strayed));
+        }
     }
 }
 
