@@ -18,7 +18,7 @@ from aiocoll._stores.store import StoreLostError
 from aiocoll._stores.wire import StoreRequest, Verb
 from aiocoll_transports.errors import RendezvousError
 from aiocoll_transports.net.sockets import reason_of
-from aiocoll_transports.waiting import Tasks
+from aiocoll_transports.waiting import Tasks, deadline
 
 # Arguments: the lifetime in ms, the value, and whether to write "always", "if-empty", or "if" it holds this.
 _WRITE = """
@@ -31,8 +31,8 @@ if ARGV[3] == 'always' or (ARGV[3] == 'if-empty' and not held) or (ARGV[3] == 'i
 end
 return held
 """
-# Passing states for which the redis package has no class of error.
-_NOT_READY = ("BUSY ", "NOREPLICAS ", "UNBLOCKED ")
+# Passing states for which the redis package, or its older releases, have no class of error.
+_NOT_READY = ("BUSY ", "MASTERDOWN ", "NOREPLICAS ", "UNBLOCKED ")
 _CHECK_INTERVAL = 1  # seconds
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 4}
 
@@ -42,6 +42,20 @@ def _abrupt(kind: Any) -> Any:
     """`kind`, but closed at once: a polite end to TLS waits for the server, and may outlast the loop."""
 
     class Abrupt(kind):  # type: ignore[misc]
+        def _connection_arguments(self) -> dict[str, Any]:
+            return {**super()._connection_arguments(), "ssl": None}
+
+        async def _connect(self) -> None:
+            """TLS begins once we hold the connection, for asyncio's own ends politely when cancelled."""
+            await super()._connect()
+            if tls := super()._connection_arguments().get("ssl"):
+                try:
+                    async with deadline(self.socket_connect_timeout):
+                        await self._writer.start_tls(tls, server_hostname=self.host)
+                except BaseException:
+                    await self.disconnect(nowait=True)
+                    raise
+
         async def disconnect(self, *args: Any, **options: Any) -> None:
             if writer := getattr(self, "_writer", None):
                 writer.transport.abort()
@@ -66,11 +80,7 @@ class RedisStore(StoreClient):
                 f"store={str(self)!r} needs the redis package: pip install 'aiocoll[redis]'"
             ) from None
         self._errors = errors = redis.exceptions
-        self._not_ready = (
-            errors.BusyLoadingError,
-            errors.TryAgainError,
-            errors.ClusterDownError,
-        )  # MASTERDOWN too
+        self._not_ready = errors.BusyLoadingError, errors.TryAgainError, errors.ClusterDownError
         self._new_connection = partial(
             _abrupt(redis.asyncio.Connection if server.tls is None else redis.asyncio.SSLConnection),
             host=server.address.host,

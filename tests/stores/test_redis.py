@@ -1,5 +1,6 @@
 import asyncio
 import sys
+import time
 import traceback
 
 import pytest
@@ -170,11 +171,13 @@ async def test_no_tls_connection_outlasts_a_cancelled_call(tmp_path):
         async with opened(f"rediss://127.0.0.1:{port}?ssl_cert_reqs=none") as store:
             await store.set("other", b"")
             before = descriptors()
-            for pause in range(20):
+            for turns in range(30):
                 getting = asyncio.create_task(store.get("key"))
-                await asyncio.sleep(pause / 2000)
+                for _ in range(turns):
+                    time.sleep(0.003)  # the server answers between turns, so each stage gets its cancel
+                    await asyncio.sleep(0)
                 await cancel(getting)
-                assert descriptors() <= before
+                assert descriptors() <= before, turns
 
 
 async def test_without_the_package(monkeypatch):
