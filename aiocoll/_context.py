@@ -3,13 +3,13 @@
 import json
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from functools import partial
-from traceback import clear_frames
 from types import TracebackType
 from typing import Any, Self, TypeAlias, TypeVar, overload
 
 from aiocoll._collectives import fused, gather, messages, objects, reduce, split, spread, uneven
 from aiocoll._collectives.agree import Voter
 from aiocoll._collectives.arguments import check_rank, check_timeout
+from aiocoll._collectives.dispatch import Dispatcher
 from aiocoll._collectives.messages import Message
 from aiocoll._collectives.objects import Codec
 from aiocoll._collectives.operators import Op
@@ -24,14 +24,12 @@ from aiocoll._diagnostics.stats import Stats, take_stats
 from aiocoll._engine.entry import cached_collective, cached_message
 from aiocoll._engine.executor import Executor
 from aiocoll._engine.operation import Operation
-from aiocoll._engine.plans import Invocation
-from aiocoll._gpu.buffers import following
 from aiocoll._gpu.ops import DeviceOps
 from aiocoll._member import LocalMember
 from aiocoll._settings import Duration
 from aiocoll._stores.store import Store
 from aiocoll_transports.protocol.communicator import Communicator
-from aiocoll_transports.protocol.matching.ledger import COLLECTIVE, MESSAGE, encode_tag
+from aiocoll_transports.protocol.matching.ledger import COLLECTIVE, MESSAGE
 from aiocoll_transports.protocol.observe import recorder
 from aiocoll_transports.protocol.observe.wording import name_error
 
@@ -55,6 +53,8 @@ class Context:
     _device_ops: DeviceOps
     _executor: Executor
     _planner: Planner
+    _collective: Callable[..., Operation[Any]]
+    _message: Callable[..., Operation[Any]]
     _sweeper: Sweeper
     _splitter: Splitter[Self]
     _voter: Voter
@@ -83,6 +83,8 @@ class Context:
         chunk_size = member.chunk_size(members)
         self._executor = Executor(self._comm, self._device_ops, self.rank, hosts, chunk_size)
         self._planner = Planner(self.rank, hosts, member.are_crowded(members), chunk_size, self._executor)
+        self._collective = Dispatcher(self._planner, COLLECTIVE).start
+        self._message = Dispatcher(self._planner, MESSAGE).start
         member.observe(self._comm)
         self._sweeper = Sweeper(self._comm, self._executor)
         create = partial(cls._create, member)
@@ -628,35 +630,3 @@ class Context:
     def _abandon(self) -> None:
         """Close a context that its caller never got."""
         self._member.abort(self._comm, "gave up the call that made this context")
-
-    # Starting a call
-
-    def _collective(
-        self,
-        plan_call: Callable[..., Invocation],
-        tag: Tag,
-        timeout: Timeout,
-        *args: object,
-        stream: object = None,
-    ) -> Operation[Any]:
-        encoded, seconds = encode_tag(COLLECTIVE, tag), check_timeout(timeout)
-        return self._executor.start(encoded, seconds, self._plan(plan_call, args, stream))
-
-    def _message(
-        self, plan_call: Callable[..., Invocation], tag: Tag, timeout: Timeout, *args: object, stream: object
-    ) -> Operation[Any]:
-        self._executor.check_usable()
-        encoded, seconds = encode_tag(MESSAGE, tag), check_timeout(timeout)
-        return self._executor.start(encoded, seconds, self._plan(plan_call, args, stream))
-
-    def _plan(
-        self, plan_call: Callable[..., Invocation], args: tuple[object, ...], stream: object
-    ) -> Invocation:
-        try:
-            if stream is None:
-                return plan_call(self._planner, *args)
-            with following(stream):
-                return plan_call(self._planner, *args)
-        except BaseException as error:
-            clear_frames(error.__traceback__)  # their views would keep the buffers from being resized
-            raise

@@ -8,12 +8,13 @@ import numpy as np
 
 cimport cython
 
-from aiocoll._collectives.stages cimport Heads, HeadStage, check_length
+from aiocoll._collectives.stages cimport Heads, HeadStage, StagedCall, check_length, staged_call
+from aiocoll._engine.group cimport Group
+from aiocoll._engine.plans cimport Invocation, encoded
 from aiocoll_transports.devices.span cimport span_of
 
 from aiocoll._collectives.arguments import check_rank
 from aiocoll._collectives.gather import allgather_array, allgather_body
-from aiocoll._engine.plans import Invocation
 from aiocoll_transports.devices.memory import STEP_BYTES
 
 MAX_OBJECT_BYTES = 256 * 1024 * 1024
@@ -38,14 +39,14 @@ def broadcast_object(planner, obj, root, codec, algorithm):
     root = check_rank(root, "root", planner.size)
     codec_name, name = name_of(codec), planner.asked_for("broadcast", algorithm)
     signature = planner.signature("broadcast_object", root=root, codec=codec_name, algorithm=name)
-    encoded = encode(obj, codec) if planner.rank == root else None
-    return Invocation(signature, share_object, planner, encoded, root, codec, algorithm)
+    dumped = encode(obj, codec) if planner.rank == root else None
+    return Invocation(signature, share_object, planner, dumped, root, codec, algorithm)
 
 
 def allgather_object(planner, obj, codec, algorithm):
-    cdef AllgatherObject call = planner.cached(AllgatherObject, algorithm, name_of(codec))
+    call = staged_call(planner, (AllgatherObject, algorithm, name_of(codec)))
     data, marker = encode(obj, codec)
-    return Invocation(call.signature, call.run, data, marker, codec)
+    return call.invoke((data, marker, codec))
 
 
 async def share_bytes(group, planner, payload, root, limit, algorithm="auto"):
@@ -65,28 +66,27 @@ async def share(group, planner, payload, root, limit, algorithm):
     return whole
 
 
-async def share_object(group, planner, encoded, root, codec, algorithm):
-    payload = np.empty(0, np.uint8) if encoded is None else await join(group, *encoded)
+async def share_object(group, planner, dumped, root, codec, algorithm):
+    payload = np.empty(0, np.uint8) if dumped is None else await join(group, *dumped)
     shared = await share(group, planner, payload, root, MAX_OBJECT_BYTES + 1, algorithm)
     return await decode_in_steps(group, shared.data, codec)
 
 
 @cython.final
-cdef class AllgatherObject:
-    """All of the call that stays the same for one codec."""
+cdef class AllgatherObject(StagedCall):
+    """For one codec."""
 
-    cdef str signature
     cdef object choose
     cdef HeadStage heads
 
     def __init__(self, planner, algorithm, codec_name):
         name = planner.asked_for("allgather", algorithm)
-        self.signature = planner.signature("allgather_object", codec=codec_name, algorithm=name)
+        self.signature = encoded(planner.signature("allgather_object", codec=codec_name, algorithm=name))
         self.choose = planner.chooser("allgather", algorithm)
         room = min(<int>INLINE_BYTES, INLINE_BYTES_OF_ALL // planner.size)
         self.heads = HeadStage(planner, self.choose, allgather_body, sent=1, room=room)
 
-    async def run(self, group, bytes data, bytes marker, codec):
+    async def run(self, Group group, bytes data, bytes marker, codec):
         cdef Heads heads = self.heads.new(
             (len(data) + 1,), data + marker if len(data) < self.heads.room else b""
         )
@@ -100,6 +100,7 @@ cdef class AllgatherObject:
                 group, self.choose(whole.nbytes), await join(group, data, marker), whole, lengths
             )
             payloads = [piece.array.data for piece in span_of(whole).cut(lengths)]
+        heads.recycle()
         for payload in payloads:
             if objects:
                 await group._breathe()
@@ -121,17 +122,17 @@ cdef str name_of(codec):
 cdef tuple encode(obj, codec):
     """The bytes, and the marker that is to follow them."""
     try:
-        encoded = codec.dumps(obj)
+        dumped = codec.dumps(obj)
     except TypeError as error:
         if codec is not json:
             raise
         raise TypeError(f"obj cannot be sent as JSON ({error}); convert it, or pass codec=pickle") from None
-    if isinstance(encoded, str):
-        data, marker = str.encode(encoded, "utf-8", "surrogatepass"), TEXT
-    elif isinstance(encoded, (bytes, bytearray, memoryview)):
-        data, marker = as_bytes(encoded), BYTES
+    if isinstance(dumped, str):
+        data, marker = str.encode(dumped, "utf-8", "surrogatepass"), TEXT
+    elif isinstance(dumped, (bytes, bytearray, memoryview)):
+        data, marker = as_bytes(dumped), BYTES
     else:
-        raise TypeError(f"codec.dumps returned a {type(encoded).__name__}; it must return str or bytes")
+        raise TypeError(f"codec.dumps returned a {type(dumped).__name__}; it must return str or bytes")
     if len(data) > MAX_OBJECT_BYTES:
         raise ValueError(
             f"obj takes {len(data)} bytes and the limit is {MAX_OBJECT_BYTES}; send large data as arrays"
@@ -148,14 +149,18 @@ async def join(group, bytes data, bytes marker):
     return whole
 
 
-cdef object decode(payload, codec):
-    data = payload[:-1]
-    return codec.loads(str(data, "utf-8", "surrogatepass") if payload[-1:] == TEXT else as_bytes(data))
+cdef object decode(bytes payload, codec):
+    cdef const char* data = payload
+    cdef Py_ssize_t length = max(len(payload) - 1, 0)
+    is_text = data[length] == TEXT[0]
+    return codec.loads(data[:length].decode("utf-8", "surrogatepass") if is_text else data[:length])
 
 
 async def decode_in_steps(group, payload, codec):
-    if len(payload) <= STEP_BYTES or payload[-1:] == TEXT:
-        return decode(payload, codec)
+    if len(payload) <= STEP_BYTES:
+        return decode(bytes(payload), codec)
+    if payload[-1:] == TEXT:
+        return codec.loads(str(payload[:-1], "utf-8", "surrogatepass"))
     # The one way to fill a bytes object in steps: `getvalue` does not copy.
     data, whole = payload[:-1], io.BytesIO()
     for start in range(0, len(data), STEP_BYTES):

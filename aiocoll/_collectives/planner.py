@@ -4,7 +4,7 @@ import hashlib
 from bisect import bisect_left
 from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,8 +15,6 @@ from aiocoll._engine.executor import Executor
 from aiocoll._engine.plans import Plan
 from aiocoll._settings import CHUNK_SIZE
 from aiocoll.algorithms._selection import Algorithm, Situation, choose, size_limits, sizes_like
-
-_T = TypeVar("_T")
 
 _LONGEST_PART = 400
 _ANSWERS_KEPT = 1024
@@ -56,7 +54,7 @@ class Planner:
         self.executor = executor
         self._choose_anew = partial(_choose, Situation(0, self.size, max(hosts) + 1, crowded))
         self._choose_again = lru_cache(_ANSWERS_KEPT)(self._choose_anew)
-        self._made: dict[Hashable, Any] = {}
+        self.staged_calls: dict[Hashable, Any] = {}
 
     def choose(self, collective: str, algorithm: object, nbytes: int, base: object = None) -> Algorithm:
         """`nbytes` must be the same on all ranks, as all that selection goes by must be."""
@@ -69,17 +67,6 @@ class Planner:
         limits = size_limits(collective)
         chosen = [self.choose(collective, algorithm, nbytes) for nbytes in (*limits, 2**62)]
         return lambda nbytes: chosen[bisect_left(limits, nbytes)]
-
-    def cached(self, make: Callable[..., _T], algorithm: object, *args: Hashable) -> _T:
-        """`make(self, algorithm, *args)`, for calls whose plans do not depend on their lengths."""
-        if type(algorithm) is not str:
-            return make(self, algorithm, *args)
-        key = make, algorithm, args
-        if (made := self._made.get(key)) is None:
-            if len(self._made) >= _ANSWERS_KEPT:
-                self._made.clear()
-            made = self._made[key] = make(self, algorithm, *args)
-        return made
 
     def prepare(
         self,

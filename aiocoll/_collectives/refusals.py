@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
+from aiocoll._collectives.dispatch import Guard
 from aiocoll_transports.protocol.matching.ledger import COLLECTIVE, encode_tag
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -42,18 +43,9 @@ def refused_by(take_place: Callable[[Any, Refused], None]) -> Callable[[_Method]
                 refusal = Refused(method.__name__, args, kwargs, error)
                 ctx._executor.before_next_call(functools.partial(take_place, ctx, refusal))
 
-        @functools.wraps(method)
-        def call(ctx: Any, /, *args: Any, **kwargs: Any) -> Any:
-            try:
-                ctx._executor.check_usable()
-                return method(ctx, *args, **kwargs)
-            except BaseException as error:
-                refused(ctx, args, kwargs, error)
-                raise
-
-        vars(call)["_take_place"] = take_place  # for the blocking API, which has refusals of its own
-        vars(call)["_refused"] = refused  # for a call that starts from its cached plan
-        return cast("_Method", call)
+        guard = Guard(method, refused)
+        vars(guard)["_take_place"] = take_place  # for the blocking API, which has refusals of its own
+        return cast("_Method", guard)
 
     return decorate
 

@@ -34,10 +34,7 @@ class Derived(Protocol):
 
     _comm: Communicator
     _sweeper: Sweeper
-
-    def _collective(
-        self, plan_call: Callable[..., Invocation], tag: int | str, timeout: Duration | None, *args: object
-    ) -> Operation[Any]: ...
+    _collective: Callable[..., Operation[Any]]
 
     def _abandon(self) -> None: ...
 

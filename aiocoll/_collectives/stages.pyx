@@ -11,15 +11,38 @@ cimport cython
 cimport numpy as cnp
 from libc.string cimport memcpy
 
+from aiocoll._engine.plans cimport Plan
 from aiocoll_transports.devices.span cimport span_of
 
-from aiocoll._engine.plans import Plan
 from aiocoll_transports.errors import InternalError, TransportError
 
 cnp.import_array()
 
 cdef enum:
     SCHEDULES_KEPT = 16
+    CALLS_KEPT = 1024
+
+
+cdef class StagedCall:
+    """All of a call that stays the same whatever its lengths. A subclass has the coroutine `run`."""
+
+    cdef Invocation invoke(self, tuple args):
+        cdef Invocation invocation = Invocation.__new__(Invocation)
+        invocation.signature, invocation.body, invocation.args = self.signature, self.run, args
+        return invocation
+
+
+cdef StagedCall staged_call(planner, tuple key):
+    """`kind(planner, algorithm, *rest)` for a `key` of `(kind, algorithm, *rest)`, made once."""
+    cdef dict calls = planner.staged_calls
+    call = calls.get(key) if type(key[1]) is str else None
+    if call is None:
+        call = key[0](planner, *key[1:])
+        if len(calls) >= CALLS_KEPT:
+            calls.clear()
+        if type(key[1]) is str:
+            calls[key] = call
+    return <StagedCall>call
 
 
 cdef object plan_stage(body, algorithm):
@@ -39,24 +62,32 @@ cdef class HeadStage:
 
     cdef Heads new(self, tuple lengths, bytes payload=b""):
         """The heads of one call. A `payload` goes in the first."""
-        cdef Heads heads = Heads.__new__(Heads)
+        cdef Heads heads = self.spare
         cdef cnp.npy_intp middle = self.sent * self.words, end = middle + self.received * self.words
-        cdef Span memory = span_of(cnp.PyArray_ZEROS(1, &end, cnp.NPY_INT64, False))
+        cdef Span memory
         cdef Py_ssize_t index
         if len(payload) > self.room:
             raise InternalError("a payload does not fit its head")
+        self.spare = None
+        if heads is None:
+            heads, memory = Heads.__new__(Heads), span_of(cnp.PyArray_ZEROS(1, &end, cnp.NPY_INT64, False))
+            heads.outgoing, heads.incoming = memory.part(0, middle), memory.part(middle, end)
         for index in range(self.sent):
-            (<int64_t*>memory.data)[index * self.words] = lengths[index]
-        memcpy(memory.data + sizeof(int64_t), <char*>payload, len(payload))
-        heads.owner, heads.outgoing, heads.incoming = self, memory.part(0, middle), memory.part(middle, end)
+            (<int64_t*>heads.outgoing.data)[index * self.words] = lengths[index]
+        memcpy(heads.outgoing.data + sizeof(int64_t), <char*>payload, len(payload))
+        heads.owner = self
         return heads
 
 
 @cython.final
 @cython.no_gc
 cdef class Heads:
-    cdef object exchange(self, group):
-        return group._run_stage(self.owner.stage, self.outgoing, self.incoming)
+    cdef object exchange(self, Group group):
+        return group.run_stage(self.owner.stage, self.outgoing, self.incoming)
+
+    cdef void recycle(self) noexcept:
+        """Once the exchange has succeeded and the heads have been read."""
+        self.owner.spare, self.owner = self, None
 
     cdef tuple lengths(self, int64_t limit, str unit):
         """What each rank has announced, checked."""
@@ -87,7 +118,7 @@ cdef class PieceStages:
         self.executor, self.choose, self.body = planner.executor, choose, body
         self.plans, self.by_counts = {}, {}
 
-    cdef object run(self, group, Span src, Span dst, tuple counts):
+    cdef object run(self, Group group, Span src, Span dst, tuple counts):
         """The spans lie apart in host memory.
 
         `counts` are the body's last arguments, and settle all lengths.
@@ -102,7 +133,7 @@ cdef class PieceStages:
             if len(self.by_counts) == SCHEDULES_KEPT:
                 self.by_counts.clear()
             stage = self.by_counts[counts] = self.executor.prepare_stage(plan, src, dst, counts)
-        return group._run_stage(stage, src, dst)
+        return group.run_stage(stage, src, dst)
 
 
 cpdef int64_t check_length(int64_t length, int64_t limit, str unit) except -1:

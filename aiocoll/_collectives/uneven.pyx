@@ -9,7 +9,10 @@ cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t
 
-from aiocoll._collectives.stages cimport Heads, HeadStage, PieceStages, check_length
+from aiocoll._collectives.stages cimport Heads, HeadStage, PieceStages, StagedCall, check_length, staged_call
+from aiocoll._engine.group cimport Group
+from aiocoll._engine.operation cimport new_named
+from aiocoll._engine.plans cimport Invocation, encoded
 from aiocoll_transports.devices.span cimport span_of
 
 from aiocoll._buffers import Unmade, describe, kind_of, view
@@ -18,7 +21,6 @@ from aiocoll._buffers.libraries import imported
 from aiocoll._collectives import arguments, gather
 from aiocoll._collectives.ragged import Ragged
 from aiocoll._collectives.staging import on_gpu
-from aiocoll._engine.plans import Invocation
 from aiocoll_transports.devices.dtypes import same_type
 from aiocoll_transports.errors import TransportError
 
@@ -30,7 +32,6 @@ cdef extern from "numpy/arrayobject.h":
 cnp.import_array()
 
 cdef object ANY_ROWS = "*"
-cdef object new_tuple = tuple.__new__  # a named tuple's own is Python
 
 
 @cython.final
@@ -90,23 +91,23 @@ cdef class Rows:
 
 
 @cython.final
-cdef class Allgatherv:
-    """All of the call that stays the same for rows of one type and shape."""
+cdef class Allgatherv(StagedCall):
+    """For rows of one type and shape."""
 
-    cdef str signature
     cdef HeadStage heads
     cdef PieceStages pieces
 
     def __init__(self, planner, algorithm, dtype, row_shape):
         name = planner.asked_for("allgather", algorithm)
-        self.signature = planner.signature("allgatherv", operand(dtype, row_shape), algorithm=name)
+        self.signature = encoded(planner.signature("allgatherv", operand(dtype, row_shape), algorithm=name))
         self.heads = HeadStage(planner, planner.chooser("allgather", "auto"), gather.allgather_body, sent=1)
         self.pieces = PieceStages(planner, planner.chooser("allgather", algorithm), allgather_pieces)
 
-    async def run(self, group, source, Rows rows, bint in_use):
+    async def run(self, Group group, source, Rows rows, bint in_use):
         cdef Heads heads = self.heads.new((len(source),))
         await heads.exchange(group)
         counts = heads.lengths(rows.limit, "rows")
+        heads.recycle()
         target, data = rows.take(sum(counts))
         received = rows.in_elements(counts)
         if is_plain(source) and is_plain(target) and not in_use:
@@ -119,24 +120,25 @@ cdef class Allgatherv:
 
 
 @cython.final
-cdef class Alltoallv:
+cdef class Alltoallv(StagedCall):
     """As `Allgatherv`. No rank knows how much the others move, so the algorithm cannot depend on that."""
 
-    cdef str signature
     cdef object algorithm
     cdef HeadStage heads
     cdef PieceStages pieces
 
     def __init__(self, planner, algorithm, dtype, row_shape):
         self.algorithm = chosen = planner.choose("alltoall", algorithm, 0)
-        self.signature = planner.signature("alltoallv", operand(dtype, row_shape), algorithm=chosen.name)
+        signature = planner.signature("alltoallv", operand(dtype, row_shape), algorithm=chosen.name)
+        self.signature = encoded(signature)
         self.heads = HeadStage(planner, lambda nbytes: chosen, gather.alltoall_body, sent=planner.size)
         self.pieces = PieceStages(planner, lambda nbytes: chosen, alltoall_pieces)
 
-    async def run(self, group, source, tuple outgoing, Rows rows, bint in_use):
+    async def run(self, Group group, source, tuple outgoing, Rows rows, bint in_use):
         cdef Heads heads = self.heads.new(outgoing)
         await heads.exchange(group)
         counts = heads.lengths(rows.limit, "rows")
+        heads.recycle()
         target, data = rows.take(sum(counts))
         sent, received = rows.in_elements(outgoing), rows.in_elements(counts)
         if is_plain(source) and is_plain(target) and not in_use:
@@ -158,8 +160,8 @@ def allgatherv(planner, buf, out, algorithm):
     source = view_of_rows(buf)
     cdef Rows rows = rows_like(buf, source, out)
     in_use = rows.share_memory_with(source)
-    cdef Allgatherv call = planner.cached(Allgatherv, algorithm, rows.dtype, rows.row_shape)
-    return Invocation(call.signature, call.run, source, rows, in_use)
+    call = staged_call(planner, (Allgatherv, algorithm, rows.dtype, rows.row_shape))
+    return call.invoke((source, rows, in_use))
 
 
 def alltoallv(planner, buf, counts, out, algorithm):
@@ -167,8 +169,8 @@ def alltoallv(planner, buf, counts, out, algorithm):
     sent = check_counts(counts, planner.size, len(source))
     cdef Rows rows = rows_like(buf, source, out)
     in_use = rows.share_memory_with(source)
-    cdef Alltoallv call = planner.cached(Alltoallv, algorithm, rows.dtype, rows.row_shape)
-    return Invocation(call.signature, call.run, source, sent, rows, in_use)
+    call = staged_call(planner, (Alltoallv, algorithm, rows.dtype, rows.row_shape))
+    return call.invoke((source, sent, rows, in_use))
 
 
 def gatherv(planner, buf, root, out, algorithm):
@@ -204,7 +206,7 @@ cdef str operand(dtype, tuple row_shape):
 
 
 cdef Rows rows_like(buf, cnp.ndarray source, out):
-    return Rows(source.descr, row_shape_of(source), out, kind_of(buf))
+    return Rows(source.descr, row_shape_of(source), out, kind_of(buf) if out is None else None)
 
 
 cdef tuple row_shape_of(cnp.ndarray array):
@@ -212,7 +214,7 @@ cdef tuple row_shape_of(cnp.ndarray array):
 
 
 cdef object ragged(data, tuple counts):
-    return new_tuple(Ragged, (data.make() if type(data) is Unmade else data, counts))
+    return new_named(Ragged, (data.make() if type(data) is Unmade else data, counts))
 
 
 # Quick ways to accept the usual arguments. `arguments` takes all others, or says what is wrong with them.

@@ -6,6 +6,8 @@ from aiocoll._engine.operation cimport Operation
 
 cdef extern from "Python.h":
     ctypedef object (*vectorcallfunc)(object, PyObject* const*, size_t, PyObject*)
+    Py_ssize_t PyVectorcall_NARGS(size_t count)
+    object PyObject_Vectorcall(object function, PyObject* const* args, size_t count, PyObject* names)
 
 
 cdef class Method:
@@ -29,3 +31,4 @@ cdef class Entry(Method):
 
 cdef int enable_vectorcall(type kind, Method example) except -1
 cdef int take_custody(Operation operation) except -1
+cdef tuple unpack(PyObject* const* args, Py_ssize_t count, tuple names)

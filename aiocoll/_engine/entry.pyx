@@ -2,7 +2,7 @@
 
 The arguments are boiled down to two keys. All but the arrays' shapes and the tag find the plan, which the
 first such call left behind when it went the long way. The shapes find its schedule. A new shape costs a
-signature and a recording. Whatever is unusual, or would be refused, goes the long way.
+signature, and a recording unless an earlier one scales to it. Whatever is unusual, or would be refused, goes the long way.
 """
 
 from functools import update_wrapper
@@ -10,6 +10,7 @@ from types import MethodType
 
 cimport cython
 cimport numpy as cnp
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.float cimport PyFloat_AS_DOUBLE
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.object cimport Py_TYPE, PyTypeObject
@@ -38,15 +39,15 @@ cdef extern from "Python.h":
     """
     void set_vectorcall(PyTypeObject* kind, Py_ssize_t offset)
     bint is_interned(object text)
-    Py_ssize_t PyVectorcall_NARGS(size_t count)
-    object PyObject_Vectorcall(object function, PyObject* const* args, size_t count, PyObject* names)
 
 
 cnp.import_array()
 
 cdef enum:
     KEY_WORDS = 32
+    PLANS_KEPT = 1024
     SIZES_KEPT = 2048
+    RECENT_BITS = 6
     # Keeping torch from resizing a tensor takes several microseconds, which a call about to end saves.
     SPIN_BEFORE_CUSTODY_NS = 5_000
 
@@ -78,15 +79,14 @@ cdef class CachedPlan:
     cdef object timeout
     cdef Py_ssize_t operands
     cdef Returns returns
-    cdef dict sizes
-    cdef CachedSize last_size
 
 
 @cython.final
 @cython.no_gc
 cdef class CachedSize:
-    cdef Key key
+    cdef CachedPlan cached
     cdef Sized sized
+    cdef Key key
 
 
 cdef class Method:
@@ -129,23 +129,28 @@ cdef class Entry(Method):
         cdef char* operands[2]
         if not executor.is_ready() or not read_arguments(&given, self, args, count, names, is_blocking):
             return None
-        cdef CachedPlan cached = find_plan(executor, &given)
+        cdef Cache cache = <Cache>executor.cache
+        if cache is None or (is_blocking and runs_python(executor)):
+            return None
+        cdef CachedSize size = cache.find_size(&given)
+        cdef CachedPlan cached = cache.find_plan(&given) if size is None else size.cached
         if cached is None:
             return None
-        cdef Sized sized = find_size(cached, &given.shapes)
+        cdef Sized sized = cache.scale(executor, cached, &given) if size is None else size.sized
         cdef bytes tag = self.default_tag
         first, second = as_object(given.objects[0]), as_object(given.objects[1])
-        if is_blocking and (sized is None or sized.schedule is None or runs_python(executor)):
+        if is_blocking and (sized is None or sized.schedule is None):
             return None
         if sized is None or given.tag != NULL or cached.returns == NEW_ARRAY:
             try:
-                sized = sized or add_size(executor, cached, &given)
+                sized = sized or cache.record(executor, cached, &given)
                 if sized is None:
                     return None
                 if given.tag != NULL:
                     tag = encode_tag(self.space, <object>given.tag)
                 if cached.returns == NEW_ARRAY:
-                    second = new_like(first, given.arrays[0].is_tensor, sized.result_shape)
+                    shape = shape_of(&given.arrays[0]) if sized.result_shape is None else sized.result_shape
+                    second = new_like(first, given.arrays[0].is_tensor, shape)
                     if not see_plainly(second, &given.arrays[1]):
                         return None
             except (TypeError, ValueError, OverflowError, MemoryError, RuntimeError):
@@ -172,11 +177,14 @@ cdef class Entry(Method):
         if invocation is None or not read_arguments(&given, self, args, count, names, False):
             return 0
         first, second = as_object(given.objects[0]), as_object(given.objects[1])
-        if (first is not None and invocation.plan.before is None) or find_plan(executor, &given) is not None:
+        if executor.cache is None:
+            executor.cache = Cache()
+        cdef Cache cache = <Cache>executor.cache
+        if (first is not None and invocation.plan.before is None) or cache.find_plan(&given) is not None:
             return 0
         cdef CachedPlan cached = CachedPlan.__new__(CachedPlan)
         cached.key, cached.plan = given.options, invocation.plan
-        cached.timeout, cached.sizes = operation.call.timeout, {}
+        cached.timeout = operation.call.timeout
         cached.key_objects = [
             names, *[getattr(each, "dtype", each) for each in all_objects(args, count, names)]
         ]
@@ -187,10 +195,7 @@ cdef class Entry(Method):
             cached.returns = (
                 LAST_ARRAY if invocation.result is first or invocation.result is second else NEW_ARRAY
             )
-        count_size(executor)
-        cached.for_other_lengths = executor.cached_plans.get(cached.key.hash)
-        executor.cached_plans[cached.key.hash] = cached
-        return 0
+        return cache.add_plan(cached)
 
 
 enable_vectorcall(Entry, Entry.__new__(Entry))
@@ -216,9 +221,7 @@ cdef object enter(object callable, PyObject* const* args, size_t flagged_count, 
             operation = entry.start_cached(executor, args + 1, count - 1, names, False)
         except BaseException as error:  # from a signal's handler, while a new length was being recorded
             if refused := getattr(entry.function, "_refused", None):  # messages have no place to take
-                values = all_objects(args + 1, count - 1, names)
-                keywords = dict(zip(names or (), values[count - 1 :]))
-                refused(<object>args[0], tuple(values[: count - 1]), keywords, error)
+                refused(<object>args[0], *unpack(args + 1, count - 1, names), error)
             raise
     if operation is None:
         operation = PyObject_Vectorcall(entry.function, args, count, raw_names)
@@ -254,6 +257,12 @@ cdef inline object as_object(PyObject* pointer):
 
 cdef list all_objects(PyObject* const* args, Py_ssize_t count, tuple names):
     return [<object>args[index] for index in range(count + (0 if names is None else len(names)))]
+
+
+cdef tuple unpack(PyObject* const* args, Py_ssize_t count, tuple names):
+    """The `args` and `kwargs` of a vectorcall."""
+    values = all_objects(args, count, names)
+    return tuple(values[:count]), dict(zip(names or (), values[count:]))
 
 
 cdef bint runs_python(Executor executor) noexcept:
@@ -292,11 +301,13 @@ cdef inline bint put(Key* key, uint64_t word) noexcept:
 
 
 cdef inline bint keys_equal(const Key* a, const Key* b) noexcept:
-    return (
-        a.hash == b.hash
-        and a.length == b.length
-        and not memcmp(a.words, b.words, a.length * sizeof(uint64_t))
-    )
+    cdef size_t index
+    if a.hash != b.hash or a.length != b.length:
+        return False
+    for index in range(a.length):  # too few for `memcmp` to pay
+        if a.words[index] != b.words[index]:
+            return False
+    return True
 
 
 cdef bint put_value(Key* key, value) except -1:
@@ -342,7 +353,8 @@ cdef bint read_arguments(
     cdef Py_ssize_t index
     given.options.hash = given.options.length = given.shapes.hash = given.shapes.length = 0
     given.objects[0] = given.objects[1] = given.tag = NULL
-    given.arrays[0].count = 0
+    given.arrays[0].count = given.arrays[0].nbytes = 0
+    given.arrays[0].data = given.arrays[1].data = NULL
     given.arrays[0].is_tensor = given.arrays[1].is_tensor = False
     put(&given.options, <uint64_t><PyObject*>entry.function + count)
     if count and not put_array(given, 0, <object>args[0], entry.sees_flat):
@@ -375,6 +387,91 @@ cdef inline bint lie_apart(const Plain* a, const Plain* b) noexcept:
 # The caches
 
 
+@cython.final
+cdef class Cache:
+    """One context's plans and their sizes, by the hashes of their keys."""
+
+    cdef dict plans, sizes
+    cdef CachedPlan last_plan
+    cdef list recent  # sizes, each in the one slot that its hash names
+
+    def __init__(self):
+        self.plans, self.sizes, self.recent = {}, {}, [None] * (1 << RECENT_BITS)
+
+    cdef CachedPlan find_plan(self, const Arguments* given):
+        cdef CachedPlan cached = self.last_plan
+        if cached is None or not serves(cached, given):
+            cached = <CachedPlan>self.plans.get(given.options.hash)
+            while cached is not None and not serves(cached, given):
+                cached = cached.for_other_lengths
+            self.last_plan = cached
+        return cached
+
+    cdef int add_plan(self, CachedPlan cached) except -1:
+        if len(self.plans) >= PLANS_KEPT:
+            self.plans.clear()
+        cached.for_other_lengths = self.plans.get(cached.key.hash)
+        self.plans[cached.key.hash] = cached
+        return 0
+
+    cdef CachedSize find_size(self, const Arguments* given):
+        cdef CachedSize size = <CachedSize>self.recent[slot_of(given)]
+        if fits(size, given):
+            return size
+        size = <CachedSize>self.sizes.get(hash_of(given))
+        if not fits(size, given):
+            return None
+        self.recent[slot_of(given)] = size
+        return size
+
+    cdef CachedSize add_size(self, CachedPlan cached, const Arguments* given, Sized sized):
+        cdef CachedSize size = CachedSize.__new__(CachedSize)
+        size.cached, size.sized, size.key = cached, sized, given.shapes
+        self.recent[slot_of(given)] = size
+        return size
+
+    cdef Sized scale(self, Executor executor, CachedPlan cached, const Arguments* given):
+        """None unless an earlier recording will do. This is too cheap to keep for longer than in `recent`."""
+        cdef Plan plan = cached.plan
+        if plan.fit is not None or not plan.scales(given.arrays[0].nbytes) or not shapes_match(cached, given):
+            return None
+        cdef Sized sized = executor.sign(plan, sign(plan, &given.arrays[0]), given.arrays[0].nbytes)
+        return self.add_size(cached, given, sized).sized
+
+    cdef Sized record(self, Executor executor, CachedPlan cached, const Arguments* given):
+        """None if the shapes do not go together."""
+        cdef Plan plan = cached.plan
+        cdef list spans = [] if not cached.operands else [blank_span(plan.dtype, given.arrays[0].count)]
+        cdef Py_ssize_t count = 1
+        result_shape, args = None if not cached.operands else shape_of(&given.arrays[0]), ()
+        if plan.fit is not None:
+            fitted = plan.fit(result_shape, shape_of(&given.arrays[1]) if has_out(cached) else None)
+            if fitted is None:
+                return None
+            result_shape, args = fitted
+        elif not shapes_match(cached, given):
+            return None
+        if cached.operands == 2:
+            for length in result_shape:
+                count *= length
+            spans.append(blank_span(plan.dtype, count))
+        signature = sign(plan, &given.arrays[0]) if cached.operands else plan.signature
+        cdef Sized sized = executor.size(plan, signature, spans, args)
+        sized.result_shape = result_shape
+        if len(self.sizes) >= SIZES_KEPT:
+            self.sizes.clear()
+        self.sizes[hash_of(given)] = self.add_size(cached, given, sized)
+        return sized
+
+
+cdef inline uint64_t hash_of(const Arguments* given) noexcept:
+    return given.options.hash ^ given.shapes.hash
+
+
+cdef inline Py_ssize_t slot_of(const Arguments* given) noexcept:
+    return hash_of(given) >> 64 - RECENT_BITS
+
+
 cdef inline bint serves(CachedPlan cached, const Arguments* given) noexcept:
     return (
         keys_equal(&cached.key, &given.options)
@@ -382,75 +479,32 @@ cdef inline bint serves(CachedPlan cached, const Arguments* given) noexcept:
     )
 
 
-cdef CachedPlan find_plan(Executor executor, const Arguments* given):
-    cdef CachedPlan cached = <CachedPlan>executor.last_cached_plan
-    if cached is None or not serves(cached, given):
-        cached = <CachedPlan>executor.cached_plans.get(given.options.hash)
-        while cached is not None and not serves(cached, given):
-            cached = cached.for_other_lengths
-        executor.last_cached_plan = cached
-    return cached
-
-
-cdef Sized find_size(CachedPlan cached, const Key* shapes):
-    if cached.last_size is None or not keys_equal(&cached.last_size.key, shapes):
-        cached.last_size = <CachedSize>cached.sizes.get(shapes.hash)
+cdef inline bint fits(CachedSize size, const Arguments* given) noexcept:
     return (
-        cached.last_size.sized
-        if cached.last_size is not None and keys_equal(&cached.last_size.key, shapes)
-        else None
+        size is not None
+        and keys_equal(&size.key, &given.shapes)
+        and keys_equal(&size.cached.key, &given.options)
     )
 
 
-cdef int count_size(Executor executor) except -1:
-    cdef CachedPlan cached
-    executor.sizes_cached += 1
-    if executor.sizes_cached > SIZES_KEPT:
-        if len(executor.cached_plans) > SIZES_KEPT // 2:
-            executor.cached_plans.clear()
-        for cached in executor.cached_plans.values():
-            while cached is not None:
-                cached.sizes.clear()
-                cached = cached.for_other_lengths
-        executor.sizes_cached = len(executor.cached_plans)
-    return 0
+cdef inline bint has_out(CachedPlan cached) noexcept:
+    return cached.operands == 2 and cached.returns != NEW_ARRAY
 
 
-cdef Sized add_size(Executor executor, CachedPlan cached, const Arguments* given):
-    """None if the shapes do not go together."""
-    cdef Plan plan = cached.plan
-    cdef CachedSize size = CachedSize.__new__(CachedSize)
-    cdef bint has_out = cached.operands == 2 and cached.returns != NEW_ARRAY
-    cdef list spans = [] if not cached.operands else [blank_span(plan.dtype, given.arrays[0].count)]
-    cdef Py_ssize_t count = 1
-    shape = result_shape = None if not cached.operands else shape_of(&given.arrays[0])
-    out_shape, args = shape_of(&given.arrays[1]) if has_out else None, ()
-    if plan.fit is not None:
-        fitted = plan.fit(shape, out_shape)
-        if fitted is None:
-            return None
-        result_shape, args = fitted
-    elif has_out and out_shape != shape:
-        return None
-    if cached.operands == 2:
-        for length in result_shape:
-            count *= length
-        spans.append(blank_span(plan.dtype, count))
-    signature = (
-        plan.signature if shape is None else plan.before + spell_lengths(&given.arrays[0]) + plan.after
+cdef bint shapes_match(CachedPlan cached, const Arguments* given) noexcept:
+    cdef const Plain* buf = &given.arrays[0]
+    cdef const Plain* out = &given.arrays[1]
+    return not has_out(cached) or (
+        buf.ndim == out.ndim and not memcmp(buf.shape, out.shape, buf.ndim * sizeof(int64_t))
     )
-    size.key, size.sized = given.shapes, executor.size(plan, signature, spans, args)
-    size.sized.result_shape = result_shape
-    count_size(executor)
-    cached.last_size = cached.sizes[size.key.hash] = size
-    return size.sized
 
 
 cdef tuple shape_of(const Plain* plain):
     return tuple([plain.shape[axis] for axis in range(plain.ndim)])
 
 
-cdef bytes spell_lengths(const Plain* plain):
+cdef bytes sign(Plan plan, const Plain* plain):
+    """The signature of `plan` for an array of this shape."""
     cdef char text[MOST_AXES * 21]
     cdef size_t start = sizeof(text), length
     cdef int axis
@@ -464,7 +518,12 @@ cdef bytes spell_lengths(const Plain* plain):
         if axis:
             start -= 1
             text[start] = ord(",")
-    return text[start : sizeof(text)]
+    cdef size_t before = len(plan.before), digits = sizeof(text) - start
+    cdef bytes signature = PyBytes_FromStringAndSize(NULL, before + digits + len(plan.after))
+    memcpy(<char*>signature, <char*>plan.before, before)
+    memcpy(<char*>signature + before, text + start, digits)
+    memcpy(<char*>signature + before + digits, <char*>plan.after, len(plan.after))
+    return signature
 
 
 cdef Span blank_span(cnp.dtype dtype, Py_ssize_t count):

@@ -12,13 +12,14 @@ cdef class Executor:
     cdef Ledger comm
     cdef Group everyone
     cdef dict schedules
-    cdef dict cached_plans
-    cdef object last_cached_plan
-    cdef Py_ssize_t sizes_cached
+    cdef object cache  # of `entry`
     cdef list owed
 
     cdef bint is_ready(self) noexcept
+    cpdef check_usable(self)
+    cpdef start(self, bytes tag, timeout, Invocation invocation)
     cdef Sized size(self, Plan plan, bytes signature, list spans, tuple args)
+    cdef Sized sign(self, Plan plan, bytes signature, size_t nbytes)
     cdef Operation new_operation(self, bytes tag, timeout, bytes signature)
     cdef int open(
         self, Operation operation, envelope_t* envelope, envelope_t* expected, Sized sized, char** operands

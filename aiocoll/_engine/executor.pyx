@@ -32,13 +32,13 @@ cdef class Executor:
         self.everyone.channels, self.everyone.pool = comm.channels, comm.pool
         self.everyone.chunk_size = chunk_size
         self.everyone.devices = devices
-        self.schedules, self.cached_plans, self.owed = {}, {}, []
+        self.schedules, self.owed = {}, []
 
     cdef bint is_ready(self) noexcept:
         """Whether `check_usable` would have nothing to do, on the context's own loop."""
         return not self.comm.closed and not len(self.owed)
 
-    def check_usable(self):
+    cpdef check_usable(self):
         if self.comm.closed:
             raise ClosedError(self.comm.why_closed)
         if not self.comm.reactor.on_own_loop():
@@ -47,7 +47,8 @@ cdef class Executor:
                 "From another thread, make the call inside an `async def` and pass that function's "
                 "coroutine to asyncio.run_coroutine_threadsafe, or use aiocoll.blocking"
             )
-        self._do_owed()
+        if self.owed:
+            self._do_owed()
 
     def before_next_call(self, duty):
         """Call `duty` on the context's loop: at once, or from another thread before any later call."""
@@ -64,7 +65,7 @@ cdef class Executor:
         while self.owed and not self.comm.closed:
             self.owed.pop(0)()
 
-    def start(self, bytes tag not None, timeout, Invocation invocation not None):
+    cpdef start(self, bytes tag, timeout, Invocation invocation):
         cdef Plan plan = invocation.plan
         cdef Operation operation
         if plan is None:
@@ -83,27 +84,32 @@ cdef class Executor:
         return operation
 
     def prepare_stage(self, Plan plan not None, Span src not None, Span dst not None, tuple args not None):
-        """For `Group._run_stage`: a part of a call, on any spans that have the lengths of these."""
+        """For `Group.run_stage`: a part of a call, on any spans that have the lengths of these."""
         return self.size(plan, plan.signature, [src, dst], args)
 
     cdef Sized size(self, Plan plan, bytes signature, list spans, tuple args):
         """`plan` for spans of these lengths. Their memory is not touched."""
-        cdef Sized sized = Sized.__new__(Sized)
-        cdef Group group
-        sized.plan, sized.signature, sized.args = plan, signature, args
-        if plan.message_type is not None:
-            sized.expected = make_envelope(self.comm.context, DEFAULT_MESSAGE_TAG, signature)
-            sized.signature = b""
         cdef size_t nbytes = (<Span>spans[0]).nbytes if spans else 0
-        cdef bint scales = 0 < nbytes <= <size_t>plan.scales_to
-        if scales and plan.model is not None:
-            sized.schedule = plan.model.scaled(nbytes)
-        elif plan.is_recordable:
+        cdef Sized sized = self.sign(plan, signature, nbytes)
+        cdef Group group
+        sized.args = args
+        if sized.schedule is None and plan.is_recordable:
             group = self.everyone.copy()
             group.recording, group.reducer = Recording.__new__(Recording), plan.reducer
             sized.schedule = group.recording.finish(plan.body(group, *group.recording.begin(spans), *args))
-            if scales:
+            if 0 < nbytes <= <size_t>plan.scales_to:
                 plan.model = sized.schedule
+        return sized
+
+    cdef Sized sign(self, Plan plan, bytes signature, size_t nbytes):
+        """All of `size` that runs no Python. It has a schedule only if an earlier one scales to `nbytes`."""
+        cdef Sized sized = Sized.__new__(Sized)
+        sized.plan, sized.signature, sized.args = plan, signature, ()
+        if plan.message_type is not None:
+            sized.expected = make_envelope(self.comm.context, DEFAULT_MESSAGE_TAG, signature)
+            sized.signature = b""
+        if plan.scales(nbytes):
+            sized.schedule, sized.scale = plan.model, nbytes
         return sized
 
     cdef Operation run_plan(self, bytes tag, timeout, Sized sized, list spans, result):
@@ -113,6 +119,7 @@ cdef class Executor:
         cdef Py_ssize_t index
         # A send that has had to wait for its copy keeps later ones behind it, which only a group knows.
         if sized.schedule is not None and not (self.everyone.devices.deferred and tag[0] == TAG_OF_MESSAGE):
+            operands[0] = operands[1] = NULL
             for index in range(len(spans)):
                 operands[index] = (<Span>spans[index]).data
             return self.run_schedule(tag, timeout, sized, operands, spans, None, result)
@@ -137,6 +144,7 @@ cdef class Executor:
         cdef Ledger comm = self.comm
         cdef Reactor reactor = comm.reactor
         cdef Call call = operation.call
+        cdef operands_t bound
         reactor.lock()
         if not comm.enter_call(call, envelope):
             reactor.release()
@@ -150,7 +158,8 @@ cdef class Executor:
             comm.greet(call)
             reactor.lock()
         if sized is not None and not call.failed:
-            schedule_start(call.raw, &sized.schedule.raw, operands, 0, NULL)
+            bound.parameters[0], bound.parameters[1], bound.scale = operands[0], operands[1], sized.scale
+            schedule_start(call.raw, &sized.schedule.raw, &bound, 0, &call.raw.unawaited)
             call.activities, reactor.coroutines = 0, reactor.coroutines - 1
             call_release(call.raw)
             if call.raw.state == CALL_DONE:
@@ -175,9 +184,9 @@ cdef class Executor:
         operation.schedule_kept, operation.first, operation.second = sized, first, second
         operation.result, operation.message_type = result, sized.plan.message_type
         call.receives = sized.expected != NULL
-        if sized.tally is None:
-            sized.tally = self.comm.tally_for(call.kind)
-        call.tally = sized.tally
+        if sized.plan.tally is None:
+            sized.plan.tally = self.comm.tally_for(call.kind)
+        call.tally = sized.plan.tally
         try:
             self.open(operation, envelope, sized.expected, sized, operands)
             if call.raw == NULL:

@@ -1,5 +1,6 @@
 from libc.stdint cimport uint64_t
 
+from aiocoll._engine.plans cimport Sized
 from aiocoll._engine.recording cimport Recording
 from aiocoll_transports.devices.span cimport Pool, Reducer, Span
 from aiocoll_transports.engine.core cimport step_t
@@ -28,12 +29,14 @@ cdef class Group:
     # By strand, the end of the strands that it last started. All groups of a call share it.
     cdef dict forks
 
+    cpdef _breathe(self)
     cdef Group copy(self)
     cdef Group derive(self)
     cdef int check_live(self) except -1
     cdef Channel channel(self, Py_ssize_t peer)
     cdef Waitable checked(self, Waitable work)
     cdef Waitable post(self, step_t* step, Span first, Span second, Span third)
+    cdef object run_stage(self, Sized stage, Span src, Span dst)
     cdef Waitable post_send(self, Py_ssize_t peer, Span src)
     cdef Waitable post_receive(self, step_t* step, Span src, Py_ssize_t peer, Span dst, Span combine)
     cdef Waitable fork(self, list items, object body, Py_ssize_t depth)

@@ -9,7 +9,6 @@ cimport cython
 from cpython.ref cimport Py_DECREF, PyObject
 from libc.string cimport memset
 
-from aiocoll._engine.plans cimport Sized
 from aiocoll_transports.devices.kernels cimport Kernel
 from aiocoll_transports.engine.core cimport *
 from aiocoll_transports.engine.reactor cimport Reactor
@@ -172,19 +171,7 @@ cdef class Group:
         step.kernel, step.divisor = kernel.function, divisor
         return self.post(&step, dst, src, None)
 
-    def _run_stage(self, Sized stage not None, Span src not None, Span dst not None):
-        """Run what `Executor.prepare_stage` returned, on the whole group and in host memory."""
-        cdef char* operands[2]
-        self.check_live()
-        if stage.schedule is None:
-            return stage.plan.body(self, src, dst, *stage.args)
-        operands[0], operands[1] = src.data, dst.data
-        cdef Step work = self.call.post_schedule(Step.__new__(Step), &stage.schedule.raw, operands)
-        if work.pending:
-            work.first, work.second, work.third = src, dst, stage
-        return work
-
-    def _breathe(self):
+    cpdef _breathe(self):
         """Awaited between the steps of long work in Python, to let the loop turn when that is due."""
         self.check_live()
         return apply_function(self, None, None, None, None) if self.call.reactor.slice_is_over() else DONE
@@ -215,7 +202,7 @@ cdef class Group:
 
     def _sender(self, Claim claim=None):
         """The rank whose message this `recv` has taken or claimed."""
-        return self.call.owner.ranks[self.call.source() if claim is None else claim.channel]
+        return self.call.owner.rank_table()[self.call.source() if claim is None else claim.channel]
 
     def _refuse(self, Claim claim not None, error):
         """Fail the call with `error`, and with it the send of the message, which is dropped."""
@@ -262,6 +249,18 @@ cdef class Group:
         cdef Step work = self.call.post(Step.__new__(Step), step)
         if work.pending:
             work.first, work.second, work.third = first, second, third
+        return work
+
+    cdef object run_stage(self, Sized stage, Span src, Span dst):
+        """Run what `Executor.prepare_stage` returned, on the whole group and in host memory."""
+        cdef operands_t operands
+        self.check_live()
+        if stage.schedule is None:
+            return stage.plan.body(self, src, dst, *stage.args)
+        operands.parameters[0], operands.parameters[1], operands.scale = src.data, dst.data, stage.scale
+        cdef Step work = self.call.post_schedule(Step.__new__(Step), &stage.schedule.raw, &operands)
+        if work.pending:
+            work.first, work.second, work.third = src, dst, stage
         return work
 
     cdef Waitable post_send(self, Py_ssize_t peer, Span src):

@@ -31,3 +31,6 @@ cdef class Operation(Job):
     cdef int interrupt(self, error) except -1
     cdef int give_up_result(self, error) except -1
     cdef bint finish_quietly(self) except -1
+
+
+cdef object new_named(kind, tuple fields)

@@ -21,10 +21,15 @@ cdef extern from "Python.h":
         PySendResult (*am_send)(PyObject*, PyObject*, PyObject**) except PYGEN_ERROR
     ctypedef struct TypeObject "PyTypeObject":
         PyAsyncMethods* tp_as_async
+        object (*tp_new)(TypeObject* kind, object args, PyObject* keywords)
 
 
 cdef object READY = object()
-cdef object new_tuple = tuple.__new__  # a named tuple's own is Python
+
+
+cdef object new_named(kind, tuple fields):
+    """A named tuple's own `__new__` is Python."""
+    return (<TypeObject*>tuple).tp_new(<TypeObject*>kind, (fields,), NULL)
 
 
 @cython.final
@@ -141,9 +146,9 @@ cdef class Operation(Job):
             self.reactor.drive(self.call)
             if not self.finished:
                 return self.wait()
-            just_driven = True  # so the clock was read a moment ago, within the slice
+            just_driven = not self.reactor.overtime_end  # the clock was read a moment ago, within the slice
         if not (just_driven or self.yielded) and self.reactor.awake and self.reactor.slice_is_over():
-            self.yielded = True
+            self.yielded = self.reactor.task_stands_by = True
             return None  # a run of calls that never wait must not starve the loop
         self.take_result()
         return READY
@@ -217,7 +222,7 @@ cdef class Operation(Job):
         if self.message_type is None or call.failed:  # or else the message may yet have to be put back
             self.first = self.custody = None
         else:
-            self.result = new_tuple(self.message_type, (self.result, call.owner.ranks[call.source()]))
+            self.result = new_named(self.message_type, (self.result, call.owner.rank_table()[call.source()]))
         if call.failed:
             self.result = None
             unwind(call)

@@ -1,3 +1,4 @@
+cimport cython
 cimport numpy as cnp
 
 from aiocoll._engine.recording cimport Routine
@@ -6,6 +7,7 @@ from aiocoll_transports.engine.core cimport envelope_t
 from aiocoll_transports.protocol.matching.call cimport Tally
 
 
+@cython.final
 cdef class Plan:
     cdef bytes signature
     cdef object body
@@ -14,6 +16,7 @@ cdef class Plan:
     cdef object variant
     cdef object message_type
     cdef bint is_recordable
+    cdef Tally tally
     # For other lengths. The signature is `before`, the lengths, and `after`.
     cdef bytes before, after
     cdef Py_ssize_t least, most
@@ -21,7 +24,11 @@ cdef class Plan:
     cdef Routine model
     cdef cnp.dtype dtype
 
+    cdef inline bint scales(self, size_t nbytes) noexcept:
+        return self.model is not None and 0 < nbytes <= <size_t>self.scales_to
 
+
+@cython.final
 cdef class Sized:
     cdef Plan plan
     cdef bytes signature
@@ -30,9 +37,10 @@ cdef class Sized:
     cdef tuple args
     cdef object result_shape
     cdef Routine schedule
-    cdef Tally tally
+    cdef size_t scale  # see `operands_t`
 
 
+@cython.final
 cdef class Invocation:
     cdef bytes signature
     cdef bytes expects
@@ -45,3 +53,6 @@ cdef class Invocation:
     cdef Plan plan
     cdef list arrays
     cdef Sized sized
+
+
+cdef bytes encoded(str text)

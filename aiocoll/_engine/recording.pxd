@@ -14,7 +14,7 @@ cdef class Routine:
     cdef int emit(self, instruction_t* instruction) except -1
     cdef Waitable promise(self, instruction_t* instruction, object kept)
     cdef int wait_for(self, awaited) except -1
-    cdef Routine scaled(self, size_t nbytes)
+    cdef bint is_flat(self) noexcept
 
 
 cdef class Recording:

@@ -101,17 +101,13 @@ cdef class Routine:
         self.free_latches.append(promise.latch)
         return self.emit(&instruction)
 
-    cdef Routine scaled(self, size_t nbytes):
-        """For a routine that works only on the whole of its parameters: the same, for ones of `nbytes`."""
-        cdef Routine copy = Routine.__new__(Routine)
-        cdef size_t index
-        copy.raw, copy.code = self.raw, self.code[:]
-        cdef instruction_t* code = <instruction_t*>PyByteArray_AS_STRING(copy.code)
-        copy.raw.code = code
-        for index in range(copy.raw.length):
-            code[index].step.src_size = nbytes if code[index].step.src_size else 0
-            code[index].step.dst_size = nbytes if code[index].step.dst_size else 0
-        return copy
+    cdef bint is_flat(self) noexcept:
+        cdef size_t index = 0
+        while index < self.raw.length and self.raw.code[index].op == POST:
+            index += 1
+        while index < self.raw.length and self.raw.code[index].op == AWAIT:
+            index += 1
+        return index == self.raw.length and not self.raw.scratch_size
 
 
 cdef inline size_t buffers_of(Routine routine) noexcept:
@@ -150,6 +146,7 @@ cdef class Recording:
             routine.wait_for(awaited)
         while routine.unawaited:
             routine.wait_for(routine.unawaited[0])
+        routine.raw.is_flat = routine.is_flat()
         routine.free_latches = routine.free_scratch = routine.unawaited = None
         return routine
 

@@ -42,7 +42,10 @@ async def reduce_scatter(group: Group, src: Span, counts: Sequence[int], dst: Sp
 
 async def allgather(group: Group, src: Span, counts: Sequence[int], dst: Span) -> None:
     """1 step, (P−1)·S bytes."""
-    await gather_abreast(group, src, counts, dst, allgather_pieces)
+    if dst.nbytes <= group.chunk_size:  # the sends need not wait for the copy
+        await alltoall(group, [src] * group.size, dst.cut(counts))
+    else:
+        await gather_abreast(group, src, counts, dst, allgather_pieces)
 
 
 async def broadcast(group: Group, buf: Span, root: int) -> None:

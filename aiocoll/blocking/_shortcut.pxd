@@ -5,3 +5,4 @@ from aiocoll._engine.operation cimport Operation
 
 
 cdef Operation run_briefly(Entry entry, proxy, PyObject* const* args, Py_ssize_t count, tuple names)
+cdef object hand_over(proxy, Operation operation)

@@ -8,16 +8,13 @@ from functools import update_wrapper
 cimport cython
 from cpython.ref cimport PyObject
 
-from aiocoll._engine.entry cimport Entry, Method, enable_vectorcall, take_custody
+from aiocoll._engine.entry cimport (
+    Entry, Method, PyObject_Vectorcall, PyVectorcall_NARGS, enable_vectorcall, take_custody,
+)
 from aiocoll._engine.executor cimport Executor
 from aiocoll._engine.operation cimport Operation
 from aiocoll.blocking._baton cimport Baton
 from aiocoll_transports.engine.reactor cimport Reactor
-
-
-cdef extern from "Python.h":
-    Py_ssize_t PyVectorcall_NARGS(size_t count)
-    object PyObject_Vectorcall(object function, PyObject* const* args, size_t count, PyObject* names)
 
 
 cdef enum:
@@ -50,15 +47,18 @@ cdef object enter(object callable, PyObject* const* args, size_t flagged_count, 
         operation = run_briefly(shortcut.entry, <object>args[0], args + 1, count - 1, names)
     if operation is None:
         return PyObject_Vectorcall(shortcut.function, args, count, raw_names)
-    if operation.finished:
-        return operation.take_result()
+    return operation.take_result() if operation.finished else hand_over(<object>args[0], operation).wait()
+
+
+cdef object hand_over(proxy, Operation operation):
+    """The `Pending` of a call that has outlasted `run_briefly`."""
     try:
         take_custody(operation)
-        return (<object>args[0])._see_through(operation).wait()
+        return proxy._see_through(operation)
     except BaseException:
         # A signal came before anyone was seeing to it.
         if operation.on_done is None and not operation.finished:
-            (<object>args[0])._see_through(operation).cancel()
+            proxy._see_through(operation).cancel()
         raise
 
 

@@ -10,9 +10,9 @@ from datetime import timedelta
 cimport cython
 from cpython.ref cimport PyObject
 
-from aiocoll._engine.entry cimport Entry, take_custody
+from aiocoll._engine.entry cimport Entry
 from aiocoll._engine.operation cimport Operation
-from aiocoll.blocking._shortcut cimport run_briefly
+from aiocoll.blocking._shortcut cimport hand_over, run_briefly
 from aiocoll_transports.protocol.matching.ledger cimport Ledger
 
 import torch
@@ -40,7 +40,10 @@ cdef Entry BROADCAST = flat(Context.broadcast), REDUCE = flat(Context.reduce)
 cdef Entry REDUCE_SCATTER = flat(Context.reduce_scatter)
 
 cdef object Tensor = torch.Tensor, is_profiled = torch.autograd._profiler_enabled, NO_TIME = timedelta()
+# A ReduceOp's hash is the number of its kind, and the quickest way to learn that.
 cdef dict UNSCALED_OPS = {kind.value: op for kind, op in OPS.items() if kind.name != "PREMUL_SUM"}
+if any([hash(c10d.ReduceOp(kind)) != kind.value for kind in OPS if kind.value in UNSCALED_OPS]):
+    UNSCALED_OPS.clear()
 
 
 def allreduce(group, tuple args):
@@ -92,7 +95,7 @@ cdef inline bint is_single(tensors) noexcept:
 
 
 cdef object op_of(options):
-    return UNSCALED_OPS.get(options.reduceOp.op.value)
+    return UNSCALED_OPS.get(hash(options.reduceOp))
 
 
 cdef object run(group, options, Entry entry, tuple args, tuple names, list outputs):
@@ -118,14 +121,7 @@ cdef object run(group, options, Entry entry, tuple args, tuple names, list outpu
     next(group._numbers)
     if operation.finished and operation.error is None:
         return finished(blocking, outputs)
-    try:
-        take_custody(operation)
-        return group._work(blocking._see_through(operation), outputs, True)
-    except BaseException:
-        # A signal came before anyone was seeing to it.
-        if operation.on_done is None and not operation.finished:
-            blocking._see_through(operation).cancel()
-        raise
+    return group._work(hand_over(blocking, operation), outputs, True)
 
 
 cdef FinishedWork finished(blocking, list outputs):

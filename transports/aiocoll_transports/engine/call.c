@@ -44,9 +44,11 @@ call_t *call_next_unwatched(engine_t *engine) {
 
 call_t *call_new(ledger_t *ledger, lane_t *lane) {
     engine_t *engine = ledger->router->engine;
-    call_t *call = engine_allocate(engine, sizeof *call);
+    call_t *call = engine_allocate_zeroed(engine, sizeof *call);
     if (!call) return NULL;
-    *call = (call_t){.engine = engine, .ledger = ledger, .lane = lane};
+    call->engine = engine;
+    call->ledger = ledger;
+    call->lane = lane;
     call->mailbox = lane->is_for_messages ? &lane->mailbox : &call->own_mailbox;
     mailbox_init(&call->own_mailbox);
     list_init(&call->transfers);
@@ -178,10 +180,14 @@ void latch_release(engine_t *engine, latch_t *latch) {
 transfer_t *transfer_new(call_t *call, channel_t *channel, char *data, size_t size, uint64_t strand,
                          latch_t *latch) {
     latch->pending++;
-    transfer_t *transfer = engine_allocate(call->engine, sizeof *transfer);
+    transfer_t *transfer = engine_allocate_zeroed(call->engine, sizeof *transfer);
     if (!transfer) return call_starve(call), NULL;
-    *transfer = (transfer_t){
-        .call = call, .channel = channel, .latch = latch, .data = data, .size = size, .strand = strand};
+    transfer->call = call;
+    transfer->channel = channel;
+    transfer->latch = latch;
+    transfer->data = data;
+    transfer->size = size;
+    transfer->strand = strand;
     list_append(&call->transfers, &transfer->in_call);
     call_hold(call);
     if (channel) channel_expect(channel);
@@ -221,9 +227,8 @@ void transfer_returned(transfer_t *transfer, bool sent) {
 
 void *activity_new(call_t *call, size_t size, size_t scratch_size, void (*run)(job_t *)) {
     engine_t *engine = call->engine;
-    activity_t *activity = engine_allocate(engine, size);
+    activity_t *activity = engine_allocate_zeroed(engine, size);
     if (!activity) return call_starve(call), NULL;
-    memset(activity, 0, size);
     *activity = (activity_t){.job.run = run, .call = call, .size = size, .scratch_size = scratch_size};
     list_append(&call->activities, &activity->in_call);
     if (scratch_size && !(activity->scratch = pool_take(call->pool, scratch_size)) &&

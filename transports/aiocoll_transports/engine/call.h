@@ -125,6 +125,7 @@ struct call {
     pool_t *pool;
     mailbox_t *mailbox, own_mailbox; /* `send` and `recv` share their lane's */
     list_t transfers, activities;
+    latch_t unawaited; /* for work that only the call's end waits for */
     call_t *accountant; /* whose totals its bytes count in, if anyone's */
     uint64_t bytes_sent, bytes_received;
     receipt_t receipt;

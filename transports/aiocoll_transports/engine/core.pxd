@@ -225,6 +225,7 @@ cdef extern from "matching.h" nogil:
     void ledger_renumber(ledger_t* ledger)
     void ledger_count(call_t* call, channel_t* channel, int64_t sent, int64_t received)
     call_t* lane_find_call(lane_t* lane, uint64_t sequence)
+    bint lane_is_in_use(const lane_t* lane)
     uint64_t lane_floor(lane_t* lane)
     uint64_t rebased(uint64_t sequence, uint64_t base)
 
@@ -244,6 +245,7 @@ cdef extern from "matching.h" nogil:
         envelope_t* expected
         mailbox_t own_mailbox
         list_t transfers
+        latch_t unawaited
         call_t* accountant
         receipt_t receipt
         bint is_probed
@@ -333,7 +335,11 @@ cdef extern from "schedule.h" nogil:
     ctypedef struct routine_t:
         const instruction_t* code
         size_t length, inherited, parameters, scratch_size, latches
-    void schedule_start(call_t* call, const routine_t* main, char** operands, uint64_t number, latch_t* latch)
+        bint is_flat
+    ctypedef struct operands_t:
+        char* parameters[2]
+        size_t scale
+    void schedule_start(call_t* call, const routine_t* main, const operands_t*, uint64_t number, latch_t*)
 
 
 # From a node or an event to what it lies in, which Cython cannot spell.

@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -95,6 +96,11 @@ void *engine_allocate(engine_t *engine, size_t size) {
     engine->spare[class].first = *(void **)spare;
     engine->spare[class].count--;
     return spare;
+}
+
+void *engine_allocate_zeroed(engine_t *engine, size_t size) {
+    void *memory = engine_allocate(engine, size);
+    return memory ? memset(memory, 0, size) : NULL;
 }
 
 void engine_free(engine_t *engine, void *memory, size_t size) {

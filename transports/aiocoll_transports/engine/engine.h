@@ -102,6 +102,8 @@ void engine_unlock(engine_t *engine);
 
 /* Uninitialised memory, recycled if it is small. Null only once the reserve is used up. */
 void *engine_allocate(engine_t *engine, size_t size);
+/* The same, zeroed. A compiler zeroes a large literal with a string instruction, which is slow to start. */
+void *engine_allocate_zeroed(engine_t *engine, size_t size);
 void engine_free(engine_t *engine, void *memory, size_t size);
 
 void engine_schedule(engine_t *engine, job_t *job);

@@ -78,8 +78,11 @@ call_t *ledger_open(ledger_t *ledger, envelope_t *envelope, pool_t *pool, void *
 }
 
 static void drop_if_unused(ledger_t *ledger, lane_t *lane) {
-    bool is_empty = list_is_empty(&lane->calls) && list_is_empty(&lane->mailbox.held);
-    if (is_empty && !lane->next_sequence) free_lane(ledger, lane);
+    if (lane_is_in_use(lane)) return;
+    if (!lane->is_for_messages) return free_lane(ledger, lane);
+    lane_t *earlier = ledger->last_used;
+    ledger->last_used = lane;
+    if (earlier && !lane_is_in_use(earlier) && earlier != lane) free_lane(ledger, earlier);
 }
 
 static void strike_off(call_t *call) {

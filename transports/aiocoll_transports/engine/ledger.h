@@ -11,7 +11,7 @@ typedef struct router router_t;
 
 #define CALLS_PER_GENERATION ((uint64_t)1 << 40)
 
-/* It exists while it has numbered or holds anything. */
+/* It is in use while it has numbered or holds anything. */
 struct lane {
     entry_t in_table;
     list_t in_ledger;
@@ -40,12 +40,17 @@ struct ledger {
     bool is_closed;
     table_t lanes_by_tag, peers_by_channel;
     list_t lanes, peers;
+    lane_t *last_used; /* the last to fall out of use, which is kept: the next message is likely to want it */
     size_t departed;
 };
 
 /* These two need no lock: the ledger must not be in its router. */
 void ledger_init(ledger_t *ledger, router_t *router, uint64_t context);
 void ledger_destroy(ledger_t *ledger);
+
+static inline bool lane_is_in_use(const lane_t *lane) {
+    return lane->next_sequence || !list_is_empty(&lane->calls) || !list_is_empty(&lane->mailbox.held);
+}
 
 lane_t *ledger_find_lane(ledger_t *ledger, const envelope_t *name);
 call_t *lane_find_call(lane_t *lane, uint64_t sequence);

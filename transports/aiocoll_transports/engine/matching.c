@@ -5,9 +5,11 @@ static engine_t *engine_of(const arrival_t *arrival) { return arrival->channel->
 /* Arrivals */
 
 arrival_t *arrival_new(channel_t *channel, envelope_t *envelope, size_t size) {
-    arrival_t *arrival = engine_allocate(channel->engine, sizeof *arrival);
+    arrival_t *arrival = engine_allocate_zeroed(channel->engine, sizeof *arrival);
     if (!arrival) return NULL;
-    *arrival = (arrival_t){.channel = channel, .envelope = envelope_retain(envelope), .size = size};
+    arrival->channel = channel;
+    arrival->envelope = envelope_retain(envelope);
+    arrival->size = size;
     arrival->serial = ++channel->router->arrivals;
     return arrival;
 }

@@ -1,3 +1,4 @@
+cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
 from aiocoll_transports.engine.core cimport engine_t, event_t, expectation, spinner_t
@@ -39,6 +40,7 @@ cdef class Source:
     cdef int arm(self) except -1
 
 
+@cython.final
 cdef class Reactor:
     cdef engine_t engine
     cdef readonly object loop
@@ -58,13 +60,14 @@ cdef class Reactor:
     cdef list sources
     cdef spinner_t spinner
     cdef expectation expected
-    cdef int64_t slice_end
+    cdef int64_t slice_end, overtime_end
     cdef bint slice_is_new
     cdef bint awake
     cdef bint turn_is_queued
     cdef readonly bint driving
     cdef bint spun_in_vain
     cdef bint woke_task
+    cdef bint task_stands_by  # it has only let the loop turn, and will drive again at once
     cdef unsigned long thread
     cdef object __weakref__
 
@@ -80,6 +83,7 @@ cdef class Reactor:
     cdef int attend(self, Source source) except -1
     cdef int signal(self) except -1
     cdef bint slice_is_over(self) noexcept
+    cdef inline bint has_time(self, int64_t now, bint for_task) noexcept
     cdef int drive(self, Waitable goal) except -1
     cdef bint spin_until_event(self, int64_t duration_ns) except -1
     cpdef begin_loan(self)

@@ -33,6 +33,8 @@ cdef enum:
     CROWDED_SLICE_NS = 1_500_000
     # A spin that outlasts the usual one lets the loop turn this often.
     LONG_SPIN_SLICE_NS = 20_000
+    # Once in a slice, a task may overrun it by this much. A call that ends then saves the loop a turn.
+    OVERTIME_NS = 15_000
     BORROWER_NS = 2_000_000
     EVENTS_PER_CLOCK_READING = 16
 
@@ -375,6 +377,11 @@ cdef class Reactor:
     cdef bint slice_is_over(self) noexcept:
         return now_ns() > self.slice_end
 
+    cdef inline bint has_time(self, int64_t now, bint for_task) noexcept:
+        if now > self.slice_end and for_task and not self.overtime_end and self.slice_ns < 0:
+            self.overtime_end = now + OVERTIME_NS
+        return now <= self.slice_end or (for_task and now <= self.overtime_end)
+
     cdef int drive(self, Waitable goal) except -1:
         """Work until `goal` is done, the slice is over, or a spin has brought nothing.
 
@@ -390,7 +397,7 @@ cdef class Reactor:
             spinner_restart(&self.spinner)
         self.driving = True
         try:
-            while round_owed or now <= self.slice_end:
+            while round_owed or self.has_time(now, goal is not None):
                 round_owed = False
                 progressed = self._round()
                 if progressed:
@@ -438,7 +445,7 @@ cdef class Reactor:
         self.awake = True
         self.woke_task = False
         self.slice_is_new = True
-        self.slice_end = now_ns() + length
+        self.slice_end, self.overtime_end = now_ns() + length, 0
         return 0
 
     cdef int _queue_turn(self) except -1:
@@ -513,6 +520,7 @@ cdef class Reactor:
         if self.forked:
             return
         self._begin_slice()
+        self.woke_task = self.task_stands_by
         try:
             if self.engine.loop_is_away and not self.needs_python():
                 self.catch_up()  # and leave the rest to the thread, which takes nobody's GIL
@@ -525,7 +533,7 @@ cdef class Reactor:
                 if asleep and self.engine.loop_is_away and self.needs_python():
                     engine_nudge_thread(&self.engine)  # nobody else watches the links now
         finally:
-            self.woke_task = False
+            self.woke_task = self.task_stands_by = False
             self.awake = not asleep
             if not asleep:
                 self._queue_turn()

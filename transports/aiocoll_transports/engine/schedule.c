@@ -5,6 +5,7 @@ typedef struct strand {
     const routine_t *routine;
     size_t counter; /* of the next instruction */
     uint64_t number;
+    size_t scale;
     /* The fork that this strand serves, and which of its items. The main strand has none. */
     struct strand *parent;
     const instruction_t *fork;
@@ -16,8 +17,8 @@ typedef struct strand {
 
 static void run_strand(job_t *job);
 
-static char *address(const strand_t *strand, place_t place) {
-    return place.buffer ? strand->buffers[place.buffer] + place.offset : NULL;
+static char *address(char *const *buffers, place_t place) {
+    return place.buffer ? buffers[place.buffer] + place.offset : NULL;
 }
 
 static strand_t *new_strand(call_t *call, const routine_t *routine) {
@@ -43,16 +44,19 @@ static strand_t *begin_item(strand_t *parent, const instruction_t *fork, size_t 
     strand->joined = &parent->latches[fork->latch];
     memcpy(strand->buffers, parent->buffers, routine->inherited * sizeof(char *));
     for (size_t parameter = 0; parameter < routine->parameters; parameter++)
-        strand->buffers[routine->inherited + parameter] = address(parent, item->arguments[parameter]);
+        strand->buffers[routine->inherited + parameter] =
+            address(parent->buffers, item->arguments[parameter]);
     return strand;
 }
 
-static void post(strand_t *strand, const instruction_t *instruction, latch_t *latch) {
+static step_t locate(const instruction_t *instruction, char *const *buffers, size_t scale) {
     step_t step = instruction->step;
-    step.src = address(strand, instruction->src);
-    step.dst = address(strand, instruction->dst);
-    step.operand = address(strand, instruction->operand);
-    step_post(strand->activity.call, &step, strand->number, latch);
+    step.src = address(buffers, instruction->src);
+    step.dst = address(buffers, instruction->dst);
+    step.operand = address(buffers, instruction->operand);
+    if (scale && step.src_size) step.src_size = scale;
+    if (scale && step.dst_size) step.dst_size = scale;
+    return step;
 }
 
 static void fork_items(strand_t *strand, const instruction_t *fork, latch_t *latch) {
@@ -72,7 +76,8 @@ static bool advance(strand_t *strand) {
         const instruction_t *instruction = &routine->code[strand->counter];
         latch_t *latch = &strand->latches[instruction->latch];
         if (instruction->op == POST) {
-            post(strand, instruction, latch);
+            step_t step = locate(instruction, strand->buffers, strand->scale);
+            step_post(strand->activity.call, &step, strand->number, latch);
         } else if (instruction->op == FORK) {
             fork_items(strand, instruction, latch);
         } else if (latch->pending) {
@@ -102,14 +107,22 @@ static void run_strand(job_t *job) {
     }
 }
 
-void schedule_start(call_t *call, const routine_t *main, char *const *operands, uint64_t number,
+void schedule_start(call_t *call, const routine_t *main, const operands_t *operands, uint64_t number,
                     latch_t *latch) {
-    if (latch) latch->pending++;
+    char *buffers[] = {NULL, operands->parameters[0], operands->parameters[1]};
+    if (main->is_flat) {
+        for (size_t index = 0; index < main->length && main->code[index].op == POST; index++) {
+            step_t step = locate(&main->code[index], buffers, operands->scale);
+            step_post(call, &step, number, latch);
+        }
+        return;
+    }
+    latch->pending++;
     strand_t *strand = new_strand(call, main);
     if (!strand) return;
     strand->number = number;
+    strand->scale = operands->scale;
     strand->joined = latch;
-    for (size_t index = 0; index < main->parameters; index++)
-        strand->buffers[main->inherited + index] = operands[index];
+    memcpy(strand->buffers, buffers, (main->inherited + main->parameters) * sizeof *buffers);
     run_strand(&strand->activity.job);
 }

@@ -5,7 +5,9 @@
  * a pipeline that differ only in where they lie share one routine, so a schedule for a gigabyte is a few
  * routines and a table of places. Buffer 0 is no memory, for empty spans.
  *
- * A *strand* runs a routine. Python owns the schedule, which never changes, while a call runs it.
+ * A *strand* runs a routine. Most small calls need none, because their routine is *flat*: it has no scratch,
+ * forks nothing, and posts all its steps before it first waits. Python owns the schedule, which never
+ * changes, while a call runs it.
  */
 #pragma once
 
@@ -38,9 +40,17 @@ struct routine {
     size_t length;
     size_t inherited, parameters; /* buffers */
     size_t scratch_size, latches;
+    bool is_flat;
 };
 
-/* Runs `main` as strand `number`, up to its first wait. Its parameters are `operands`. Until it ends it is
- * pending in `latch`, which is null for the schedule of a whole call. */
-void schedule_start(call_t *call, const routine_t *main, char *const *operands, uint64_t number,
+/* What one run of a schedule works on. */
+typedef struct {
+    char *parameters[2];
+    /* Unless zero, the size of every span that is not empty. That fits a recording to other lengths, if it
+     * forks nothing and works only on the whole of its parameters. */
+    size_t scale;
+} operands_t;
+
+/* Runs `main` as strand `number`, up to its first wait. Until it ends it is pending in `latch`. */
+void schedule_start(call_t *call, const routine_t *main, const operands_t *operands, uint64_t number,
                     latch_t *latch);

@@ -7,7 +7,6 @@ that on. A rank with no link to any of them finds out by `probes`.
 import asyncio
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
 from aiocoll_transports.errors import AiocollError, ClosedError, TransportError
@@ -69,10 +68,6 @@ class Communicator(Ledger):
         self.channels = [self.endpoint.channel(member) for member in members]
         self.rank, self.size = members.index(self.endpoint.member), len(members)
         self.timeout = timeout
-
-    @cached_property
-    def ranks(self) -> dict[Channel, int]:
-        return {channel: rank for rank, channel in enumerate(self.channels)}
 
     def live_calls(self) -> Iterator[Call]:
         """The calls made here that are not over. Failing one on the way is safe."""

@@ -18,6 +18,7 @@
 
 enum {
     RING_LINE = 64,
+    RING_PAGE = 4096,
     RING_WORD = sizeof(uint64_t),
     RING_CAPACITY = 1 << 20,
     RING_WRAP = 1,
@@ -30,7 +31,7 @@ typedef struct {
     _Alignas(2 * RING_LINE) _Atomic uint64_t consumed;
     _Alignas(2 * RING_LINE) _Atomic uint32_t reader_asleep;
     _Alignas(2 * RING_LINE) _Atomic uint32_t writer_asleep;
-    _Alignas(4096) char records[RING_CAPACITY];
+    _Alignas(RING_PAGE) char records[RING_CAPACITY];
 } ring_t;
 
 /* One side's private view. Positions count bytes since the start and never wrap. */
@@ -57,7 +58,8 @@ static inline bool ring_should_wrap(cursor_t *writer, size_t footprint) {
     size_t offset = writer->position % RING_CAPACITY, lap = RING_RECORDS_PER_LAP * footprint;
     if (offset + footprint > RING_CAPACITY)
         return true;
-    if (offset < RING_SHORTEST_LAP || offset < lap)
+    /* Each look takes a cache line from the reader, so small records look only where they enter a page. */
+    if (offset < RING_SHORTEST_LAP || offset < lap || offset % RING_PAGE >= footprint)
         return false;
     ring_see_reader(writer);
     return writer->consumed == writer->position;

@@ -1,8 +1,10 @@
+cimport cython
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
 from aiocoll_transports.devices.span cimport Span
 from aiocoll_transports.engine.core cimport (
-    call_t, envelope_t, event_t, latch_t, ledger_t, receipt_t, routine_t, step_t, transfer_t, trouble_t,
+    call_t, envelope_t, event_t, latch_t, ledger_t, operands_t, receipt_t, routine_t, step_t, transfer_t,
+    trouble_t,
 )
 from aiocoll_transports.engine.reactor cimport Reactor, Waitable
 from aiocoll_transports.protocol.wire.channel cimport Channel
@@ -12,6 +14,7 @@ cdef class Call
 cdef class Claim
 
 
+@cython.final
 cdef class Tally:
     cdef readonly uint64_t calls
     cdef readonly uint64_t failures
@@ -34,6 +37,7 @@ cdef class CallOwner:
     cpdef fetch(self, Claim claim)
     cpdef watch(self, Call call)
     cpdef cannot_put_back(self)
+    cdef dict rank_table(self)
     cdef int retired(self, Call call) except -1
 
 
@@ -47,6 +51,7 @@ cdef class Step(Waitable):
     cdef int end(self) except -1
 
 
+@cython.final
 cdef class Claim(Step):
     cdef transfer_t* receive
     cdef readonly Channel channel
@@ -60,6 +65,7 @@ cdef class Claim(Step):
     cdef int learn(self, transfer_t* receive) except -1
 
 
+@cython.final
 cdef class Call(Waitable):
     cdef call_t* raw
     cdef CallOwner owner
@@ -86,7 +92,7 @@ cdef class Call(Waitable):
     cdef object read_back
 
     cdef Step post(self, Step work, const step_t* step)
-    cdef Step post_schedule(self, Step work, const routine_t* routine, char** operands)
+    cdef Step post_schedule(self, Step work, const routine_t* routine, const operands_t* operands)
     cdef void track(self, Step work) noexcept
     cdef int enter(self) except -1
     cdef int leave(self) except -1

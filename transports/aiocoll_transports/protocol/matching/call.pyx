@@ -97,6 +97,9 @@ cdef class CallOwner:
         """There is no memory to keep the message of a cancelled `recv`."""
         raise NotImplementedError
 
+    cdef dict rank_table(self):
+        raise NotImplementedError
+
     cdef int retired(self, Call call) except -1:
         raise NotImplementedError
 
@@ -291,7 +294,7 @@ cdef class Call(Waitable):
         self.reactor.unlock()
         return work
 
-    cdef Step post_schedule(self, Step work, const routine_t* routine, char** operands):
+    cdef Step post_schedule(self, Step work, const routine_t* routine, const operands_t* operands):
         self.reactor.lock()
         schedule_start(self.raw, routine, operands, self.strand, &work.latch)
         self.track(work)

@@ -2,9 +2,10 @@
 
 from operator import index
 
+cimport cython
 from cpython.bytearray cimport PyByteArray_Resize
-from cpython.list cimport PyList_GET_ITEM
-from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject, Py_XINCREF
+from cpython.mem cimport PyMem_Free, PyMem_Realloc
+from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject, Py_XDECREF, Py_XINCREF
 from libc.string cimport memcpy
 
 from aiocoll_transports.engine.core cimport *
@@ -18,16 +19,9 @@ GENERATION = CALLS_PER_GENERATION
 cdef bytes default_tag = DEFAULT_TAG, default_message_tag = DEFAULT_MESSAGE_TAG
 
 
-cdef extern from *:
-    """
-    #define prefetch_to_write(address) __builtin_prefetch(address, 1)
-    """
-    void prefetch_to_write(const void* address)
-
-
 cdef enum:
     HISTORY = 1024
-    CACHE_LINE = 64
+    RECORDS_PER_GROWTH = 32
     CALLS_PER_SWEEP = 1024
     LINE_START_BYTES = 80
     TRACE_BATCH_BYTES = 32 << 10
@@ -75,7 +69,8 @@ cdef class Ledger(CallOwner):
         ledger_init(&self.raw, &router.raw, context)
         self.router, self.reactor, self.context = router, router.reactor, context
         self.pool = Pool(0)
-        self.channels, self.early_notes, self.history, self.tallies = [], {}, [], {}
+        self.channels, self.rank_by_channel, self.early_notes, self.tallies = [], {}, {}, {}
+        self.history = History()
         self.keeps_history = True
         self.traced = bytearray()
         self.calls_to_next_sweep = CALLS_PER_SWEEP
@@ -221,14 +216,10 @@ cdef class Ledger(CallOwner):
         cdef lane_t* lane = self.locked_lane(tag, False)
         cdef call_t* raw = NULL if lane == NULL else lane_find_call(lane, sequence)
         cdef void* owner = NULL if raw == NULL else raw.owner
-        cdef Call call
         self.reactor.release()
         if owner != NULL:
             return <Call>owner
-        for call in self.history:
-            if call.last_sequence == sequence and call.tag == tag:
-                return call
-        return None
+        return self.history.find(tag, sequence)
 
     def lanes(self):
         """The next sequence number of each tag in use, which is zero for `send` and `recv`.
@@ -280,11 +271,23 @@ cdef class Ledger(CallOwner):
         self.reactor.lock()
         ledger_renumber(&self.raw)
         self.reactor.release()
-        self.history, self.oldest = [c for c in self.past_calls() if c.sequence >= bases.get(c.tag, 0)], 0
-        for call in self.history:
-            call.last_sequence = rebased(call.last_sequence, bases.get(call.tag, 0))
+        past, self.history = self.past_calls(), History()
+        for call in past:
+            if call.last_sequence >= (base := bases.get(call.tag, 0)):
+                call.last_sequence = rebased(call.last_sequence, base)
+                self.history.add(call)
 
     # Peers
+
+    @property
+    def ranks(self):
+        """Each member's, by its channel."""
+        return self.rank_table()
+
+    cdef dict rank_table(self):
+        if len(self.rank_by_channel) != len(self.channels):
+            self.rank_by_channel = {channel: rank for rank, channel in enumerate(self.channels)}
+        return self.rank_by_channel
 
     def mark_departed(self, Channel channel not None):
         cdef channel_t* raw = channel.raw()
@@ -315,13 +318,15 @@ cdef class Ledger(CallOwner):
             call.watch = call.probed_channels = None
         if call.tag[0] != TAG_OF_UPKEEP:
             self.account(call)
-        return self.record(call) if self.keeps_history else 0
+        return self.history.add(call) if self.keeps_history else 0
 
     cdef Tally tally_for(self, str kind):
         return self.tallies.get(kind) or self.tallies.setdefault(kind, Tally())
 
     cdef int account(self, Call call) except -1:
-        cdef Tally tally = self.tally_for(call.kind) if call.tally is None else call.tally
+        if call.tally is None and (call.signature is not self.last_tallied or call.tag[0] == TAG_OF_MESSAGE):
+            self.last_tallied, self.last_tally = call.signature, self.tally_for(call.kind)
+        cdef Tally tally = self.last_tally if call.tally is None else call.tally
         tally.calls += 1
         tally.failures += call.failed
         tally.bytes_sent += call.bytes_sent
@@ -346,27 +351,68 @@ cdef class Ledger(CallOwner):
             self.tracer.has_news(self)
         return 0
 
-    cdef int record(self, Call call) except -1:
-        # Copied over the oldest record, so that the call's own memory is reused while it is in cache.
-        cdef Call record
-        cdef char* following
-        cdef int offset
-        if len(self.history) < HISTORY:
-            record = Call.__new__(Call)
-            self.history.append(record)
-        else:
-            record = <Call>self.history[self.oldest]
-            self.oldest = (self.oldest + 1) % HISTORY
-            following = <char*>PyList_GET_ITEM(self.history, self.oldest)
-            for offset in range(0, 3 * CACHE_LINE, CACHE_LINE):  # it has long since left the cache
-                prefetch_to_write(following + offset)
-        record.tag, record.last_sequence = call.tag, call.last_sequence
-        record.signature, record.failure, record.receives = call.signature, call.failure, call.receives
-        return 0
-
     def past_calls(self):
         """The last calls to have ended, oldest first."""
-        return self.history[self.oldest:] + self.history[:self.oldest]
+        return self.history.calls()
+
+
+@cython.final
+cdef class History:
+    """The last calls to have ended, packed so that a new one displaces little from the cache."""
+
+    def __dealloc__(self):
+        cdef size_t index
+        for index in range(min(self.count, <size_t>HISTORY)):
+            release_record(&self.records[index])
+        PyMem_Free(self.records)
+
+    cdef int add(self, Call call) except -1:
+        cdef Record displaced
+        cdef Record* record
+        if self.count < HISTORY and self.count % RECORDS_PER_GROWTH == 0:
+            record = <Record*>PyMem_Realloc(self.records, (self.count + RECORDS_PER_GROWTH) * sizeof(Record))
+            if record == NULL:
+                raise MemoryError
+            self.records = record
+        record = &self.records[self.count % HISTORY]
+        displaced = record[0]
+        record.tag, record.signature = new_reference(call.tag), new_reference(call.signature)
+        record.failure, record.sequence = new_reference(call.failure), call.last_sequence
+        record.receives = call.receives
+        self.count += 1
+        if self.count > HISTORY:
+            release_record(&displaced)
+        return 0
+
+    cdef Call find(self, bytes tag, uint64_t sequence):
+        cdef size_t index
+        for index in range(min(self.count, <size_t>HISTORY)):
+            if self.records[index].sequence == sequence and <bytes>self.records[index].tag == tag:
+                return self.call(index)
+        return None
+
+    cdef list calls(self):
+        cdef size_t number, count = self.count
+        return [self.call(number % HISTORY) for number in range(count - min(count, <size_t>HISTORY), count)]
+
+    cdef Call call(self, size_t index):
+        cdef Call call = Call.__new__(Call)
+        cdef Record* record = &self.records[index]
+        call.tag, call.signature = <bytes>record.tag, <bytes>record.signature
+        call.failure, call.last_sequence = <object>record.failure, record.sequence
+        call.receives = record.receives
+        return call
+
+
+cdef inline PyObject* new_reference(object value) noexcept:
+    Py_INCREF(value)
+    return <PyObject*>value
+
+
+cdef inline void release_record(const Record* record) noexcept:
+    Py_XDECREF(record.tag)
+    Py_XDECREF(record.signature)
+    Py_XDECREF(record.failure)
 
 
 cdef size_t gather_lanes(void* ledger, void** into) noexcept:
@@ -375,10 +421,10 @@ cdef size_t gather_lanes(void* ledger, void** into) noexcept:
     cdef list_t* node = head.next
     cdef size_t count = 0
     while node != head:
-        if into != NULL:
+        if into != NULL and lane_is_in_use(lane_at(node)):
             into[count] = envelope_retain(lane_at(node).name)
             into[count + 1] = <void*>lane_at(node).next_sequence
-        node, count = node.next, count + 2
+        node, count = node.next, count + 2 * lane_is_in_use(lane_at(node))
     return count
 
 
