@@ -18,13 +18,12 @@ from aiocoll._integrations.torch import collectives, shortcuts
 from aiocoll._integrations.torch.holders import adapt_reducer
 from aiocoll._integrations.torch.meeting import meet
 from aiocoll._integrations.torch.request import Request
-from aiocoll._integrations.torch.uncompiled import uncompiled
+from aiocoll._integrations.torch.uncompiled import uncompiled, uncompiled_function
 from aiocoll._integrations.torch.work import MessageWork, Work, for_torch
 from aiocoll.blocking._pending import Pending, start
 from aiocoll_transports.errors import AiocollError
 
 NAME = "aiocoll"
-_C10D = vars(dist.distributed_c10d)
 _DEVICES = ["cpu", "cuda"]
 
 
@@ -51,15 +50,11 @@ def _collective(
     count = translate.__code__.co_argcount - 1
 
     def method(self: "ProcessGroup", *args: Any, **options: Any) -> Work:
-        # What a shortcut returns will do for torch's own functions, which only wait for it, but not for C++.
-        is_from_torch = shortcut and (caller := sys._getframe().f_back) and caller.f_globals is _C10D
-        if shortcut and is_from_torch and (work := shortcut(self, (*args, *options.values()))):
-            return work
         request = Request(self._ctx, name)
         pending, outputs = self._start(request, translate, args[:count], (*args[count:], *options.values()))
         return self._work(pending, outputs, request.hurry)
 
-    return method
+    return method if shortcut is None else shortcuts.WithShortcut(uncompiled_function(method), shortcut)
 
 
 @uncompiled

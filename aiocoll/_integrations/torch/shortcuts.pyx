@@ -6,17 +6,19 @@ here, so each function must call the context just as its namesake in `collective
 """
 
 from datetime import timedelta
+from functools import update_wrapper
 
 cimport cython
 from cpython.ref cimport PyObject
 
-from aiocoll._engine.entry cimport Entry
+from aiocoll._engine.entry cimport Entry, Method, PyObject_Vectorcall, PyVectorcall_NARGS, enable_vectorcall
 from aiocoll._engine.operation cimport Operation
 from aiocoll.blocking._shortcut cimport hand_over, run_briefly
 from aiocoll_transports.protocol.matching.ledger cimport Ledger
 
 import torch
 from torch._C import _distributed_c10d as c10d
+from torch.distributed import distributed_c10d
 
 from aiocoll._context import Context
 from aiocoll._integrations.torch.request import OPS
@@ -26,6 +28,37 @@ from aiocoll.blocking._pending import Pending
 
 cdef extern from "Python.h":
     PyObject** PySequence_Fast_ITEMS(object sequence)
+    PyObject* PyEval_GetGlobals()
+
+
+cdef dict TORCHS_GLOBALS = vars(distributed_c10d)
+
+
+@cython.final
+cdef class WithShortcut(Method):
+    """A method of the group that tries `shortcut` before `function`.
+
+    What a shortcut returns will do for torch's own functions, which only wait for it, but not for C++.
+    """
+
+    cdef object shortcut
+
+    def __init__(self, function, shortcut):
+        self.function, self.vectorcall, self.shortcut = function, enter, shortcut
+        update_wrapper(self, function)
+
+
+enable_vectorcall(WithShortcut, WithShortcut.__new__(WithShortcut))
+
+
+cdef object enter(object method, PyObject* const* args, size_t flagged_count, PyObject* names):
+    cdef Py_ssize_t count = PyVectorcall_NARGS(flagged_count), index
+    cdef Py_ssize_t end = count + (0 if names == NULL else len(<tuple>names))
+    if count and PyEval_GetGlobals() == <PyObject*>TORCHS_GLOBALS:
+        values = [<object>args[index] for index in range(1, end)]
+        if (work := (<WithShortcut>method).shortcut(<object>args[0], values)) is not None:
+            return work
+    return PyObject_Vectorcall((<WithShortcut>method).function, args, count, names)
 
 
 cdef Entry flat(Entry entry):
@@ -46,39 +79,39 @@ if any([hash(c10d.ReduceOp(kind)) != kind.value for kind in OPS if kind.value in
     UNSCALED_OPS.clear()
 
 
-def allreduce(group, tuple args):
+def allreduce(group, list args):
     if is_synchronous(args, 1, c10d.AllreduceOptions) and is_single(args[0]):
         tensors, options = args
         if op := op_of(options):
             return run(group, options, ALLREDUCE, (tensors[0], op), (), tensors)
 
 
-def reduce(group, tuple args):
+def reduce(group, list args):
     if is_synchronous(args, 1, c10d.ReduceOptions) and is_single(args[0]):
         tensors, options = args
         if op := op_of(options):
             return run(group, options, REDUCE, (tensors[0], options.rootRank, op), (), tensors)
 
 
-def broadcast(group, tuple args):
+def broadcast(group, list args):
     if is_synchronous(args, 1, c10d.BroadcastOptions) and is_single(args[0]):
         tensors, options = args
         if not options.rootTensor:
             return run(group, options, BROADCAST, (tensors[0], options.rootRank), (), tensors)
 
 
-def barrier(group, tuple args):
+def barrier(group, list args):
     if is_synchronous(args, 0, c10d.BarrierOptions):
         return run(group, args[0], BARRIER, (), (), [])
 
 
-def all_gather_single(group, tuple args):
+def all_gather_single(group, list args):
     if is_synchronous(args, 2, c10d.AllgatherOptions):
         output, tensor, options = args
         return run(group, options, ALLGATHER, (tensor, output), ("out",), [output])
 
 
-def reduce_scatter_single(group, tuple args):
+def reduce_scatter_single(group, list args):
     if is_synchronous(args, 2, c10d.ReduceScatterOptions):
         output, tensor, options = args
         # The context would take uneven pieces too.
@@ -86,7 +119,7 @@ def reduce_scatter_single(group, tuple args):
             return run(group, options, REDUCE_SCATTER, (tensor, op, output), ("out",), [output])
 
 
-cdef bint is_synchronous(tuple args, Py_ssize_t operands, options_type) except -1:
+cdef bint is_synchronous(list args, Py_ssize_t operands, options_type) except -1:
     return len(args) == operands + 1 and type(args[operands]) is options_type and not args[operands].asyncOp
 
 

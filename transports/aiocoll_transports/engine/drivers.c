@@ -1,42 +1,30 @@
 #define _GNU_SOURCE
 #include "drivers.h"
 
-#include <errno.h>
-#include <limits.h>
-#include <linux/futex.h>
 #include <poll.h>
 #include <sched.h>
 #include <signal.h>
 #include <sys/eventfd.h>
-#include <sys/syscall.h>
-#include <unistd.h>
+
+#include "futex.h"
 
 enum {
     TICK_NS = MS,
+    /* A look takes a core from a spinning rank for tens of microseconds. Where calls end at least this
+     * often, the program is not computing for long enough to need the thread, which then looks less often. */
+    BRISK_CALL_NS = 125 * US,
+    LONG_TICK_NS = 5 * MS,
     QUIET_TICKS_BEFORE_PARKING = 20,
     /* Callers whose peers are prompt never ask the descriptors, and would miss the news on other links. */
-    TICKS_PER_HARVEST = 16,
+    LOOKOUT_HARVESTS_EVERY_NS = 16 * MS,
     /* A call that has lasted this long needs its timers, which only the loop can set. */
     UNWATCHED_NS = 10 * MS,
     /* Polling reaches only the attended links, and a round that is not fair only some of those. */
     HARVEST_EVERY_NS = 400 * US,
     /* Past this the thread reads no more, lest a peer's notes fill the memory while the loop is blocked. */
     MOST_EVENTS = 4096,
-    FOR_EVER = -1,
     THREAD_STACK = 512 << 10,
 };
-
-/* Returns false if a signal came. */
-static bool futex_wait(atomic_uint *word, unsigned seen, int64_t timeout_ns) {
-    struct timespec timeout = as_timespec(timeout_ns);
-    return !syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, seen, timeout_ns < 0 ? NULL : &timeout) ||
-           errno != EINTR;
-}
-
-static void futex_bump(atomic_uint *word) {
-    ++*word;
-    syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT_MAX);
-}
 
 static void lock(engine_t *engine) {
     while (!engine_lock(engine, false)) continue;
@@ -160,6 +148,7 @@ void engine_wait(engine_t *engine, spinner_t *spinner, uint64_t retired, int64_t
 typedef struct {
     engine_t *engine;
     uint64_t rounds_seen, calls_seen;
+    int64_t next_harvest;
     /* The oldest such call, and when it was first seen; or zero once the loop has been told. */
     uint64_t unwatched;
     int64_t unwatched_since;
@@ -231,20 +220,29 @@ static void park(engine_t *engine) {
     engine->thread.is_parked = false;
 }
 
+/* Sleeps until the next look, and returns how long to sleep before the one after. */
+static int64_t tick(engine_t *engine, unsigned alarms_seen, int64_t duration_ns) {
+    uint64_t retired = engine->calls_retired;
+    if (!engine->thread.is_nudged) futex_wait(&engine->thread.alarms, alarms_seen, duration_ns);
+    return engine->calls_retired - retired >= (uint64_t)duration_ns / BRISK_CALL_NS ? LONG_TICK_NS : TICK_NS;
+}
+
 static void *keep_watch(void *argument) {
     engine_t *engine = argument;
     lookout_t lookout = {.engine = engine};
+    int64_t tick_ns = TICK_NS;
     pthread_setname_np(pthread_self(), "aiocoll");
-    for (unsigned ticks = 1, quiet_ticks = 0;; ticks++) {
+    for (unsigned quiet_ticks = 0;;) {
         unsigned seen = engine->thread.alarms;
         if (engine->thread.must_stop) return NULL;
-        if (!engine->thread.is_nudged) futex_wait(&engine->thread.alarms, seen, TICK_NS);
-        bool rings = needs_timers(&lookout, now_ns()), stands_by = others_have_driven(&lookout);
+        tick_ns = tick(engine, seen, tick_ns);
+        int64_t now = now_ns();
+        bool rings = needs_timers(&lookout, now), stands_by = others_have_driven(&lookout);
         quiet_ticks = stands_by ? 0 : quiet_ticks + 1;
         if (atomic_exchange(&engine->thread.is_nudged, false)) stands_by = false;
-        bool harvests = ticks % TICKS_PER_HARVEST == 0;
-        if (stands_by && !rings && !harvests) continue;
+        if (stands_by && !rings && now < lookout.next_harvest) continue;
 
+        lookout.next_harvest = now + LOOKOUT_HARVESTS_EVERY_NS;
         lock(engine);
         if (stands_by && engine->loop_is_away) engine_harvest(engine);
         if (rings || (engine->event_count && !engine->callers)) engine_ring_loop(engine);

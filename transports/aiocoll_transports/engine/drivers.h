@@ -6,8 +6,8 @@
  * work for Python rings the loop's bell.
  *
  * A small call must make no system call for the thread's sake. So the thread is not told of calls. It looks
- * every millisecond, and takes over if calls are under way and nobody has driven since it last looked. After
- * a quiet spell it parks, and only then does the next call wake it.
+ * every millisecond, or every five while calls are brisk, and takes over if calls are under way and nobody
+ * has driven since it last looked. After a quiet spell it parks, and only then does the next call wake it.
  */
 #pragma once
 

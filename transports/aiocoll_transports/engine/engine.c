@@ -9,9 +9,10 @@
 #include <unistd.h>
 
 #include "drivers.h"
+#include "futex.h"
 #include "link.h"
 
-enum { LOCK_PATIENCE_NS = 2 * MS, LOCK_SPINS = 2000, READY_PER_CALL = 64 };
+enum { LOCK_PATIENCE_NS = 2 * MS, LOCK_NAP_NS = 200 * US, LOCK_SPINS = 2000, READY_PER_CALL = 64 };
 
 #ifndef __has_feature
 #define __has_feature(name) 0
@@ -24,7 +25,7 @@ enum { SPARES_KEPT = 64 };
 #endif
 
 void engine_init(engine_t *engine, reserve_t *reserve) {
-    *engine = (engine_t){PTHREAD_MUTEX_INITIALIZER, .poller = -1, .loop_bell = -1, .sleeper_bell = -1};
+    *engine = (engine_t){.poller = -1, .loop_bell = -1, .sleeper_bell = -1};
     engine->reserve = reserve;
     list_t *lists[] = {&engine->attended, &engine->jobs, &engine->gil_jobs, &engine->events,
                        &engine->unwatched};
@@ -41,37 +42,40 @@ void engine_destroy(engine_t *engine) {
     }
 }
 
-/* The lock */
+/* The lock. A call takes it several times, so unlocking is a plain store. That may miss a contender that is
+ * just falling asleep, which therefore only naps. */
 
 bool engine_is_held_here(engine_t *engine) {
     return atomic_load_explicit(&engine->holder, memory_order_relaxed) == (uintptr_t)pthread_self();
 }
 
+static bool try_lock(engine_t *engine, uintptr_t self) {
+    return !atomic_load_explicit(&engine->holder, memory_order_relaxed) &&
+           atomic_compare_exchange_strong(&engine->holder, &(uintptr_t){0}, self);
+}
+
 /* The holder lets go within a round, which is sooner than a sleeper could be woken. */
-static bool contend(engine_t *engine) {
+static bool contend(engine_t *engine, uintptr_t self) {
     engine->contenders++;
     bool locked = false;
-    for (int spins = 0; spins < LOCK_SPINS && !locked; spins++)
-        locked = !atomic_load_explicit(&engine->holder, memory_order_relaxed) &&
-                 !pthread_mutex_trylock(&engine->mutex);
-    if (!locked) {
-        struct timespec now;
-        clock_gettime(CLOCK_REALTIME, &now);
-        struct timespec deadline =
-            as_timespec(now.tv_sec * (int64_t)1000000000 + now.tv_nsec + LOCK_PATIENCE_NS);
-        locked = !pthread_mutex_timedlock(&engine->mutex, &deadline);
+    for (int spins = 0; spins < LOCK_SPINS && !locked; spins++) locked = try_lock(engine, self);
+    for (int64_t deadline = now_ns() + LOCK_PATIENCE_NS; !locked && now_ns() < deadline;) {
+        unsigned seen = engine->unlocks;
+        engine->asleep_on_lock++;
+        if (!(locked = try_lock(engine, self))) futex_wait(&engine->unlocks, seen, LOCK_NAP_NS);
+        engine->asleep_on_lock--;
     }
     engine->contenders--;
     return locked;
 }
 
 bool engine_lock(engine_t *engine, bool has_gil) {
-    if (engine_is_held_here(engine)) {
+    uintptr_t self = (uintptr_t)pthread_self();
+    if (atomic_load_explicit(&engine->holder, memory_order_relaxed) == self) {
         engine->depth++;
         return true;
     }
-    if (pthread_mutex_trylock(&engine->mutex) && !contend(engine)) return false;
-    atomic_store_explicit(&engine->holder, (uintptr_t)pthread_self(), memory_order_relaxed);
+    if (!try_lock(engine, self) && !contend(engine, self)) return false;
     engine->depth = 1;
     engine->has_gil = has_gil;
     engine->effort = 0;
@@ -81,8 +85,8 @@ bool engine_lock(engine_t *engine, bool has_gil) {
 void engine_unlock(engine_t *engine) {
     if (--engine->depth) return;
     if (engine->is_stirred) engine_wake_sleepers(engine);
-    atomic_store_explicit(&engine->holder, 0, memory_order_relaxed);
-    pthread_mutex_unlock(&engine->mutex);
+    atomic_store_explicit(&engine->holder, 0, memory_order_release);
+    if (atomic_load_explicit(&engine->asleep_on_lock, memory_order_relaxed)) futex_bump(&engine->unlocks);
 }
 
 /* Memory */

@@ -53,10 +53,10 @@ typedef struct {
 } thread_t;
 
 typedef struct engine {
-    pthread_mutex_t mutex;
-    _Atomic uintptr_t holder;
+    _Atomic uintptr_t holder; /* of the lock */
     int depth;
-    atomic_int contenders;
+    atomic_int contenders, asleep_on_lock;
+    atomic_uint unlocks;
     bool has_gil; /* whether the holder has */
 
     list_t attended;  /* links that are polled in each round */

@@ -77,7 +77,10 @@ static inline bool ring_has_room(cursor_t *writer, size_t nbytes, size_t spare) 
     return end - writer->consumed <= RING_CAPACITY;
 }
 
-static inline char *ring_reserve(const cursor_t *writer) {
+/* The zero goes first. While its line is being fetched, the reader would take back the one that it polls. */
+static inline char *ring_reserve(const cursor_t *writer, size_t nbytes) {
+    uint64_t end = writer->placement + ring_footprint(nbytes);
+    atomic_store_explicit(ring_word(writer, end), 0, memory_order_relaxed);
     return (char *)ring_word(writer, writer->placement) + RING_WORD;
 }
 
@@ -89,7 +92,6 @@ static inline bool ring_must_wake(_Atomic uint32_t *asleep) {
 /* Returns whether the reader must be woken. */
 static inline bool ring_publish(cursor_t *writer, size_t nbytes) {
     uint64_t start = writer->placement, footprint = ring_footprint(nbytes);
-    atomic_store_explicit(ring_word(writer, start + footprint), 0, memory_order_relaxed);
     atomic_store_explicit(ring_word(writer, start), footprint, memory_order_release);
     if (start != writer->position)
         atomic_store_explicit(ring_word(writer, writer->position), RING_WRAP, memory_order_release);

@@ -49,10 +49,11 @@ static bool room_has_come(shm_link_t *shm) {
 static bool write_frame(link_t *link, const header_t *head, const char *payload, transfer_t *loan) {
     (void)loan;
     shm_link_t *shm = shm_of(link);
-    char *record = ring_reserve(&shm->writer);
+    size_t size = payload_offset(head) + head->length;
+    char *record = ring_reserve(&shm->writer, size);
     if (head->length) memcpy(record + payload_offset(head), payload, head->length);
     memcpy(record, head, head_length(head));
-    if (ring_publish(&shm->writer, payload_offset(head) + head->length)) wake_peer(shm);
+    if (ring_publish(&shm->writer, size)) wake_peer(shm);
     return false;
 }
 

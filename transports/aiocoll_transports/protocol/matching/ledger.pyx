@@ -19,6 +19,13 @@ GENERATION = CALLS_PER_GENERATION
 cdef bytes default_tag = DEFAULT_TAG, default_message_tag = DEFAULT_MESSAGE_TAG
 
 
+cdef extern from *:
+    """
+    #define prefetch_to_write(address) __builtin_prefetch(address, 1)
+    """
+    void prefetch_to_write(const void* address)
+
+
 cdef enum:
     HISTORY = 1024
     RECORDS_PER_GROWTH = 32
@@ -380,6 +387,7 @@ cdef class History:
         record.failure, record.sequence = new_reference(call.failure), call.last_sequence
         record.receives = call.receives
         self.count += 1
+        prefetch_to_write(record + 2)  # it has long since left the cache
         if self.count > HISTORY:
             release_record(&displaced)
         return 0
