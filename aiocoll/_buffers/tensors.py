@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aiocoll._buffers import storages
 from aiocoll._buffers.descriptions import number_type
+from aiocoll._engine import storages
 from aiocoll._gpu import buffers as gpu
 from aiocoll_transports.devices.dtypes import STAND_INS, torch_type
 from aiocoll_transports.devices.memory import LARGEST_RESOLVED, LazyArray

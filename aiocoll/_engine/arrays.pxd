@@ -15,4 +15,3 @@ cdef struct Plain:
 
 
 cdef bint see_plainly(object array, Plain* plain) except -1
-cdef object hold_tensor(object tensor)

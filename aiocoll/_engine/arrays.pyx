@@ -38,18 +38,8 @@ cdef enum:
     DL_UINT = 1
     DL_COMPLEX = 5
 
-cdef object tensor_type = None, parameter_type = None, hold_storage = None
+cdef object tensor_type = None, parameter_type = None
 cdef ExchangeAPI* exchange = NULL
-
-
-def set_storage_holder(hold):
-    """`hold(storage)` returns an object that keeps torch from resizing the storage while it lives."""
-    global hold_storage
-    hold_storage = hold
-
-
-cdef object hold_tensor(object tensor):
-    return hold_storage(tensor.untyped_storage())
 
 
 cdef bint see_plainly(object array, Plain* plain) except -1:

@@ -18,11 +18,12 @@ from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcmp, memcpy
 
-from aiocoll._engine.arrays cimport MOST_AXES, Plain, hold_tensor, see_plainly
+from aiocoll._engine.arrays cimport MOST_AXES, Plain, see_plainly
 from aiocoll._engine.plans cimport Invocation, Plan, Sized
 from aiocoll_transports.devices.span cimport Span
 from aiocoll_transports.protocol.matching.ledger cimport encode_tag
 
+from aiocoll._engine.storages import hold
 from aiocoll_transports.protocol.matching import ledger
 
 
@@ -242,7 +243,9 @@ cdef int take_custody(Operation operation) except -1:
         try:
             arrays = operation.first, operation.second
             operation.custody = [
-                hold_tensor(each) for each in arrays if each is not None and type(each) is not cnp.ndarray
+                hold(each.untyped_storage())
+                for each in arrays
+                if each is not None and type(each) is not cnp.ndarray
             ]
         except BaseException as error:
             operation.heeded = True

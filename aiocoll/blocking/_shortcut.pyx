@@ -1,4 +1,4 @@
-"""A blocking call whose plan is cached and whose peers are prompt, from start to end with no Python.
+"""A blocking call whose plan is cached and whose peers are not very late, from start to end with no Python.
 
 Python runs signal handlers only between its own statements, so none needs to be put off here.
 """
@@ -7,6 +7,7 @@ from functools import update_wrapper
 
 cimport cython
 from cpython.ref cimport PyObject
+from libc.stdint cimport uint64_t
 
 from aiocoll._engine.entry cimport (
     Entry, Method, PyObject_Vectorcall, PyVectorcall_NARGS, enable_vectorcall, take_custody,
@@ -20,6 +21,8 @@ from aiocoll_transports.engine.reactor cimport Reactor
 cdef enum:
     # For so long the call keeps the GIL. Then it waits without.
     LONGEST_NS = 300_000
+    # It hears no signal meanwhile, and it gets no timers.
+    LONGEST_QUIET_WAIT_NS = 8_000_000
 
 cdef object WAIT = "wait"
 
@@ -47,19 +50,8 @@ cdef object enter(object callable, PyObject* const* args, size_t flagged_count, 
         operation = run_briefly(shortcut.entry, <object>args[0], args + 1, count - 1, names)
     if operation is None:
         return PyObject_Vectorcall(shortcut.function, args, count, raw_names)
-    return operation.take_result() if operation.finished else hand_over(<object>args[0], operation).wait()
-
-
-cdef object hand_over(proxy, Operation operation):
-    """The `Pending` of a call that has outlasted `run_briefly`."""
-    try:
-        take_custody(operation)
-        return proxy._see_through(operation)
-    except BaseException:
-        # A signal came before anyone was seeing to it.
-        if operation.on_done is None and not operation.finished:
-            proxy._see_through(operation).cancel()
-        raise
+    pending = None if operation.finished else hand_over(<object>args[0], operation)
+    return operation.take_result() if pending is None else pending.wait()
 
 
 cdef Operation run_briefly(Entry entry, proxy, PyObject* const* args, Py_ssize_t count, tuple names):
@@ -68,10 +60,9 @@ cdef Operation run_briefly(Entry entry, proxy, PyObject* const* args, Py_ssize_t
     cdef Reactor reactor = executor.comm.reactor
     cdef Operation operation = None
     cdef Baton baton = proxy._portal.baton
-    if reactor.forked or not reactor.descriptor_users or len(baton.deferred) or not baton.try_to_take():
+    if not borrow(reactor, baton):
         return None
     try:
-        reactor.begin_loan()
         operation = entry.start_cached(executor, args, count, names, True)
         if operation is not None:
             operation.heeded = True
@@ -79,11 +70,50 @@ cdef Operation run_briefly(Entry entry, proxy, PyObject* const* args, Py_ssize_t
                 reactor.spin_until_event(LONGEST_NS)
                 operation.finish_quietly()
     finally:
-        try:
-            if operation is None or operation.finished:
-                reactor.end_loan_quietly()
-            else:
-                reactor.suspend_loan()
-        finally:
-            baton.lay_down()
+        give_back(reactor, baton, operation is None or operation.finished)
     return operation
+
+
+cdef object hand_over(proxy, Operation operation):
+    """For a call that `run_briefly` has not seen succeed: None if it soon does, and else its `Pending`."""
+    try:
+        take_custody(operation)
+        return None if succeeds_soon(operation, proxy._portal.baton) else proxy._see_through(operation)
+    except BaseException:
+        # A signal came before anyone was seeing to it.
+        if operation.on_done is None and not operation.finished:
+            proxy._see_through(operation).cancel()
+        raise
+
+
+cdef bint succeeds_soon(Operation operation, Baton baton) except -1:
+    """Whoever else has the baton may be in the middle of finishing the call."""
+    cdef Reactor reactor = operation.reactor
+    cdef uint64_t retired = reactor.engine.calls_retired
+    cdef bint has_succeeded = False
+    if baton.is_held or operation.finished or not reactor.wait(retired, LONGEST_QUIET_WAIT_NS / 1e9):
+        return False
+    if borrow(reactor, baton):
+        try:
+            has_succeeded = operation.finish_quietly() and operation.error is None
+        finally:
+            give_back(reactor, baton, has_succeeded)
+    return has_succeeded
+
+
+cdef inline bint borrow(Reactor reactor, Baton baton) except -1:
+    if reactor.forked or not reactor.descriptor_users or len(baton.deferred) or not baton.try_to_take():
+        return False
+    reactor.begin_loan()
+    return True
+
+
+cdef inline int give_back(Reactor reactor, Baton baton, bint for_good) except -1:
+    try:
+        if for_good:
+            reactor.end_loan_quietly()
+        else:
+            reactor.suspend_loan()
+    finally:
+        baton.lay_down()
+    return 0

@@ -152,9 +152,8 @@ cdef object run(group, options, Entry entry, tuple args, tuple names, list outpu
     if operation is None:
         return None
     next(group._numbers)
-    if operation.finished and operation.error is None:
-        return finished(blocking, outputs)
-    return group._work(hand_over(blocking, operation), outputs, True)
+    pending = None if operation.finished and operation.error is None else hand_over(blocking, operation)
+    return finished(blocking, outputs) if pending is None else group._work(pending, outputs, True)
 
 
 cdef FinishedWork finished(blocking, list outputs):

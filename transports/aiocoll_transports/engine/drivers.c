@@ -14,7 +14,7 @@ enum {
      * often, the program is not computing for long enough to need the thread, which then looks less often. */
     BRISK_CALL_NS = 125 * US,
     LONG_TICK_NS = 5 * MS,
-    QUIET_TICKS_BEFORE_PARKING = 20,
+    QUIET_TICKS_BEFORE_PARKING = 4,
     /* Callers whose peers are prompt never ask the descriptors, and would miss the news on other links. */
     LOOKOUT_HARVESTS_EVERY_NS = 16 * MS,
     /* A call that has lasted this long needs its timers, which only the loop can set. */

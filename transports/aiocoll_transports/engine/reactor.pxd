@@ -92,6 +92,7 @@ cdef class Reactor:
     cdef int end_loan_quietly(self) except -1
     cdef void suspend_loan(self) noexcept
     cdef int drive_as_borrower(self, Waitable goal) except -1
+    cpdef bint wait(self, uint64_t calls_retired, double seconds) except -1
     cdef bint needs_python(self) noexcept
     cdef int _suit_thread(self) except -1
     cdef int _begin_slice(self) except -1

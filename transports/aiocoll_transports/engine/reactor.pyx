@@ -592,7 +592,7 @@ cdef class Reactor:
     def calls_retired(self):
         return self.engine.calls_retired
 
-    def wait(self, uint64_t calls_retired, double seconds):
+    cpdef bint wait(self, uint64_t calls_retired, double seconds) except -1:
         """From any thread: drive without the GIL until another call has been retired, a signal has come, or
         there are events to hand out. Returns false at once where only the loop can do the work.
         """

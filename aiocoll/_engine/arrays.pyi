@@ -1,4 +1,0 @@
-from collections.abc import Callable
-from typing import Any
-
-def set_storage_holder(hold: Callable[[Any], object]) -> None: ...
