@@ -10,6 +10,7 @@ from aiocoll._bootstrap.validation import absentees, clash, misfit, stranded
 from aiocoll._stores.store import Store, StoreLostError
 from aiocoll_transports.errors import RendezvousError
 from aiocoll_transports.net.handshake import random_id
+from aiocoll_transports.net.listener import refusal_since
 from aiocoll_transports.waiting import Backoff, DeadlineError, deadline, race
 
 RIVAL_TIMEOUT = 2.0
@@ -20,14 +21,20 @@ _CLEANUP_TIMEOUT = 0.25
 
 
 class Leader:
-    def __init__(self, store: Store, key: str, own: Application, lobby: Lobby, follower: Follower) -> None:
-        """`follower` calls on whoever already leads under `key`, to learn whether it is alive."""
+    def __init__(
+        self, store: Store, key: str, own: Application, lobby: Lobby, follower: Follower, began: float
+    ) -> None:
+        """`follower` calls on whoever already leads under `key`, to learn whether it is alive.
+
+        `began` is the loop's time when this rank began to connect.
+        """
         self._store = store
         self._key = key
         self._own = own
         self._lobby = lobby
         self._follower = follower
         self._entry = lobby.invitation.encode()
+        self._began = began
         self._published = False
         self._store_lost = False
         self._failure: RendezvousError | None = None
@@ -100,7 +107,9 @@ class Leader:
         self._accepted[rank] = applicant
 
     def _absentees(self) -> str:
-        return absentees(self._own.size, [0, *self._accepted], self._departed)
+        missing = absentees(self._own.size, [0, *self._accepted], self._departed)
+        refusal = refusal_since(self._began)
+        return missing if refusal is None else f"{missing}; rank 0 refused a process: {refusal}"
 
     async def _spread(self, rejection: Rejection) -> None:
         applicants = [*self._accepted.values(), *self._clashing]

@@ -105,17 +105,17 @@ class Meeting:
 
 async def meet(settings: Settings) -> Meeting:
     """Wait until the whole group has come, or admits this process. A failure leaves nothing open."""
-    due = asyncio.get_running_loop().time() + settings.connect_timeout
+    began = asyncio.get_running_loop().time()
     while True:
         try:
-            return await _meet(settings, due)
+            return await _meet(settings, began)
         except LeaderLostError:
             if not settings.join:
                 raise
             # The group may have counted us in. It will find this id gone, and can admit the next.
 
 
-async def _meet(settings: Settings, due: float) -> Meeting:
+async def _meet(settings: Settings, began: float) -> Meeting:
     credentials = Credentials(settings.token, settings.tls)
     owned = open_store(settings.store, credentials, settings) if isinstance(settings.store, str) else None
     store: Store = owned or settings.store
@@ -141,9 +141,9 @@ async def _meet(settings: Settings, due: float) -> Meeting:
         undo.callback(connector.close)
 
         if settings.join:
-            roster = await _join(store, credentials, connector.card, settings, due)
+            roster = await _join(store, credentials, connector.card, settings, began)
         else:
-            roster = await _take_part(store, bind, credentials, connector.card, settings, due)
+            roster = await _take_part(store, bind, credentials, connector.card, settings, began)
         connector.run = roster.run
         connector.introduce(roster.cards)
         if owned:
@@ -195,7 +195,7 @@ def _check_descriptors(owned: StoreClient | None, settings: Settings, lanes: int
 
 
 async def _take_part(
-    store: Store, bind: BindAddresses, credentials: Credentials, card: Card, settings: Settings, due: float
+    store: Store, bind: BindAddresses, credentials: Credentials, card: Card, settings: Settings, began: float
 ) -> Roster:
     key = key_of(settings.name)
     own = Application(card, settings.rank, settings.size)
@@ -208,20 +208,26 @@ async def _take_part(
                 lobby = Lobby(bind, credentials, settings.liveness_timeout)
             except OSError as error:
                 raise _cannot_listen(error, settings) from error
-            leader = Leader(store, key, own, lobby, follower)
+            leader = Leader(store, key, own, lobby, follower, began)
             stack.push_async_callback(leader.close)
         with contextlib.suppress(DeadlineError):
-            async with deadline(due - asyncio.get_running_loop().time()):
+            async with deadline(_time_left(settings, began)):
                 return await (leader.lead() if leader else follower.join())
         return await (leader or follower).give_up(_too_long(settings))
 
 
-async def _join(store: Store, credentials: Credentials, card: Card, settings: Settings, due: float) -> Roster:
+async def _join(
+    store: Store, credentials: Credentials, card: Card, settings: Settings, began: float
+) -> Roster:
     try:
-        async with deadline(due - asyncio.get_running_loop().time()):
+        async with deadline(_time_left(settings, began)):
             return await wait_for_admission(store, key_of(settings.name), card, credentials, settings)
     except DeadlineError:
         raise RendezvousError(f"{_too_long(settings)}: no group of that name admitted it with grow") from None
+
+
+def _time_left(settings: Settings, began: float) -> float:
+    return began + settings.connect_timeout - asyncio.get_running_loop().time()
 
 
 def _too_long(settings: Settings) -> str:

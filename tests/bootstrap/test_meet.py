@@ -13,12 +13,15 @@ from aiocoll._bootstrap.validation import absentees
 from aiocoll._settings import Settings
 from aiocoll._stores import embedded
 from aiocoll_transports.errors import RendezvousError
-from aiocoll_transports.net import connector
+from aiocoll_transports.net import connector, handshake
 from aiocoll_transports.net.addresses import PublishedAddress
 from aiocoll_transports.net.card import this_machine
+from aiocoll_transports.net.credentials import Credentials
+from aiocoll_transports.net.listener import refusal_since
 from aiocoll_transports.net.sockets import TcpAddress
 from support.clock import count_time_in_turns
 from support.net import free_port, make_tls, on_both_loops, until
+from support.stores import cancel
 from support.wiretap import wiretap
 
 KEY = key_of("default")
@@ -182,7 +185,7 @@ async def test_rank_0_takes_over_from_a_store_that_closes(accepted):
 
 
 @pytest.mark.parametrize(
-    "reply", [b"HTTP/1.0 400 Bad StoreRequest\r\n\r\n", b"", None], ids=["http", "hangs up", "mute"]
+    "reply", [b"HTTP/1.0 400 Bad Request\r\n\r\n", b"", None], ids=["http", "hangs up", "mute"]
 )
 @on_both_loops
 async def test_port_held_by_something_else(monkeypatch, reply):
@@ -302,6 +305,24 @@ def test_absentees():
     assert absentees(3, [0, 1], []) == "rank 2 never came"
     assert absentees(2**30, [0, 3], [1, 3]) == "ranks 2, 4-1073741823 never came; rank 1 came and left"
     assert absentees(200, range(0, 200, 2), []).endswith("97, 99, and 50 more never came")
+
+
+@pytest.mark.parametrize("is_embedded", [True, False])
+@pytest.mark.parametrize("reason", ["wrong token", "it speaks version 1", "it uses TLS"])
+@on_both_loops
+async def test_rank_0_says_why_it_refused_a_process(url, tmp_path, monkeypatch, is_embedded, reason):
+    def banner_by_token(connection, credentials, banner=handshake._banner):
+        said = banner(connection, credentials)
+        return said[:7] + b"\1" + said[8:] if credentials.sign(b"") == Credentials("old").sign(b"") else said
+
+    monkeypatch.setattr(handshake, "_banner", banner_by_token)
+    clock, store = count_time_in_turns(), url if is_embedded else DictStore()
+    options = {"tls": make_tls(tmp_path)} if "TLS" in reason else {"token": "old" if "1" in reason else "bad"}
+    began, leading, stranger = clock.now, start(store, 0, 2), start(store, 1, 2, **options)
+    await until(lambda: refusal_since(began))
+    await cancel(stranger)
+    clock.skip(20)
+    await all_fail(f"rank 1 never came; rank 0 refused a process: {reason}", leading)
 
 
 @pytest.mark.parametrize("is_embedded", [True, False])

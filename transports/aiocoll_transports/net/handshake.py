@@ -38,6 +38,7 @@ _CHALLENGE = struct.Struct("!Q16s")
 _HELLO = struct.Struct("!BQQQ16s")
 _PROOF_SIZE = 32
 _NO_PROOF = bytes(_PROOF_SIZE)
+_WRONG_TOKEN = "wrong token; give every process the same token= (or AIOCOLL_TOKEN)"
 # A listener that dies resets its backlog once and then refuses. One that keeps hanging up is not ours.
 _MAX_WORDLESS_HANGUPS = 5
 
@@ -113,7 +114,10 @@ async def accept(
     connection: Connection, said: bytes, credentials: Credentials, on_banner: Callable[[], None]
 ) -> DiallerHello:
     """The rest of the acceptor's side. Raises OSError unless the dialler proves the token."""
-    if await connection.read_raw(_BANNER.size) != said[: _BANNER.size]:
+    heard = await connection.read_raw(_BANNER.size)
+    if heard != said[: _BANNER.size]:
+        if heard.startswith(_MAGIC):
+            _check_banner(heard, connection, credentials)
         raise ProtocolError("the dialler speaks another protocol")
     on_banner()
     if credentials.tls_server and _uses_tls(connection, credentials):
@@ -129,7 +133,7 @@ async def accept(
     transcript = said + reply[: _HELLO.size]
     if not hmac.compare_digest(reply[_HELLO.size :], credentials.sign(b"dialler" + transcript)):
         connection.write_now(_NO_PROOF)
-        raise CredentialsError(errno.EACCES, "the dialler has another token")
+        raise CredentialsError(errno.EACCES, _WRONG_TOKEN)
     purpose, member, run, ticket, _ = _HELLO.unpack_from(reply)
     if purpose not in list(Purpose):
         raise ProtocolError(f"unknown purpose {purpose}")
@@ -180,7 +184,7 @@ async def _hear_challenge(connection: Connection, acceptor: int, credentials: Cr
     return heard
 
 
-async def _prove(connection: Connection, heard: bytes, hello: DiallerHello, credentials: Credentials) -> None:
+def _check_banner(heard: bytes, connection: Connection, credentials: Credentials) -> None:
     _, version, tls, _ = _BANNER.unpack_from(heard)
     if version != VERSION:
         raise CredentialsError(
@@ -191,9 +195,13 @@ async def _prove(connection: Connection, heard: bytes, hello: DiallerHello, cred
     if tls != _uses_tls(connection, credentials):
         difference = "it uses TLS and this process does not" if tls else "it does not use TLS"
         raise CredentialsError(errno.EACCES, f"{difference}; give tls= everywhere or nowhere")
+
+
+async def _prove(connection: Connection, heard: bytes, hello: DiallerHello, credentials: Credentials) -> None:
+    _check_banner(heard, connection, credentials)
     packed = _HELLO.pack(*hello, secrets.token_bytes(16))
     try:
-        if tls and credentials.tls_client:
+        if credentials.tls_client and _uses_tls(connection, credentials):
             await connection.start_tls(credentials.tls_client, server_side=False)
         await connection.write_raw(packed + credentials.sign(b"dialler" + heard + packed))
         proof = await connection.read_raw(_PROOF_SIZE)
@@ -202,6 +210,4 @@ async def _prove(connection: Connection, heard: bytes, hello: DiallerHello, cred
             errno.EACCES, f"TLS failed ({reason_of(error)}); every cert must be signed by the same ca"
         ) from None
     if not hmac.compare_digest(proof, credentials.sign(b"acceptor" + heard + packed)):
-        raise CredentialsError(
-            errno.EACCES, "wrong token; give every process the same token= (or AIOCOLL_TOKEN)"
-        )
+        raise CredentialsError(errno.EACCES, _WRONG_TOKEN)

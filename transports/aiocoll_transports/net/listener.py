@@ -1,16 +1,16 @@
 """Accepts connections and passes on those that prove the token. Strays cost little and delay nobody."""
 
 import asyncio
-import contextlib
 import socket
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from aiocoll_transports.fork import close_in_children
 from aiocoll_transports.net import handshake
 from aiocoll_transports.net.connection import Connection
 from aiocoll_transports.net.credentials import Credentials
-from aiocoll_transports.net.sockets import EXHAUSTED, tune
+from aiocoll_transports.net.sockets import EXHAUSTED, reason_of, tune
 from aiocoll_transports.waiting import Tasks, deadline
 
 MAX_PENDING = 128
@@ -21,6 +21,16 @@ _FAIR_CHANCE = 1.0  # Seconds that are enough for a handshake whose dialler is p
 _PAUSE = 0.02
 
 Handler = Callable[[Connection, handshake.DiallerHello], Awaitable[None]]
+
+# When a listener on each loop last refused an aiocoll process, and why. It is only a hint for an error,
+# since that dialler has proved nothing.
+_last_refusals: WeakKeyDictionary[asyncio.AbstractEventLoop, tuple[float, str]] = WeakKeyDictionary()
+
+
+def refusal_since(moment: float) -> str | None:
+    """Why this loop last refused a process for its version, TLS or token, if it has since `moment`."""
+    when, reason = _last_refusals.get(asyncio.get_running_loop(), (moment, None))
+    return reason if when >= moment else None
 
 
 @dataclass
@@ -129,11 +139,14 @@ class Listener:
             pending.silent = False
 
         try:
-            with contextlib.suppress(OSError):
-                async with deadline(HANDSHAKE_TIMEOUT):
-                    hello = await handshake.accept(connection, said, self._credentials, on_banner)
-                del self._pending[connection]
-                await self._handler(connection, hello)
+            async with deadline(HANDSHAKE_TIMEOUT):
+                hello = await handshake.accept(connection, said, self._credentials, on_banner)
+            del self._pending[connection]
+            await self._handler(connection, hello)
+        except handshake.CredentialsError as error:
+            _last_refusals[self._loop] = self._loop.time(), reason_of(error)
+        except OSError:
+            pass
         finally:
             self._pending.pop(connection, None)
             self._connections.discard(connection)
