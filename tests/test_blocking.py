@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import weakref
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -18,6 +19,7 @@ import pytest
 
 import aiocoll
 import aiocoll.blocking
+from aiocoll.blocking import _pending
 from support.blocking import group, loop_threads, on_each
 from support.commands import ROOT, aiocoll_command
 from support.net import free_port
@@ -60,6 +62,28 @@ def test_calls_give_their_results(pair, count):
         return ctx.stats().calls
 
     assert min(on_each(take_part, pair)) >= 3
+
+
+def test_new_lengths_take_the_shortcut_while_ranks_are_late_in_turn(pair):
+    def take_part(ctx):
+        for length in range(1, 60):
+            time.sleep(0.001 * (length % 2 == ctx.rank))
+            assert ctx.allreduce(np.full(length, length + ctx.rank)).tolist() == [2 * length + 1] * length
+
+    with mock.patch.object(_pending, "Pending", wraps=_pending.Pending) as made:
+        on_each(take_part, pair)
+    assert 2 <= made.call_count < 2 * 59  # on a busy machine, many go the long way
+
+
+@pytest.mark.parametrize("ending", ["close", "abort"])
+@pytest.mark.parametrize("pause", [0, 0.001, 0.004, 0.02])
+def test_a_repeated_call_hears_that_another_thread_has_ended_its_context(ending, pause):
+    with group(2) as pair, concurrent.futures.ThreadPoolExecutor() as threads:
+        on_each(lambda ctx: [ctx.barrier() for _ in range(3)], pair)
+        waiting = threads.submit(pair[0].barrier)
+        time.sleep(pause)
+        getattr(pair[0], ending)()
+        assert isinstance(waiting.exception(20), aiocoll.ClosedError)
 
 
 def test_futures_let_one_thread_be_two_ranks(pair):

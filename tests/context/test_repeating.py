@@ -166,6 +166,52 @@ async def test_a_plan_serves_lengths_on_both_sides_of_a_chunk(planned, call, opt
     await run_ranks(main, SIZE, chunk_size=16 * values(0, 1).itemsize)
 
 
+async def test_a_new_length_gets_its_own_signature_and_checks_its_out():
+    async def main(ctx):
+        await ctx.allreduce(np.ones(2), out=np.empty(2))
+        for shape in 3, (1, 3), (2, 1, 5), ():
+            assert_same(await ctx.allreduce(values(ctx.rank, shape), out=np.empty(shape)), total(2, shape))
+        with pytest.raises(ValueError, match=r"out is float64\[2,3\] but the result is float64\[3,2\]"):
+            ctx.allreduce(np.ones((3, 2)), out=np.empty((2, 3)))
+        shape = (10, 2) if ctx.rank else (2, 10)
+        with pytest.raises(aiocoll.MismatchError, match=r"float64\[2,10\], op=sum.*float64\[10,2\], op=sum"):
+            await ctx.allreduce(np.ones(shape), out=np.empty(shape))
+
+    await run_ranks(main, 2)
+
+
+async def test_more_sizes_than_are_kept_are_told_apart():
+    async def main(ctx):
+        for length in [*range(2100), *range(0, 2100, 20)]:
+            own = values(ctx.rank, length)
+            assert_same((await ctx.allgather(own))[1], values(1, length))
+            assert_same(await ctx.allreduce(own), total(2, length))
+
+    await run_ranks(main, 2)
+
+
+async def test_calls_on_objects_at_the_same_time_keep_their_own_heads():
+    async def main(ctx):
+        for lengths in (100, 1, 1000, 30), (2, 200, 0, 7):
+            calls = [ctx.allgather_object(str(ctx.rank) * length) for length in lengths]
+            assert [await call for call in calls] == [["0" * length, "1" * length] for length in lengths]
+
+    await run_ranks(main, 2)
+
+
+async def test_the_last_calls_are_remembered_in_order():
+    async def main(ctx):
+        for step in range(1500):
+            await ctx.allreduce(np.ones(step % 3))
+        past, comm = ctx._comm.past_calls(), ctx._comm
+        assert [call.sequence for call in past] == list(range(1500 - 1024, 1500))
+        assert all(b"float64[%d]" % (call.sequence % 3) in call.signature for call in past)
+        assert comm.find_call(past[0].tag, past[0].sequence).signature == past[0].signature
+        assert comm.find_call(past[0].tag, past[0].sequence - 1) is None
+
+    await run_ranks(main, 1)
+
+
 async def test_messages_of_new_lengths_arrive_whole():
     async def main(ctx):
         for length in 5, 7, 0, 1, 100_000, 3, 2_000_000, 10:

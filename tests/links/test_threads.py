@@ -53,6 +53,19 @@ async def test_the_loop_makes_calls_while_the_thread_moves_others(link):
         await check_books(a, b)
 
 
+async def test_the_thread_takes_over_after_brisk_calls_and_after_a_pause():
+    async with linked("shm") as (a, b):
+        for pause in 0, 0.05:
+            for _ in range(2000):
+                calls = a.barrier(), b.barrier()
+                for call in calls:
+                    await call
+            await asyncio.sleep(pause)
+            data, landing, *calls = hand_to_the_thread(a, b)
+            await asyncio.gather(*calls)
+            assert np.array_equal(landing, data)
+
+
 @ON_PLAIN_LINKS
 async def test_the_thread_lets_go_of_a_cancelled_send(link):
     async with linked(link) as (a, b):
