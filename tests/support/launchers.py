@@ -43,6 +43,10 @@ def running(cluster, host, *command, **variables):
 
         try:
             yield finish
+        except BaseException:  # such as the test's timeout
+            output.seek(0)
+            print(output.read())
+            raise
         finally:
             process.kill()
             listed = subprocess.check_output(["ip", "netns", "pids", cluster.namespace(host)])
