@@ -109,7 +109,11 @@ class Leader:
     def _absentees(self) -> str:
         missing = absentees(self._own.size, [0, *self._accepted], self._departed)
         refusal = refusal_since(self._began)
-        return missing if refusal is None else f"{missing}; rank 0 refused a process: {refusal}"
+        return (
+            missing
+            if refusal is None
+            else f"{missing}; meanwhile rank 0's process refused a connection: {refusal}"
+        )
 
     async def _spread(self, rejection: Rejection) -> None:
         applicants = [*self._accepted.values(), *self._clashing]

@@ -87,7 +87,9 @@ cdef class Heads:
 
     cdef void recycle(self) noexcept:
         """Once the exchange has succeeded and the heads have been read."""
-        self.owner.spare, self.owner = self, None
+        if self.owner.stage.schedule is not None:  # a user's algorithm may have left a send under way
+            self.owner.spare = self
+        self.owner = None
 
     cdef tuple lengths(self, int64_t limit, str unit):
         """What each rank has announced, checked."""

@@ -13,6 +13,7 @@ cdef extern from "Python.h":
 cdef class Method:
     cdef vectorcallfunc vectorcall
     cdef dict __dict__
+    cdef object __weakref__
     cdef object function
 
 

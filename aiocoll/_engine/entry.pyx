@@ -6,7 +6,7 @@ signature, and a recording unless an earlier one scales to it. Whatever is unusu
 """
 
 from functools import update_wrapper
-from types import MethodType
+from types import FunctionType, MethodType
 
 cimport cython
 cimport numpy as cnp
@@ -95,6 +95,16 @@ cdef class Method:
 
     def __get__(self, instance, owner):
         return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, *args, **kwargs):  # only by that name: see `enable_vectorcall`
+        return self.function(*args, **kwargs)
+
+    @property
+    def __class__(self):  # for `inspect` and `mock.create_autospec`
+        return FunctionType
+
+    def __getattr__(self, name):
+        return getattr(self.function, name)
 
     def __reduce__(self):
         return self.__qualname__
@@ -438,7 +448,7 @@ cdef class Cache:
         cdef Plan plan = cached.plan
         if plan.fit is not None or not plan.scales(given.arrays[0].nbytes) or not shapes_match(cached, given):
             return None
-        cdef Sized sized = executor.sign(plan, sign(plan, &given.arrays[0]), given.arrays[0].nbytes)
+        cdef Sized sized = executor.size_quickly(plan, sign(plan, &given.arrays[0]), given.arrays[0].nbytes)
         return self.add_size(cached, given, sized).sized
 
     cdef Sized record(self, Executor executor, CachedPlan cached, const Arguments* given):

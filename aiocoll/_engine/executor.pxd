@@ -19,7 +19,7 @@ cdef class Executor:
     cpdef check_usable(self)
     cpdef start(self, bytes tag, timeout, Invocation invocation)
     cdef Sized size(self, Plan plan, bytes signature, list spans, tuple args)
-    cdef Sized sign(self, Plan plan, bytes signature, size_t nbytes)
+    cdef Sized size_quickly(self, Plan plan, bytes signature, size_t nbytes)
     cdef Operation new_operation(self, bytes tag, timeout, bytes signature)
     cdef int open(
         self, Operation operation, envelope_t* envelope, envelope_t* expected, Sized sized, char** operands

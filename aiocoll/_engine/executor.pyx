@@ -90,7 +90,7 @@ cdef class Executor:
     cdef Sized size(self, Plan plan, bytes signature, list spans, tuple args):
         """`plan` for spans of these lengths. Their memory is not touched."""
         cdef size_t nbytes = (<Span>spans[0]).nbytes if spans else 0
-        cdef Sized sized = self.sign(plan, signature, nbytes)
+        cdef Sized sized = self.size_quickly(plan, signature, nbytes)
         cdef Group group
         sized.args = args
         if sized.schedule is None and plan.is_recordable:
@@ -101,7 +101,7 @@ cdef class Executor:
                 plan.model = sized.schedule
         return sized
 
-    cdef Sized sign(self, Plan plan, bytes signature, size_t nbytes):
+    cdef Sized size_quickly(self, Plan plan, bytes signature, size_t nbytes):
         """All of `size` that runs no Python. It has a schedule only if an earlier one scales to `nbytes`."""
         cdef Sized sized = Sized.__new__(Sized)
         sized.plan, sized.signature, sized.args = plan, signature, ()

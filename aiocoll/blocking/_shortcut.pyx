@@ -21,7 +21,7 @@ from aiocoll_transports.engine.reactor cimport Reactor
 cdef enum:
     # For so long the call keeps the GIL. Then it waits without.
     LONGEST_NS = 300_000
-    # It hears no signal meanwhile, and it gets no timers.
+    # Meanwhile the call gets no timers, and a signal's handler may have to wait.
     LONGEST_QUIET_WAIT_NS = 8_000_000
 
 cdef object WAIT = "wait"
@@ -87,18 +87,20 @@ cdef object hand_over(proxy, Operation operation):
 
 
 cdef bint succeeds_soon(Operation operation, Baton baton) except -1:
-    """Whoever else has the baton may be in the middle of finishing the call."""
+    """Wait without the GIL, and retire the call if that runs no Python.
+
+    While another thread has the baton, it may be in the middle of finishing the call.
+    """
     cdef Reactor reactor = operation.reactor
     cdef uint64_t retired = reactor.engine.calls_retired
-    cdef bint has_succeeded = False
     if baton.is_held or operation.finished or not reactor.wait(retired, LONGEST_QUIET_WAIT_NS / 1e9):
         return False
     if borrow(reactor, baton):
         try:
-            has_succeeded = operation.finish_quietly() and operation.error is None
+            operation.finish_quietly()
         finally:
-            give_back(reactor, baton, has_succeeded)
-    return has_succeeded
+            give_back(reactor, baton, operation.finished)
+    return not baton.is_held and operation.finished and operation.error is None
 
 
 cdef inline bint borrow(Reactor reactor, Baton baton) except -1:
@@ -108,9 +110,10 @@ cdef inline bint borrow(Reactor reactor, Baton baton) except -1:
     return True
 
 
-cdef inline int give_back(Reactor reactor, Baton baton, bint for_good) except -1:
+cdef inline int give_back(Reactor reactor, Baton baton, bint is_done) except -1:
+    """Unless the caller `is_done`, it is about to borrow again."""
     try:
-        if for_good:
+        if is_done:
             reactor.end_loan_quietly()
         else:
             reactor.suspend_loan()

@@ -322,7 +322,7 @@ async def test_rank_0_says_why_it_refused_a_process(url, tmp_path, monkeypatch, 
     await until(lambda: refusal_since(began))
     await cancel(stranger)
     clock.skip(20)
-    await all_fail(f"rank 1 never came; rank 0 refused a process: {reason}", leading)
+    await all_fail(f"rank 1 never came; .* refused a connection: {reason}", leading)
 
 
 @pytest.mark.parametrize("is_embedded", [True, False])

@@ -2,13 +2,17 @@
 
 import asyncio
 import gc
+import inspect
+import pickle
 import weakref
 from collections.abc import Coroutine
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import aiocoll
+import aiocoll.blocking
 from support.groups import LARGE, assert_same, assert_usable, on_both_loops, on_every_link, total, values
 
 
@@ -61,6 +65,19 @@ def test_it_advances_without_being_awaited(run):
         assert await operation is buf
 
     run(rank, 2)
+
+
+@pytest.mark.parametrize("name", ["allreduce", "allgather_object", "send", "agree"])
+def test_methods_can_be_mocked_and_inspected_as_functions_can(name):
+    method = getattr(aiocoll.Context, name)
+    assert inspect.isfunction(method)
+    assert weakref.ref(method)() is method is pickle.loads(pickle.dumps(method))
+    for kind in aiocoll.Context, aiocoll.blocking.Context:
+        double = getattr(mock.create_autospec(kind, instance=True), name)
+        double(1, *[0] * (name == "send"))
+        double.assert_called_once()
+        with pytest.raises(TypeError, match="nonsense"):
+            double(1, *[0] * (name == "send"), nonsense=1)
 
 
 async def test_cancel_and_done():

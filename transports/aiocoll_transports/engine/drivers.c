@@ -16,7 +16,7 @@ enum {
     LONG_TICK_NS = 5 * MS,
     QUIET_TICKS_BEFORE_PARKING = 4,
     /* Callers whose peers are prompt never ask the descriptors, and would miss the news on other links. */
-    LOOKOUT_HARVESTS_EVERY_NS = 16 * MS,
+    FULL_LOOK_EVERY_NS = 16 * MS,
     /* A call that has lasted this long needs its timers, which only the loop can set. */
     UNWATCHED_NS = 10 * MS,
     /* Polling reaches only the attended links, and a round that is not fair only some of those. */
@@ -148,7 +148,7 @@ void engine_wait(engine_t *engine, spinner_t *spinner, uint64_t retired, int64_t
 typedef struct {
     engine_t *engine;
     uint64_t rounds_seen, calls_seen;
-    int64_t next_harvest;
+    int64_t next_full_look; /* which takes the lock even if others drive */
     /* The oldest such call, and when it was first seen; or zero once the loop has been told. */
     uint64_t unwatched;
     int64_t unwatched_since;
@@ -240,9 +240,9 @@ static void *keep_watch(void *argument) {
         bool rings = needs_timers(&lookout, now), stands_by = others_have_driven(&lookout);
         quiet_ticks = stands_by ? 0 : quiet_ticks + 1;
         if (atomic_exchange(&engine->thread.is_nudged, false)) stands_by = false;
-        if (stands_by && !rings && now < lookout.next_harvest) continue;
+        if (stands_by && !rings && now < lookout.next_full_look) continue;
 
-        lookout.next_harvest = now + LOOKOUT_HARVESTS_EVERY_NS;
+        lookout.next_full_look = now + FULL_LOOK_EVERY_NS;
         lock(engine);
         if (stands_by && engine->loop_is_away) engine_harvest(engine);
         if (rings || (engine->event_count && !engine->callers)) engine_ring_loop(engine);

@@ -80,8 +80,8 @@ call_t *ledger_open(ledger_t *ledger, envelope_t *envelope, pool_t *pool, void *
 static void drop_if_unused(ledger_t *ledger, lane_t *lane) {
     if (lane_is_in_use(lane)) return;
     if (!lane->is_for_messages) return free_lane(ledger, lane);
-    lane_t *earlier = ledger->last_used;
-    ledger->last_used = lane;
+    lane_t *earlier = ledger->kept_lane;
+    ledger->kept_lane = lane;
     if (earlier && !lane_is_in_use(earlier) && earlier != lane) free_lane(ledger, earlier);
 }
 

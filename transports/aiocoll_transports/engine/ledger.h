@@ -40,7 +40,7 @@ struct ledger {
     bool is_closed;
     table_t lanes_by_tag, peers_by_channel;
     list_t lanes, peers;
-    lane_t *last_used; /* the last to fall out of use, which is kept: the next message is likely to want it */
+    lane_t *kept_lane; /* of messages, and the last such to fall out of use: the next is likely to want it */
     size_t departed;
 };
 

@@ -60,7 +60,7 @@ cdef class Reactor:
     cdef list sources
     cdef spinner_t spinner
     cdef expectation expected
-    cdef int64_t slice_end, overtime_end
+    cdef int64_t slice_end, overtime_end, next_timers
     cdef bint slice_is_new
     cdef bint awake
     cdef bint turn_is_queued
@@ -98,6 +98,7 @@ cdef class Reactor:
     cdef int _begin_slice(self) except -1
     cdef int _queue_turn(self) except -1
     cdef int _round(self) except -1
+    cdef bint _timers_are_due(self) noexcept
     cdef int _give_timers(self) except -1
     cdef int _sleep(self) except -1
     cpdef _turn(self)

@@ -35,6 +35,8 @@ cdef enum:
     LONG_SPIN_SLICE_NS = 20_000
     # Once in a slice, a task may overrun it by this much. A call that ends then saves the loop a turn.
     OVERTIME_NS = 15_000
+    # Timers cost many small calls' time, and while the reactor is busy most calls end before they need any.
+    TIMERS_EVERY_NS = 5_000_000
     BORROWER_NS = 2_000_000
     EVENTS_PER_CLOCK_READING = 16
 
@@ -486,6 +488,12 @@ cdef class Reactor:
                 break
         return progressed
 
+    cdef bint _timers_are_due(self) noexcept:
+        if self.slice_ns < 0 and self.slice_end < self.next_timers:
+            return False
+        self.next_timers = self.slice_end + TIMERS_EVERY_NS
+        return True
+
     cdef int _give_timers(self) except -1:
         cdef call_t* call
         while True:
@@ -528,7 +536,8 @@ cdef class Reactor:
                 asleep = not (self.needs_python() or self.engine.event_count)
             else:
                 busy = self.drive(None)
-                self._give_timers()
+                if not busy or self._timers_are_due():
+                    self._give_timers()
                 asleep = not busy and self._sleep()
                 if asleep and self.engine.loop_is_away and self.needs_python():
                     engine_nudge_thread(&self.engine)  # nobody else watches the links now

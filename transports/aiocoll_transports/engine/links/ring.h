@@ -77,7 +77,8 @@ static inline bool ring_has_room(cursor_t *writer, size_t nbytes, size_t spare) 
     return end - writer->consumed <= RING_CAPACITY;
 }
 
-/* The zero goes first. While its line is being fetched, the reader would take back the one that it polls. */
+/* Zeroes the next record's word before this record is written. Between the record and its length, that
+ * cache miss would give the polling reader time to take the record's line back. */
 static inline char *ring_reserve(const cursor_t *writer, size_t nbytes) {
     uint64_t end = writer->placement + ring_footprint(nbytes);
     atomic_store_explicit(ring_word(writer, end), 0, memory_order_relaxed);

@@ -10,7 +10,12 @@
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 
-enum { FRAME_SIZE = 256 << 10, FRAMES_PER_POLL = 16 };
+enum {
+    /* The kernel cuts a write into packets of just under 64 KiB. A chunk in one frame would leave a last one
+     * of a few hundred bytes, which made large calls over loopback a fifth slower. */
+    FRAME_SIZE = 160 << 10,
+    FRAMES_PER_POLL = 16,
+};
 
 static tcp_link_t *tcp_of(link_t *link) { return container_of(link, tcp_link_t, link); }
 

@@ -23,7 +23,7 @@ cdef class History:
 
     cdef int add(self, Call call) except -1
     cdef Call find(self, bytes tag, uint64_t sequence)
-    cdef list calls(self)
+    cdef list last(self, size_t most)
     cdef Call call(self, size_t index)
 
 

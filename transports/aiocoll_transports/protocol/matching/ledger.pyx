@@ -358,9 +358,9 @@ cdef class Ledger(CallOwner):
             self.tracer.has_news(self)
         return 0
 
-    def past_calls(self):
+    def past_calls(self, size_t most=HISTORY):
         """The last calls to have ended, oldest first."""
-        return self.history.calls()
+        return self.history.last(min(most, <size_t>HISTORY))
 
 
 @cython.final
@@ -399,9 +399,9 @@ cdef class History:
                 return self.call(index)
         return None
 
-    cdef list calls(self):
+    cdef list last(self, size_t most):
         cdef size_t number, count = self.count
-        return [self.call(number % HISTORY) for number in range(count - min(count, <size_t>HISTORY), count)]
+        return [self.call(number % HISTORY) for number in range(count - min(count, most), count)]
 
     cdef Call call(self, size_t index):
         cdef Call call = Call.__new__(Call)

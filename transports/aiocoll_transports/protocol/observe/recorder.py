@@ -32,7 +32,7 @@ def describe(comm: "Communicator") -> str:
 
 def excerpt(comm: "Communicator", call: Call) -> str:
     """For the error of a call that is about to fail: it, and the two before it with its tag."""
-    before = [past for past in comm.past_calls()[-32:] if past.tag == call.tag][-2:]
+    before = [past for past in comm.past_calls(32) if past.tag == call.tag][-2:]
     return "\n".join([f"On rank {comm.rank}:", *(f"  {_line(comm, each)}" for each in [*before, call])])
 
 
