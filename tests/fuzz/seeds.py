@@ -72,6 +72,9 @@ def limits():
     yield feed(PLAIN, b"".join(frame(EAGER, bytes(16), TAGS[0], number=n, size=MiB) for n in range(1, 5)))
     unwanted = frame(EAGER, b"", TAGS[0], context=9, length=MiB - 16, size=MiB - 16)
     yield feed(PLAIN, unwanted) + zeros(PLAIN, MiB - 16) + TURN + TURN
+    offer = frame(OFFER, b"", TAGS[0], b"a", size=96, number=1)
+    number_reused = offer + frame(CANCEL, number=1) + offer  # while the first one's grant is still queued
+    yield call(TAGS[0], RECEIVE, STRETCHED, 96) + feed(STRETCHED, number_reused) + TURN
     out_of_turn = feed(OTHER_STRIPE, frame(EAGER, bytes(16), size=16) + frame(NOTE, b"note"))
     whole_turn = frame(EAGER, b"", TAGS[0], length=32 << 10, size=32 << 10)
     yield out_of_turn + feed(STRIPED, whole_turn) + zeros(STRIPED, 32 << 10) + TURN

@@ -74,7 +74,7 @@ static void grant_ahead(arrival_t *arrival) {
 
 static void grant_stretch(channel_t *channel, header_t *header) {
     arrival_t *arrival = find_arrival(channel, header->message);
-    if (!arrival) return;
+    if (!arrival || !arrival->grant_is_queued) return; /* it was withdrawn, and its number perhaps reused */
     size_t offset = arrival->granted;
     header->size = smaller(arrival->size - offset, channel->link->stretch);
     arrival->granted += header->size;
