@@ -1,6 +1,7 @@
 """Real processes that are killed, frozen, busy or forked."""
 
 import asyncio
+import errno
 import multiprocessing
 import os
 import random
@@ -182,3 +183,19 @@ def test_a_forked_child_cannot_use_the_context_harm_its_parent_or_hide_its_death
 
     outcomes = aiocoll.spawn(rank, 2, transport=transport, timeout=PATIENCE, return_exceptions=True)
     assert_survivors_passed(outcomes, 0)
+
+
+@pytest.mark.parametrize("awaits_anyone", [False, True])
+async def test_a_dial_for_news_that_fails_is_a_death_only_to_a_recv_from_anyone(awaits_anyone):
+    async with aiocoll.local_group(8, transport="tcp") as group:
+        ctx, endpoint, stranger = group[0], group[0]._member.endpoint, group[3]._member.endpoint.member
+        assert endpoint.channel(stranger).link is None
+        receiving = ctx.recv(src=None if awaits_anyone else 1)
+        endpoint.dial_failed(stranger, OSError(errno.EHOSTUNREACH, "No route to host"))
+        if awaits_anyone:
+            with pytest.raises(aiocoll.PeerLostError, match="rank 3 cannot be reached"):
+                await receiving
+        else:
+            await group[1].send(np.array(7), 0)
+            assert (await receiving).data == 7
+            assert stranger not in endpoint.departures

@@ -70,9 +70,10 @@ cdef class Channel(EventOwner):
     def unwant(self):
         """No link has come, and no transfer waits for one: drop the notes, and dial anew when next wanted."""
         self.wanted = False
-        self.owner.reactor.lock()
-        channel_unwant(self.storage)
-        self.owner.reactor.unlock()
+        if self.storage != NULL:
+            self.owner.reactor.lock()
+            channel_unwant(self.storage)
+            self.owner.reactor.unlock()
 
     def attach(self, Link link not None):
         cdef Reactor reactor = self.owner.reactor
