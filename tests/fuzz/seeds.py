@@ -75,6 +75,9 @@ def limits():
     offer = frame(OFFER, b"", TAGS[0], b"a", size=96, number=1)
     number_reused = offer + frame(CANCEL, number=1) + offer  # while the first one's grant is still queued
     yield call(TAGS[0], RECEIVE, STRETCHED, 96) + feed(STRETCHED, number_reused) + TURN
+    for successes in range(4):  # memory runs out while the stretches are being granted
+        post = b"B%c" % STRETCHED + call(TAGS[0], RECEIVE, STRETCHED, 96)
+        yield post + feed(STRETCHED, offer) + b"M%c" % successes + TURN
     out_of_turn = feed(OTHER_STRIPE, frame(EAGER, bytes(16), size=16) + frame(NOTE, b"note"))
     whole_turn = frame(EAGER, b"", TAGS[0], length=32 << 10, size=32 << 10)
     yield out_of_turn + feed(STRIPED, whole_turn) + zeros(STRIPED, 32 << 10) + TURN

@@ -80,7 +80,8 @@ static void grant_stretch(channel_t *channel, header_t *header) {
     arrival->granted += header->size;
     arrival->grant_is_queued = false;
     grant_ahead(arrival);
-    header->strand = arrival_expose(arrival, offset, header->size);
+    /* That may have ended the link for want of memory, and it would never give a new loan back. */
+    if (is_linked(channel)) header->strand = arrival_expose(arrival, offset, header->size);
 }
 
 static bool write_urgent(channel_t *channel, urgent_t *urgent) {
