@@ -34,14 +34,14 @@ cdef class StagedCall:
 
 cdef StagedCall staged_call(planner, tuple key):
     """`kind(planner, algorithm, *rest)` for a `key` of `(kind, algorithm, *rest)`, made once."""
+    if type(key[1]) is not str:  # it may not even be hashable
+        return key[0](planner, *key[1:])
     cdef dict calls = planner.staged_calls
-    call = calls.get(key) if type(key[1]) is str else None
+    call = calls.get(key)
     if call is None:
-        call = key[0](planner, *key[1:])
         if len(calls) >= CALLS_KEPT:
             calls.clear()
-        if type(key[1]) is str:
-            calls[key] = call
+        call = calls[key] = key[0](planner, *key[1:])
     return <StagedCall>call
 
 

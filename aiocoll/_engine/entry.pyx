@@ -2,7 +2,8 @@
 
 The arguments are boiled down to two keys. All but the arrays' shapes and the tag find the plan, which the
 first such call left behind when it went the long way. The shapes find its schedule. A new shape costs a
-signature, and a recording unless an earlier one scales to it. Whatever is unusual, or would be refused, goes the long way.
+signature, and a recording unless an earlier one scales to it. Whatever is unusual, or would be refused,
+goes the long way.
 """
 
 from functools import update_wrapper
@@ -96,8 +97,8 @@ cdef class Method:
     def __get__(self, instance, owner):
         return self if instance is None else MethodType(self, instance)
 
-    def __call__(self, *args, **kwargs):  # only by that name: see `enable_vectorcall`
-        return self.function(*args, **kwargs)
+    def __call__(self, *args, **kwargs):  # reached only by this name: see `enable_vectorcall`
+        return self(*args, **kwargs)
 
     @property
     def __class__(self):  # for `inspect` and `mock.create_autospec`

@@ -80,6 +80,14 @@ def test_methods_can_be_mocked_and_inspected_as_functions_can(name):
             double(1, *[0] * (name == "send"), nonsense=1)
 
 
+async def test_a_refusal_by_way_of_dunder_call_takes_its_place():
+    async with aiocoll.local_group(2) as (first, second):
+        with pytest.raises(TypeError, match="nonsense"):
+            aiocoll.Context.allgather_object.__call__(first, 1, nonsense=1)
+        with pytest.raises(aiocoll.AbortedError):
+            await second.allgather_object(1, timeout=20)
+
+
 async def test_cancel_and_done():
     async with aiocoll.local_group(2) as (ctx, _):
         operation = ctx.barrier(tag="alone")

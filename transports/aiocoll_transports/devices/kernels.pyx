@@ -205,6 +205,5 @@ def instruction_set():
 
 find = _variants[instruction_set()].find
 find_division = _variants[instruction_set()].find_division
-find_cast = _variants[instruction_set()].find_cast
 divide = _variants[instruction_set()].divide
 convert = _variants[instruction_set()].convert
