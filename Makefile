@@ -52,14 +52,14 @@ library = $(shell $(CC) -print-file-name=lib$1.so)
 sanitized_pytest = PYTHONSAFEPATH=1 PYTHONPATH=$(abspath build/$1/lib):$(abspath tests) \
 	$(BIN)/pytest -q -p support.sanitized --sanitizer=$1 --capture=sys --timeout=600 -m "not slow"
 
-SANITIZED_TESTS ?= $(addprefix tests/,links protocol context test_kernels.py \
+SANITIZED_TESTS ?= $(addprefix tests/,links protocol context shm/test_cells.py test_kernels.py \
 	algorithms/test_group.py algorithms/test_schedules.py collectives/test_results.py collectives/test_turns.py)
 test-sanitizers: build build/asan/built $(VENV)/extra-test $(VENV)/extra-torch
 	LD_PRELOAD="$(call library,asan) $(call library,ubsan) libstdc++.so.6" PYTHONMALLOC=malloc \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
 		$(call sanitized_pytest,asan) $(SANITIZED_TESTS) $(ARGS)
 
-THREADED_TESTS ?= tests/links/test_threads.py tests/test_blocking.py
+THREADED_TESTS ?= tests/links/test_threads.py tests/test_blocking.py tests/shm/test_cells.py::test_ranks_on_threads_hand_over_rings_cells_and_loans_without_a_race
 test-threads: build build/tsan/built $(VENV)/extra-test
 	LD_PRELOAD="$(call library,tsan) libstdc++.so.6" TSAN_OPTIONS=halt_on_error=1:die_after_fork=0 \
 		$(call sanitized_pytest,tsan) $(THREADED_TESTS) $(ARGS)

@@ -6,6 +6,7 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypeAlias, TypeVar, overload
 
+from aiocoll._buffers import shared
 from aiocoll._collectives import fused, gather, messages, objects, reduce, split, spread, uneven
 from aiocoll._collectives.agree import Voter
 from aiocoll._collectives.arguments import check_rank, check_timeout
@@ -28,6 +29,7 @@ from aiocoll._gpu.ops import DeviceOps
 from aiocoll._member import LocalMember
 from aiocoll._settings import Duration
 from aiocoll._stores.store import Store
+from aiocoll_transports.errors import ClosedError
 from aiocoll_transports.protocol.communicator import Communicator
 from aiocoll_transports.protocol.matching.ledger import COLLECTIVE, MESSAGE
 from aiocoll_transports.protocol.observe import recorder
@@ -82,7 +84,7 @@ class Context:
         self._comm.devices, self._comm.pool = self._device_ops, member.pool
         chunk_size = member.chunk_size(members)
         self._executor = Executor(self._comm, self._device_ops, self.rank, hosts, chunk_size)
-        self._planner = Planner(self.rank, hosts, member.are_crowded(members), chunk_size, self._executor)
+        self._planner = Planner(self.rank, hosts, member.situation(members), chunk_size, self._executor)
         self._collective = Dispatcher(self._planner, COLLECTIVE).start
         self._message = Dispatcher(self._planner, MESSAGE).start
         member.observe(self._comm)
@@ -125,6 +127,17 @@ class Context:
     def describe(self) -> str:
         """The flight recorder, as text: the last calls, and those under way with whom they wait for."""
         return recorder.describe(self._comm)
+
+    def empty(self, shape: int | Iterable[int], dtype: Any = "float32", *, like: object = None) -> Any:
+        """An uninitialised array that the other ranks of this host read where it lies, saving a copy.
+
+        With `like="torch"`, or a tensor, it is a tensor on the CPU. This call is local, not collective. Any call
+        takes the array or a view of it, whatever the other ranks pass. It outlives the context, and is freed with
+        its last view. A forked child shares it.
+        """
+        if self._comm.closed:
+            raise ClosedError(self._comm.why_closed)
+        return shared.empty(shape, dtype, like)
 
     # Reductions
 

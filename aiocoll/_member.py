@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import os
-from collections.abc import AsyncGenerator, Hashable, Iterable
+from collections.abc import AsyncGenerator, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from aiocoll._diagnostics import inspection
 from aiocoll._engine.finalizers import defer_if_unsafe
 from aiocoll._gpu.runtime import GpuRuntime
 from aiocoll._settings import CHUNK_SIZE, RDMA_CHUNK_SIZE, Settings
+from aiocoll.algorithms._selection import Situation
 from aiocoll_transports.devices.span import Pool
 from aiocoll_transports.fork import call_in_children
 from aiocoll_transports.inproc.link import InprocLink
@@ -67,9 +68,12 @@ class LocalMember:
         inspection.show(run, comm)
         log.debug("rank %d of %d has opened context %x", comm.rank, comm.size, comm.context)
 
-    def are_crowded(self, members: Iterable[int]) -> bool:
-        """Whether these members, if they share a host, are short of processors. The same on all of them."""
-        return self.meeting is not None and self.meeting.are_crowded(members)
+    def situation(self, members: Sequence[int]) -> Situation:
+        """What the choice of an algorithm goes by, but for the size. The same on all of these members."""
+        hosts, meeting = len({self.hosts[member] for member in members}), self.meeting
+        crowded = meeting is not None and meeting.are_crowded(members)
+        shared = hosts == 1 and (meeting is None or meeting.share_memory(members))
+        return Situation(0, len(members), hosts, crowded, shared)
 
     def chunk_size(self, members: Iterable[int]) -> int:
         """For calls among these members. The default is the same on all of them."""

@@ -86,6 +86,22 @@ def allreduce_to_out(library, nbytes):
     return repeat(step(library, buf, library.bind("allreduce", buf, out), out, total(library.size, len(buf))))
 
 
+def at_root(name, library, nbytes):
+    """A gather or a reduce of `nbytes` into rank 0's `out`."""
+    ranks, count = range(library.size), max(1, nbytes // 4 // (library.size if name == "gather" else 1))
+    expected = (
+        np.concatenate([values(r, count) for r in ranks]) if name == "gather" else total(len(ranks), count)
+    )
+    buf, out = library.zeros(count), None if library.rank else library.zeros(len(expected))
+    result = (buf, values(library.rank, count)) if library.rank else (out, expected)
+    return repeat(step(library, buf, library.bind(name, buf, out), *result))
+
+
+def barrier(library, nbytes):
+    buf = library.zeros(1)
+    return repeat(step(library, buf, library.bind("barrier", buf), buf, values(library.rank, 1)))
+
+
 def new_lengths(library, nbytes):
     """Allreduces of each length up to `nbytes` once, in a shuffled order. Then the supply ends."""
     most = nbytes // 4
@@ -182,6 +198,8 @@ class Case(NamedTuple):
 
 CASES = {
     **{name: Case(partial(collective, name)) for name in COLLECTIVES},
+    **{name: Case(partial(at_root, name)) for name in ("gather", "reduce")},
+    "barrier": Case(barrier),
     **{
         steps.__name__: Case(steps)
         for steps in (allreduce_to_out, new_lengths, round_trip, allgatherv, alltoallv, allgather_object)

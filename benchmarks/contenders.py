@@ -94,6 +94,8 @@ class Aiocoll(Contender):
     def bind(self, collective, buf, out=None, *args):
         """The call, ready to be made without arguments. `args` are a message's peer, or pieces' counts."""
         method = getattr(self.ctx, collective)
+        if collective == "barrier":
+            return method
         if collective == "allgather_object":
             return lambda: method(buf.tobytes(), codec=pickle)
         return partial(method, buf, *args) if out is None else partial(method, buf, *args, out=out)
@@ -106,6 +108,13 @@ class Aiocoll(Contender):
 
 class AiocollOnTensors(OnTensors, Aiocoll):
     pass
+
+
+class AiocollOnSharedBuffers(Aiocoll):
+    def zeros(self, shape):
+        zeros = self.ctx.empty(shape)
+        zeros[...] = 0
+        return zeros
 
 
 class AiocollBlocking(Aiocoll):
@@ -216,7 +225,10 @@ class Mpi(Contender):
             "recv": partial(world.Recv, buf, *args),
             "allgather_object": lambda: world.allgather(buf.tobytes()),
             "allreduce": partial(world.Allreduce, *((MPI.IN_PLACE, buf) if out is None else (buf, out))),
+            "barrier": world.Barrier,
             "broadcast": partial(world.Bcast, buf),
+            "gather": partial(world.Gather, buf, out),
+            "reduce": partial(world.Reduce, buf, out),
             "allgather": partial(world.Allgather, buf, out),
             "reduce_scatter": partial(world.Reduce_scatter_block, buf, out),
             "alltoall": partial(world.Alltoall, buf, out),
@@ -290,6 +302,7 @@ class Mpich(Mpi):
 CONTENDERS = {
     "aiocoll": Aiocoll(),
     "aiocoll-tensors": AiocollOnTensors(),
+    "aiocoll-shared": AiocollOnSharedBuffers(),
     "aiocoll-blocking": AiocollBlocking(),
     "aiocoll-backend": AiocollBackend(),
     "gloo": Gloo(),

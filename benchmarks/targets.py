@@ -1,4 +1,4 @@
-"""Measures every way of calling against its floor, with 2 ranks, and prints Markdown tables.
+"""Measures every way of calling against its floor, with 2 ranks unless a row says otherwise, and prints Markdown tables.
 
 Name some groups of rows to run only those. The overlap needs root and iproute2.
 """
@@ -22,7 +22,16 @@ from aiocoll.cli._types import SIZE
 
 KiB, MiB = 1 << 10, 1 << 20
 MPIS = "openmpi", "mpich"
-SMALL_CALLS = "allreduce", "allgather", "broadcast"
+ALLREDUCE_FLOORS = {
+    24 * KiB: 1.7,
+    72 * KiB: 1.3,
+    100 * KiB: 1.3,
+    MiB: 1.0,
+    3 * MiB: 1.0,
+    16 * MiB: 1.0,
+    128 * MiB: 2.0,
+}
+SHARED_FLOORS = {72 * KiB: 1.8, MiB: 1.4, 3 * MiB: 1.4, 16 * MiB: 1.1}
 TCP_SIZES = 8, 2 * KiB, 64 * KiB, 100 * KiB, MiB, 3 * MiB, 16 * MiB, 128 * MiB
 
 
@@ -35,21 +44,45 @@ class Row(NamedTuple):
     peers: tuple[str, ...] = MPIS
     transport: str = "shm"
     iterations: int | None = None
+    ranks: int = 2
 
     def heat(self, name):
-        return heat_for(name, 2, self.transport)
+        return heat_for(name, self.ranks, self.transport)
 
 
 RACES = {
-    "small": [Row(call, call, 8, 0.8) for call in SMALL_CALLS],
-    "tensors": [
-        Row(f"{call} on a tensor", case, 8, 0.5, "aiocoll-tensors")
-        for call, case in zip(SMALL_CALLS, ("allreduce_to_out", "allgather", "broadcast"), strict=True)
+    "small": [
+        *(Row(call, call, nbytes, 1.2) for call in ("allreduce", "allgather") for nbytes in (8, 2 * KiB)),
+        Row("broadcast", "broadcast", 8, 1.0),
+        Row("barrier", "barrier", 0, 1.0),
     ],
-    "blocking": [Row(f"{call}, blocking", call, 8, 0.7, "aiocoll-blocking") for call in SMALL_CALLS],
+    "tensors": [
+        Row("allreduce on a tensor", "allreduce_to_out", 8, 0.7, "aiocoll-tensors"),
+        Row("allgather on a tensor", "allgather", 8, 0.7, "aiocoll-tensors"),
+        Row("broadcast on a tensor", "broadcast", 8, 0.5, "aiocoll-tensors"),
+    ],
+    "blocking": [
+        Row(f"{call}, blocking", call, 8, floor, "aiocoll-blocking")
+        for call, floor in (("allreduce", 1.0), ("allgather", 1.0), ("broadcast", 0.7))
+    ],
     "backend": [
-        Row("`dist.all_reduce`", "allreduce", 8, 0.2, "aiocoll-backend"),
+        Row("`dist.all_reduce`", "allreduce", 8, 0.25, "aiocoll-backend"),
         Row("`dist.all_reduce`", "allreduce", 24 * KiB, 0.9, "aiocoll-backend"),
+    ],
+    "allreduce": [Row("allreduce", "allreduce", nbytes, floor) for nbytes, floor in ALLREDUCE_FLOORS.items()],
+    "shared": [
+        Row("allreduce in `ctx.empty` buffers", "allreduce", nbytes, floor, "aiocoll-shared")
+        for nbytes, floor in SHARED_FLOORS.items()
+    ],
+    "large": [
+        Row(call, call, nbytes, 1.0)
+        for call in ("broadcast", "alltoall", "gather", "reduce")
+        for nbytes in (3 * MiB, 16 * MiB, 64 * MiB)
+    ],
+    "crowded": [
+        Row(f"allreduce, {ranks} ranks", "allreduce", nbytes, 1.2, ranks=ranks)
+        for ranks in (4, 8)
+        for nbytes in (8, 2 * KiB, 64 * KiB, MiB, 3 * MiB, 16 * MiB, 128 * MiB)
     ],
     # There are 3,071 such lengths, and warming up takes some.
     "lengths": [

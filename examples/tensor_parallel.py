@@ -103,7 +103,7 @@ class Shard:
         config, pairs, head_width = self.config, self.layers[0].pairs, self.layers[0].head_width
         caches = torch.empty(len(self.layers), 2, pairs, len(tokens) + most, head_width)
         speeds = config["rope_theta"] ** -(torch.arange(0, head_width, 2) / head_width)
-        buffer = torch.empty((len(tokens), config["hidden_size"]))  # every allreduce is on this
+        buffer = ctx.empty((len(tokens), config["hidden_size"]), like="torch")  # peers read it in place
         end = 0
         for _ in range(most):  # the whole prompt at first, then one token at a time
             start, end, term = end, end + len(tokens), buffer[: len(tokens)]

@@ -84,11 +84,11 @@ def test_new_lengths_never_repeat_and_suffice(load):
 @pytest.mark.timeout(180)
 def test_targets_sets_each_way_of_calling_beside_its_floor(tmp_path):
     need_peers()
-    groups = "small tensors blocking backend lengths messages uneven objects late busy"
+    groups = "small tensors blocking backend lengths messages uneven objects late busy shared"
     flags = "--rounds", "1", "--scale", "0.0002", "--json", tmp_path / "targets.json"
     lines = run_benchmark("targets.py", *groups.split(), *flags).strip().splitlines()[2:]
     cells = json.loads((tmp_path / "targets.json").read_text())["floors"]
-    assert len(cells) == 19
+    assert len(cells) == 26
     for cell, line in zip(cells, lines, strict=True):
         ours = cell["median_us"].pop("aiocoll")
         assert cell["ratio"] == min(cell["median_us"].values()) / ours

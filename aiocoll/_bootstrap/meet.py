@@ -61,6 +61,10 @@ class Meeting:
         together = all(card.shares_kernel(cards[0]) for card in cards)
         return together and are_crowded([card.processors for card in cards])
 
+    def share_memory(self, members: Iterable[int]) -> bool:
+        cards = list(map(self.connector.card_of, members))
+        return all(card.shares_host(cards[0]) and card.transport in ("auto", "shm") for card in cards)
+
     def use_rdma(self, members: Iterable[int]) -> bool:
         return meet_over_rdma(list(map(self.connector.card_of, members)))
 
@@ -134,6 +138,7 @@ async def _meet(settings: Settings, began: float) -> Meeting:
                 liveness_timeout=settings.liveness_timeout,
                 host=settings.host,
                 rdma=RdmaOptions(settings.rdma_device, settings.rdma_gid_index, settings.rdma_traffic_class),
+                single_copy=settings.single_copy,
             )
         except OSError as error:
             raise _cannot_listen(error, settings) from error

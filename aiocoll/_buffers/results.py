@@ -44,6 +44,7 @@ class Kind:
     """A kind of array, on a device. This one is NumPy's."""
 
     name = "numpy"
+    is_on_gpu = False
 
     def check(self, dtype: np.dtype[Any]) -> None:
         """Refuse a type that this kind cannot hold."""
@@ -81,6 +82,8 @@ class _Torch(Kind):
 
 
 class _OnGpu(Kind):
+    is_on_gpu = True
+
     def __init__(self, new: Callable[[tuple[int, ...], np.dtype[Any]], tuple[NDArray[Any], Any]]) -> None:
         self._new = new
 

@@ -53,7 +53,7 @@ def _view_lazy(tensor: Any, argument: str, writable: bool, holds: bool) -> NDArr
 
 def _view_memory(tensor: Any, argument: str, holds: bool) -> NDArray[Any]:
     try:
-        dtype = number_type(_type_name(tensor.dtype))
+        dtype = element_type(tensor.dtype)
         return gpu.from_tensor(tensor, dtype) if tensor.is_cuda else _view_on_host(tensor, dtype, holds)
     except (TypeError, RuntimeError) as error:
         raise TypeError(
@@ -79,6 +79,11 @@ def _view_on_host(tensor: Any, dtype: np.dtype[Any], holds: bool) -> NDArray[Any
     owner = storages.hold(storage) if holds else storage
     array: NDArray[Any] = array_at(np.ndarray, address, dtype, shape, strides, owner)
     return array
+
+
+def element_type(dtype: Any) -> np.dtype[Any]:
+    """NumPy's type for one of torch's, or its stand-in."""
+    return number_type(_type_name(dtype))
 
 
 @functools.cache

@@ -38,21 +38,21 @@ class Choice(NamedTuple):
             body,
             counts=range(-(-least // unit), most // unit + 1),
             is_recordable=self.algorithm.is_recordable,
-            scales_to=self.chunk_size if self.algorithm.is_scalable else 0,
+            scales_to=self.algorithm.scales_to(self.chunk_size),
             **options,
         )
 
 
 class Planner:
     def __init__(
-        self, rank: int, hosts: tuple[int, ...], crowded: bool, chunk_size: int, executor: Executor
+        self, rank: int, hosts: tuple[int, ...], situation: Situation, chunk_size: int, executor: Executor
     ) -> None:
         self.rank = rank
         self.size = len(hosts)
         self.hosts = hosts
         self.chunk_size = chunk_size
         self.executor = executor
-        self._choose_anew = partial(_choose, Situation(0, self.size, max(hosts) + 1, crowded))
+        self._choose_anew = partial(_choose, situation)
         self._choose_again = lru_cache(_ANSWERS_KEPT)(self._choose_anew)
         self.staged_calls: dict[Hashable, Any] = {}
 

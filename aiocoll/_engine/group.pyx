@@ -38,6 +38,20 @@ class Abandoned(BaseException):
 cdef Waitable DONE = Waitable.__new__(Waitable)
 
 
+@cython.final
+cdef class Several(Waitable):
+    """Awaiting it awaits each of its parts."""
+
+    cdef list parts
+
+    def __next__(self):
+        while self.parts:
+            if (<Waitable>self.parts[-1]).pending:
+                return self.parts[-1]
+            self.parts.pop()
+        raise StopIteration
+
+
 cdef class Devices:
     """Does a group's work where a span is on a GPU. Other sends too go to it while any are `deferred`."""
 
@@ -76,6 +90,23 @@ cdef class Group:
         if on_gpu(src) or defers_sends(self):
             return self.devices.send(self, peer, src)
         return self.post_send(peer, src)
+
+    def multicast(self, peers, Span src not None):
+        """`send` to each of `peers`. For all those on this host, `src` is copied only once."""
+        cdef step_t step = new_step(STEP_SEND)
+        cdef Several sends = Several.__new__(Several)
+        peers = list(peers)
+        cdef list channels = [self.channel(peer) for peer in peers]
+        if len(peers) < 2 or on_gpu(src) or defers_sends(self):
+            sends.parts = [self.send(peer, src) for peer in peers]
+            return sends
+        step.src, step.src_size, sends.parts = src.data, src.nbytes, []
+        step.is_multicast = step.begins_multicast = True
+        for channel in channels:
+            step.to = (<Channel>channel).raw()
+            sends.parts.append(self.post(&step, src, None, None))
+            step.begins_multicast = False
+        return sends
 
     def recv(self, Py_ssize_t peer, Span dst not None, Span combine=None):
         """Receive into `dst`; with `combine`, set `dst` to the reduction of it and what comes."""

@@ -70,6 +70,8 @@ class Settings:
     """Bytes of scratch memory kept for reuse between calls."""
     progress: str = _setting("auto", readers.progress)
     """With `auto`, a thread carries calls on while the loop is busy. With `loop`, there is no such thread."""
+    single_copy: bool = _setting(True, readers.flag)
+    """Let the ranks of a host read large buffers out of each other's processes, where the kernel allows it."""
     cuda_streams: int = _setting(4, readers.integer(1, 64))
     """Streams on each GPU, over which copies and kernels are spread."""
     cuda_workspace_size: int = _setting(32 * 1024 * 1024, readers.size(64 * 1024))
@@ -106,6 +108,7 @@ class Options(TypedDict, total=False):
     chunk_size: Size | None
     pool_size: Size | None
     progress: str | None
+    single_copy: bool | None
     cuda_streams: int | None
     cuda_workspace_size: Size | None
     cuda_ipc: bool | None

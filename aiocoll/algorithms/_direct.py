@@ -31,8 +31,7 @@ async def allreduce_at_one(group: Group, buf: Span) -> None:
         peers = range(1, group.size)
         for peer in peers:
             await group.recv(peer, buf, buf)
-        for sent in [group.send(peer, buf) for peer in peers]:
-            await sent
+        await group.multicast(peers, buf)
 
 
 async def reduce_scatter(group: Group, src: Span, counts: Sequence[int], dst: Span) -> None:

@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 from aiocoll._engine.group import Group
-from aiocoll.algorithms import _direct, _ring
+from aiocoll.algorithms import _ring, _shared
 from aiocoll.algorithms._topology import ranks_by_host
 from aiocoll_transports.devices.span import Span
 
@@ -25,12 +25,11 @@ async def allreduce(group: Group, buf: Span) -> None:
     allreduce_lane = _ring.allreduce_block if buf.nbytes >= block_size else _allreduce_by_skips
 
     async def allreduce_block(block: Span) -> None:
-        pieces = block.split(lanes) + [block[:0]] * (within.size - lanes)
-        lane = pieces[within.rank]
-        await _direct.reduce_pieces(within, pieces, lane)
+        counts = [len(lane) for lane in block.split(lanes)] + [0] * (within.size - lanes)
+        await _shared.reduce_slices(within, block, counts)
         if across is not None:
-            await allreduce_lane(across, lane)
-        await _direct.allgather_pieces(within, pieces)
+            await allreduce_lane(across, block.cut(counts)[within.rank])
+        await _shared.gather_slices(within, block, counts)
 
     # A block for each stage keeps the network busy while the hosts work within.
     if buf.nbytes >= STAGES * block_size:

@@ -1,11 +1,22 @@
 """Which algorithms there are: ours, and those that users add."""
 
 import inspect
+import math
 import re
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeAlias, TypeVar
 
-from aiocoll.algorithms import _barrier, _bcube, _direct, _doubling, _halving, _hierarchical, _ring, _trees
+from aiocoll.algorithms import (
+    _barrier,
+    _bcube,
+    _direct,
+    _doubling,
+    _halving,
+    _hierarchical,
+    _ring,
+    _shared,
+    _trees,
+)
 from aiocoll.algorithms._presets import PRESETS
 
 Body: TypeAlias = Callable[..., Coroutine[Any, Any, None]]
@@ -23,36 +34,63 @@ ALGORITHMS: dict[str, dict[str, Body]] = {
         "hierarchical": _hierarchical.allreduce,
         "direct": _direct.allreduce,
         "all_to_one": _direct.allreduce_at_one,
+        "shared_one_shot": _shared.allreduce_one_shot,
+        "shared_two_shot": _shared.allreduce_two_shot,
     },
     "reduce_scatter": {
         "halving_doubling": _halving.reduce_scatter,
         "ring": _ring.reduce_scatter,
         "direct": _direct.reduce_scatter,
+        "shared": _shared.reduce_scatter,
     },
-    "allgather": {"ring": _ring.allgather, "bruck": _doubling.bruck, "direct": _direct.allgather},
+    "allgather": {
+        "ring": _ring.allgather,
+        "bruck": _doubling.bruck,
+        "direct": _direct.allgather,
+        "shared": _shared.allgather,
+    },
     "broadcast": {
         "one_to_all": _direct.broadcast,
         "binomial": _trees.broadcast_binomial,
         "pipeline": _trees.broadcast_pipeline,
+        "shared": _shared.broadcast,
     },
-    "reduce": {"binomial": _trees.reduce_binomial, "pipeline": _trees.reduce_pipeline},
+    "reduce": {
+        "binomial": _trees.reduce_binomial,
+        "pipeline": _trees.reduce_pipeline,
+        "shared": _shared.reduce,
+    },
     "scan": {"recursive_doubling": _doubling.scan, "pipeline": _trees.scan_pipeline},
     "gather": {"all_to_one": _direct.gather},
     "scatter": {"one_to_all": _direct.scatter},
-    "alltoall": {"direct": _direct.alltoall, "pairwise": _direct.alltoall_pairwise},
+    "alltoall": {
+        "direct": _direct.alltoall,
+        "pairwise": _direct.alltoall_pairwise,
+        "shared": _shared.alltoall,
+    },
     "barrier": {
         "all_to_all": _barrier.all_to_all,
         "all_to_one": _barrier.all_to_one,
         "dissemination": _barrier.dissemination,
+        "shared": _shared.barrier,
     },
 }
 
+# Programs could register these names before they were ours. Where one does, it keeps its own function.
+_YIELDED = ("shared", "shared_one_shot", "shared_two_shot")
+BUILT_IN = {collective: dict(bodies) for collective, bodies in ALGORITHMS.items()}
+
 # These depend on nothing but the lengths of their spans, so their work can be recorded.
 RECORDABLE = frozenset(body for bodies in ALGORITHMS.values() for body in bodies.values())
-# Up to `chunk_size`, these work on the whole buffer in a way that does not depend on its length.
-SCALABLE = frozenset(
-    [_doubling.allreduce, _doubling.scan, _direct.allreduce_at_one, _trees.broadcast_binomial]
-)
+# Up to `chunk_size` and so many bytes, these work on the whole buffer in a way that does not depend on its length.
+SCALABLE: dict[Body, float] = {
+    _doubling.allreduce: math.inf,
+    _doubling.scan: math.inf,
+    _direct.allreduce_at_one: math.inf,
+    _trees.broadcast_binomial: math.inf,
+    _shared.broadcast: math.inf,
+    _shared.allreduce_one_shot: _shared.ONE_SHOT_BYTES,
+}
 
 PARAMETERS = {
     "allreduce": ("group", "buf"),
@@ -86,7 +124,9 @@ def register(collective: str, name: str) -> Callable[[_Body], _Body]:
         raise ValueError(f"name={name!r:.80} will not do; use 1 to 64 letters, digits and underscores")
 
     def add(function: _Body) -> _Body:
-        if key == "auto" or key in PRESETS or key in ALGORITHMS[collective]:
+        holder = ALGORITHMS[collective].get(key)
+        is_free = holder is None or (key in _YIELDED and holder in RECORDABLE)
+        if key == "auto" or key in PRESETS or not is_free:
             raise ValueError(f"name={name!r:.80} is taken for {collective}; choose another")
         _check_function(function, collective)
         ALGORITHMS[collective][key] = function

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from aiocoll._settings.units import whole_number
 from aiocoll.algorithms._presets import PRESETS
-from aiocoll.algorithms._registry import ALGORITHMS, RECORDABLE, SCALABLE, Body, normalise
+from aiocoll.algorithms._registry import ALGORITHMS, BUILT_IN, RECORDABLE, SCALABLE, Body, normalise
 
 KiB = 1024
 MiB = 1024 * KiB
@@ -21,9 +21,9 @@ class Algorithm(NamedTuple):
     run: Body
     is_recordable: bool = False
 
-    @property
-    def is_scalable(self) -> bool:
-        return self.run in SCALABLE
+    def scales_to(self, chunk_size: int) -> int:
+        """Up to how many bytes one recording serves all lengths."""
+        return int(min(chunk_size, SCALABLE.get(self.run, 0)))
 
 
 class Situation(NamedTuple):
@@ -34,6 +34,8 @@ class Situation(NamedTuple):
     hosts: int
     crowded: bool = False
     """Whether the ranks outnumber their processors, where they are on one host."""
+    shared: bool = False
+    """Whether they are on one host, and their links go through its memory."""
 
     @property
     def layout(self) -> Layout:
@@ -46,6 +48,7 @@ class Rule(NamedTuple):
     max_ranks: float = math.inf
     layout: Layout | None = None
     crowded: bool = False
+    shared: bool = False
 
     def fits(self, situation: Situation) -> bool:
         return (
@@ -53,6 +56,7 @@ class Rule(NamedTuple):
             and situation.ranks <= self.max_ranks
             and self.layout in (None, situation.layout)
             and (not self.crowded or (situation.crowded and situation.hosts == 1))
+            and (not self.shared or situation.shared)
         )
 
 
@@ -60,6 +64,9 @@ class Rule(NamedTuple):
 AUTO = {
     "allreduce": [
         Rule("all_to_one", max_bytes=128 * KiB, max_ranks=16, crowded=True),
+        Rule("shared_one_shot", max_bytes=8 * KiB, shared=True),
+        Rule("shared_one_shot", max_bytes=32 * KiB, max_ranks=2, shared=True),
+        Rule("shared_two_shot", shared=True),
         Rule("recursive_doubling", max_bytes=256 * KiB, max_ranks=2),
         # Doubling sends every rank's whole buffer through its host's interface, lg H times.
         Rule("recursive_doubling", max_bytes=16 * KiB),
@@ -72,26 +79,34 @@ AUTO = {
         Rule("ring_chunked"),
     ],
     "reduce_scatter": [
+        Rule("shared", shared=True),
         Rule("direct", layout="one host", max_ranks=16),
         Rule("halving_doubling", max_bytes=256 * KiB),
         Rule("ring"),
     ],
     "allgather": [
+        Rule("shared", shared=True),
         Rule("direct", max_bytes=64 * KiB, layout="one host", max_ranks=16),
         Rule("bruck", max_bytes=256 * KiB),
         Rule("ring"),
     ],
     "broadcast": [
+        Rule("shared", shared=True),
         Rule("binomial", layout="one host"),
         Rule("binomial", max_bytes=512 * KiB),
         Rule("pipeline"),
     ],
-    "reduce": [Rule("binomial", max_bytes=512 * KiB), Rule("pipeline")],
+    "reduce": [Rule("shared", shared=True), Rule("binomial", max_bytes=512 * KiB), Rule("pipeline")],
     "scan": [Rule("recursive_doubling", max_bytes=32 * KiB), Rule("pipeline")],
     "gather": [Rule("all_to_one")],
     "scatter": [Rule("one_to_all")],
-    "alltoall": [Rule("direct", layout="one host"), Rule("direct", max_bytes=1 * MiB), Rule("pairwise")],
-    "barrier": [Rule("dissemination")],
+    "alltoall": [
+        Rule("shared", shared=True),
+        Rule("direct", layout="one host"),
+        Rule("direct", max_bytes=1 * MiB),
+        Rule("pairwise"),
+    ],
+    "barrier": [Rule("shared", shared=True), Rule("dissemination")],
 }
 
 
@@ -119,6 +134,7 @@ def choose(collective: str, algorithm: object, situation: Situation, **settings:
     name = normalise(algorithm) if isinstance(algorithm, str) else None
     if name == "auto":
         name = next(rule.algorithm for rule in AUTO[collective] if rule.fits(situation))
+        known = known | {name: BUILT_IN[collective][name]}
     if name is None or name not in known:
         raise (TypeError if name is None else ValueError)(
             f"algorithm={algorithm!r:.80} is not known for {collective}; choose from auto, {', '.join(known)}"
@@ -132,6 +148,8 @@ def choose(collective: str, algorithm: object, situation: Situation, **settings:
                 + "".join(f", or pass algorithm={taker!r}" for taker in takers)
             )
     is_recordable = known[name] in RECORDABLE
+    if known[name] is not BUILT_IN[collective].get(name, known[name]):
+        return Algorithm(f"{name}(registered)", known[name])
     if not checks:
         return Algorithm(name, known[name], is_recordable)
     bound = {setting: check(settings.get(setting)) for setting, check in checks.items()}

@@ -29,6 +29,11 @@ class Tapped:
         self.count(peer, src)
         return self.group.send(peer, src)
 
+    def multicast(self, peers, src):
+        for peer in peers:
+            self.count(peer, src)
+        return self.group.multicast(peers, src)
+
     def exchange(self, to, src, *incoming):
         self.count(to, src)
         return self.group.exchange(to, src, *incoming)

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from aiocoll._connect import closing_all, link_locally, local_settings
-from aiocoll.algorithms._registry import ALGORITHMS, RECORDABLE
+from aiocoll.algorithms._registry import ALGORITHMS, BUILT_IN, RECORDABLE
 from aiocoll_transports.inproc.connector import Hub
 from aiocoll_transports.protocol.wire.channel import LARGEST_EAGER
 from aiocoll_transports.protocol.wire.link import FrameLink
@@ -152,7 +152,8 @@ class Ranks:
         """Returns the bits that each rank is left with, and the messages."""
         self.log.clear()
         started = {ctx.rank: case.start(ctx, data) for ctx in self.contexts if ctx.rank not in self.stepped}
-        with mock.patch.dict(ALGORITHMS[case.collective], {case.algorithm: wrapped(case.body)}):
+        stepped = {case.algorithm: wrapped(case.body)}
+        with mock.patch.dict(ALGORITHMS[case.collective], stepped), mock.patch.dict(BUILT_IN[case.collective], stepped):
             started |= {rank: case.start(self.contexts[rank], data) for rank in self.stepped}
         bits = {}
         for rank, (operation, buf) in started.items():

@@ -84,6 +84,16 @@ def test_a_registered_algorithm_can_be_chosen():
     assert "my_own" not in names("allreduce")
 
 
+def test_a_program_that_registered_shared_keeps_its_own_and_auto_keeps_ours():
+    ours = choose("allreduce", "auto", SMALL._replace(shared=True))
+    register("allreduce", ours.name)(nothing)
+    theirs = choose("allreduce", ours.name, SMALL)
+    assert (theirs.run, theirs.name) == (nothing, "shared_one_shot(registered)")
+    assert choose("allreduce", "auto", SMALL._replace(shared=True)) == ours
+    with pytest.raises(ValueError, match="is taken"):
+        register("allreduce", ours.name)(nothing)
+
+
 @pytest.mark.parametrize(
     ("collective", "name", "function", "kind", "text"),
     [
@@ -115,7 +125,8 @@ def test_the_manual_has_the_rules_of_auto():
     def row(collective, rule):
         limit = f"{rule.max_bytes // 1024} KiB" if rule.max_bytes < np.inf else "any"
         ranks = rule.max_ranks if rule.max_ranks < np.inf else "any"
-        layout = "crowded" if rule.crowded else rule.layout or "any"
+        marks = ["crowded"] * rule.crowded + ["shared memory"] * rule.shared
+        layout = ", ".join(marks) or rule.layout or "any"
         return f"| {collective} | {limit} | {ranks} | {layout} | `{rule.algorithm}` |"
 
     table = "\n".join(row(collective, rule) for collective, rules in AUTO.items() for rule in rules)

@@ -34,6 +34,8 @@ def test_the_default_seeds_have_every_call_fault_and_disaster(seeds, make):
     assert {step.fault for step in steps} == {None, "bad tag"}.union(*program.FAULTS.values())
     assert {round_.refused.case.call for round_ in rounds if round_.refused} >= {"agree", "shrink"}
     assert any(step.case.replicas > 1 for step in steps)
+    assert any(True in step.case.shared for step in steps)
+    assert {step.case.algorithm for step in steps} >= {"shared", "shared_one_shot", "shared_two_shot"}
     signals = {each.number for round_ in rounds for each in round_.signals}
     assert signals == {signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT}
     assert {round_.ending for round_ in rounds} >= {"shrink", "exclude"}

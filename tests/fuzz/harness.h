@@ -36,6 +36,7 @@ typedef struct {
 void port_init(port_t *port, size_t stretch);
 /* Gives back every loan, and has room again. */
 void port_catch_up(port_t *port);
+void port_spoil(port_t *port);
 
 /* Reports memory that must not be read. */
 void check_readable(const void *memory, size_t size);

@@ -59,3 +59,8 @@ void port_catch_up(port_t *port) {
     port->is_full = false;
     port->link.sink->ops->resume(port->link.sink);
 }
+
+void port_spoil(port_t *port) {
+    sink_t *sink = port->link.sink;
+    if (!port->link.has_ended && port->deframer.in_frame && sink->ops->spoil) sink->ops->spoil(sink);
+}

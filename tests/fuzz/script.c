@@ -14,6 +14,7 @@
  *   G  context, tag                     a lane starts its next generation
  *   R  context                          the context enters its next epoch
  *   Q  context                          it is closed
+ *   V  port                             the frame that is arriving there turns out to be spoilt
  *   M  count                            the engine runs out of memory once, after so many allocations
  */
 #include "harness.h"
@@ -114,6 +115,7 @@ static void act(script_t *script) {
     case 'G': fence(script); break;
     case 'R': ledger_renumber(rank_ledger(take(script, CONTEXTS))); break;
     case 'Q': ledger_close(rank_ledger(take(script, CONTEXTS))); break;
+    case 'V': port_spoil(rank_port(take(script, PORTS))); break;
     case 'M': fail_allocation_after(take(script, 8)); break;
     }
 }

@@ -48,6 +48,8 @@ def receiving():
         for first, rest in messages(tag):
             ending = TURN + feed(port, rest) + b"U%c" % port + LEAVE + TURN
             yield post + feed(port, first) + ending
+            yield post + feed(port, first[:-8]) + b"V%c" % port + feed(port, first[-8:]) + ending
+            yield feed(port, first[:-8]) + b"V%c" % port + feed(port, first[-8:]) + post + ending
             yield feed(port, first[:-8]) + post + feed(port, first[-8:]) + ending
             yield post + feed(port, first[:-8]) + CANCEL_CALL + TURN + post + feed(port, first[-8:]) + ending
 

@@ -95,6 +95,7 @@ async def test_an_idle_receiver_holds_no_more_than_the_window(a, b):
 @pytest.mark.parametrize("link", LINKS)
 async def test_each_link_is_of_the_kind_that_its_name_says(link):
     expected = {
+        "lending": "shm",
         "tls": "tcp",
         "tiny": "tcp",
         "striped": "tcp",

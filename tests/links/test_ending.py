@@ -14,7 +14,7 @@ from aiocoll._connect import closing_all
 from aiocoll._engine.plans import Invocation
 from aiocoll.algorithms import Span
 from aiocoll_transports.protocol import endpoint
-from aiocoll_transports.shm.segment import Segment
+from aiocoll_transports.shm.segment import Rings, Segment
 from support.links import (
     MAX_EAGER,
     KiB,
@@ -113,14 +113,12 @@ async def test_a_link_may_give_back_all_its_loans_at_one_recall():
         await check_books(a, b)
 
 
-def cannot_map(fd):
-    os.close(fd)
-    raise OSError(12, "Cannot allocate memory")
-
-
 SEGMENT_FAULTS = pytest.mark.parametrize(
     ("step", "fault"),
-    [("create", OSError(38, "Function not implemented")), ("open", cannot_map)],
+    [
+        ((Segment, "__init__"), OSError(38, "Function not implemented")),
+        ((Rings, "open"), OSError(12, "Cannot allocate memory")),
+    ],
     ids=["make", "map"],
 )
 
@@ -138,18 +136,18 @@ async def connected(transport):
 @SEGMENT_FAULTS
 @on_both_loops
 async def test_auto_falls_back_to_tcp(step, fault):
-    with mock.patch.object(Segment, step, side_effect=fault):
+    with mock.patch.object(*step, side_effect=fault):
         async with connected("auto") as (a, b):
             await check_delivery(a, b, 100 * KiB)
             assert a.transport_to(1) == b.transport_to(0) == "tcp"
-            assert not mappings()
+    assert not mappings()
 
 
 @SEGMENT_FAULTS
 @on_both_loops
 async def test_shm_does_not_fall_back(step, fault):
     with (
-        mock.patch.object(Segment, step, side_effect=fault),
+        mock.patch.object(*step, side_effect=fault),
         mock.patch.object(endpoint, "SHORTAGE_PATIENCE", 0),
     ):
         async with connected("shm") as outcomes:
@@ -169,6 +167,6 @@ async def test_auto_shares_memory_that_has_no_name():
     async with connected("auto") as (a, b):
         await check_delivery(a, b, 100 * KiB)
         assert a.transport_to(1) == "shm"
-        assert mappings() == 2
+        assert mappings() == 8  # at each end: the rings, its cells, and the peer's cells and heap
         assert named() == before
     assert not mappings()

@@ -13,7 +13,7 @@ from support.blocking import group, on_each
 from support.links import LINKS, POISON, KiB, MiB, channel_of, check_books, check_delivery, pattern, settle
 
 # Those that the thread can drive.
-ON_PLAIN_LINKS = pytest.mark.parametrize("link", ["shm", "tcp", "tiny", "striped"])
+ON_PLAIN_LINKS = pytest.mark.parametrize("link", ["shm", "lending", "tcp", "tiny", "striped"])
 
 
 @contextlib.asynccontextmanager

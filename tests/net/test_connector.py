@@ -20,7 +20,8 @@ from aiocoll_transports.net.connector import SocketConnector
 from aiocoll_transports.net.credentials import Credentials
 from aiocoll_transports.net.processors import Processors
 from support.clock import count_time_in_turns
-from support.net import FakeSegment, make_tls, no_descriptors, on_both_loops, until, use_fake_links
+from aiocoll_transports.shm.segment import PeerSegment, Rings, Segment
+from support.net import make_tls, no_descriptors, on_both_loops, until, use_fake_links
 
 
 @pytest.fixture(autouse=True)
@@ -81,8 +82,8 @@ async def assert_joined(a, b):
     for one, other in ((near, far), (far, near)):
         await Connection(one.data).write(b"first")
         assert await Connection(other.data).read(5) == b"first"
-    if isinstance(near.other, FakeSegment):
-        assert os.path.sameopenfile(near.other.fd, far.other.fd)
+    if isinstance(near.other, Rings):
+        assert near.other.created_here != far.other.created_here
     else:
         assert near.other.getsockname() == far.other.getpeername()
         assert not Connection(near.other).has_news()
@@ -229,15 +230,13 @@ async def test_peer_is_not_blamed_for_our_lack_of_descriptors():
         assert "ulimit -n" in str(error)
 
 
-@pytest.mark.parametrize("step", ["create", "open"])
+@pytest.mark.parametrize("step", [(Segment, "__init__"), (PeerSegment, "open"), (Rings, "create_file")])
 @on_both_loops
 async def test_without_a_segment_auto_falls_back_and_shm_says_so(monkeypatch, step):
-    def fail(*fds):
-        for fd in fds:
-            os.close(fd)
+    def fail(*arguments):
         raise OSError(errno.ENOMEM, "no memory")
 
-    monkeypatch.setattr(FakeSegment, step, fail)
+    monkeypatch.setattr(*step, fail)
     async with members({}, {}, {"transport": "shm"}) as (a, b, c):
         b.connector.dial(a.id)
         await a.reach(b)
@@ -286,7 +285,7 @@ async def test_an_unforeseen_error_ends_the_dial_and_is_reported(monkeypatch):
     reports = []
     asyncio.get_running_loop().set_exception_handler(lambda _, report: reports.append(report["exception"]))
     async with members({}, {}) as (a, b):
-        monkeypatch.setattr(FakeSegment, "create", lambda: 1 / 0)
+        monkeypatch.setattr(Rings, "create_file", lambda: 1 / 0)
         failure = await a.reach(b)
     assert type(failure) is TransportError
     assert "ZeroDivisionError" in str(failure)

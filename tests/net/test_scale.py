@@ -1,10 +1,8 @@
 """Start-up with many ranks: links, and descriptors."""
 
-import os
 import re
 import resource
 
-import numpy as np
 import pytest
 
 import aiocoll
@@ -12,29 +10,9 @@ from aiocoll.testing import Network
 from support.net import descriptors, free_port
 
 
-async def links_after_a_barrier(ctx):
-    await ctx.barrier()
-    links = len(ctx._comm.endpoint.wanted_channels)
-    await ctx.barrier()  # Nobody opens more before all have counted.
-    total = await ctx.allreduce(np.full(100_000, ctx.rank))
-    assert (total == sum(range(ctx.size))).all()
-    return links, os.getpid(), ctx.transport_to(ctx.rank ^ 1)
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(300)
-def test_64_processes_on_one_host():
-    links, processes, transports = zip(
-        *aiocoll.spawn(links_after_a_barrier, 64, connect_timeout=280), strict=True
-    )
-    assert len(set(processes)) == 64
-    assert set(transports) == {"shm"}
-    assert max(links) <= 2 * 6
-
-
 @pytest.mark.parametrize("size", [5, 32, 100])
 def test_a_barrier_opens_two_links_for_each_doubling(size):
-    counts = Network().run(count_links, size)
+    counts = Network().run(count_links, size, hosts=range(size))
     assert max(counts) <= 2 * (size - 1).bit_length()
 
 

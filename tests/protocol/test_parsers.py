@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import mmap
 import os
 import socket
 import tracemalloc
@@ -17,7 +18,7 @@ from aiocoll import AiocollError, PeerLostError, TransportError
 from aiocoll._buffers.descriptions import describe
 from aiocoll_transports.protocol.wire import notes
 from aiocoll_transports.shm.link import ShmLink
-from aiocoll_transports.shm.segment import Segment
+from aiocoll_transports.shm.segment import PeerSegment, Rings, Segment
 from support.frames import (
     CANCEL,
     CREDIT,
@@ -289,20 +290,43 @@ def record(whole):
 )
 @example(records=record(frame(CREDIT)), first_word=MiB, controls=b"")  # one record that follows itself
 def test_a_scribbled_ring_does_no_harm(run, records, first_word, controls):
-    async def main():
-        near, far = socket.socketpair()
-        segment = Segment.create()
-        with far, contextlib.closing(Segment.open(os.dup(segment.fileno()))) as theirs:
-            async with busy_victim(link := ShmLink(near, segment)):
-                for ring in 0, len(theirs.memory) // 2:
-                    theirs.memory[ring : ring + len(controls)] = controls
-                theirs.memory.seek(RECORDS_START)
-                theirs.memory.write(
-                    records if first_word is None else first_word.to_bytes(8, "little") + records[8:]
-                )
-                far.close()
-                async with asyncio.timeout(10):
-                    while not link.closed:
-                        await turns(1)
+    if first_word is not None:
+        records = first_word.to_bytes(8, "little") + records[8:]
+    run(read_scribbles(records, controls))
 
-    run(main())
+
+@fuzz
+@given(
+    where=st.integers(0, 15),
+    detail=st.sampled_from([0, 63, 127, 2**32, 2**60 - 1]) | st.integers(0, 2**60 - 1),
+    length=st.sampled_from([512, 65536, 65552, 256 * 1024 + 16, MiB]),
+    kind=st.sampled_from([EAGER, NOTE]),
+    controls=st.binary(max_size=400),
+)
+def test_a_scribbled_locator_does_no_harm(run, where, detail, length, kind, controls):
+    head = (
+        frame(NOTE, length=length)
+        if kind == NOTE
+        else frame(EAGER, b"", b"m#0", b"x", length=length, size=length)
+    )
+    locator = (where << 60 | detail).to_bytes(8, "little")
+    records = record(head.ljust((len(head) + 16 + 63) // 64 * 64 - 16, b"\0") + locator)
+    run(read_scribbles(records + bytes(8), controls))
+
+
+async def read_scribbles(records, controls):
+    """The peer leaves these in its ring and hangs up. The link must end, and the process live."""
+    near, far = socket.socketpair()
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, fd := Rings.create_file())
+        theirs = stack.enter_context(mmap.mmap(fd, 0))
+        segment = stack.enter_context(contextlib.closing(Segment(1, single_copy=True)))
+        peer = PeerSegment.open(0, os.getpid(), segment.descriptors)
+        async with busy_victim(link := ShmLink(near, Rings.open(fd, created_here=True), segment.cells, peer)):
+            for ring in 0, len(theirs) // 2:
+                theirs[ring : ring + len(controls)] = controls
+            theirs[RECORDS_START : RECORDS_START + len(records)] = records
+            far.close()
+            async with asyncio.timeout(10):
+                while not link.closed:
+                    await turns(1)

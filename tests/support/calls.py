@@ -48,6 +48,8 @@ class Case:
     root: int = 0
     base: int | None = None
     seed: int = 0
+    shared: tuple = (False,)
+    """Whether a buffer is from `ctx.empty`. Taken in turn too."""
 
 
 def laid_out(values, layout):
@@ -99,6 +101,9 @@ class Rank:
     def call(self, *args, **kwargs):
         return getattr(self.ctx, self.case.call)(*args, algorithm=self.case.algorithm, **kwargs)
 
+    def empty(self, shape, dtype):
+        return self.ctx.empty(shape, dtype)
+
     def values(self, source, shape=None):
         return values(self.case, source, self.case.shape if shape is None else shape)
 
@@ -108,6 +113,9 @@ class Rank:
     def buffer(self, content, *, written=False):
         self.turn += 1
         array = laid_out(content, self.case.layouts[self.turn % len(self.case.layouts)])
+        if self.case.shared[self.turn % len(self.case.shared)] and array.flags.c_contiguous:
+            array = self.empty(content.shape, content.dtype)
+            array[...] = content
         if not written:
             array.flags.writeable = False
             self.inputs.append((array, content))

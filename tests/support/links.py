@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 from aiocoll import local_group
+from aiocoll._buffers import shared
 from aiocoll._connect import closing_all, link_locally, local_settings
 from aiocoll_transports.inproc.connector import Hub
 from aiocoll_transports.protocol.matching.ledger import MESSAGE
@@ -29,6 +30,7 @@ from support.rdma import ON_VERBS, PATIENCE, two_adapters
 KiB, MiB = 1 << 10, 1 << 20
 WINDOW, MAX_EAGER, RING_CAPACITY = 4 * MiB, MiB, MiB
 POISON = 255
+_empty = np.empty
 
 
 class LateLink(FrameLink):
@@ -118,6 +120,14 @@ async def _striped(**options):
             yield contexts
 
 
+@contextlib.asynccontextmanager
+async def _lending(**options):
+    """Every `pattern` lies in memory that the peer reads in place."""
+    async with local_group(2, transport="shm", **options) as contexts:
+        with mock.patch(f"{__name__}._empty", functools.partial(shared.empty, like=None)):
+            yield contexts
+
+
 def tcp_pair(data_sockets=None):
     """Two linked ends. Their data sockets are added to the list, if one is given."""
     with socket.create_server(("127.0.0.1", 0)) as server:
@@ -141,6 +151,7 @@ LINKS = {
     "tls": _tls,
     "tiny": _tiny_buffers,
     "shm": functools.partial(local_group, 2, transport="shm"),
+    "lending": _lending,
     "inproc": functools.partial(local_group, 2, transport="inproc"),
     "late": functools.partial(linked_by, LateLink.pair),
     "striped": _striped,
@@ -169,7 +180,11 @@ def on_every_link(test):
 
 
 def mappings():
-    return Path("/proc/self/maps").read_text().count("memfd:aiocoll") + registrations()
+    """Those of links. A process's own heap lasts as long as its buffers do."""
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    return registrations() + sum(
+        "memfd:aiocoll" in line and ("aiocoll-heap" not in line or " r--s " in line) for line in lines
+    )
 
 
 def channel_of(ctx):
@@ -218,7 +233,10 @@ def _noise():
 
 def pattern(nbytes, seed=0):
     """Bytes that differ by place and seed, and are neither zero nor `POISON`."""
-    return _noise()[seed : seed + nbytes].copy()
+    noise = _noise()[seed : seed + nbytes]
+    data = _empty(len(noise), np.uint8)
+    data[:] = noise
+    return data
 
 
 def lengthy(ctx):

@@ -16,7 +16,6 @@ import uvloop
 from aiocoll._settings import TlsFiles
 from aiocoll_transports.net import interfaces, links
 from aiocoll_transports.net.sockets import TcpAddress, listen_on, local_address, resolve
-from aiocoll_transports.shm import memfd
 from aiocoll_transports.waiting import Backoff
 
 
@@ -99,27 +98,8 @@ def make_tls(directory, name="rank.invalid"):
     return files
 
 
-class FakeSegment:
-    def __init__(self, fd):
-        self.fd = fd
-
-    @classmethod
-    def create(cls):
-        return cls(memfd.create("test"))
-
-    @classmethod
-    def open(cls, fd):
-        return cls(fd)
-
-    def fileno(self):
-        return self.fd
-
-    def close(self):
-        os.close(self.fd)
-
-
 class FakeLink:
-    def __init__(self, data, other):
+    def __init__(self, data, other, *segments):
         self.data, self.other = data, other
 
     def close(self):
@@ -128,6 +108,5 @@ class FakeLink:
 
 
 def use_fake_links(monkeypatch):
-    monkeypatch.setattr(links, "Segment", FakeSegment)
     monkeypatch.setattr(links, "ShmLink", FakeLink)
     monkeypatch.setattr(links, "TcpLink", FakeLink)

@@ -1,5 +1,7 @@
 """Watching the processes that a test started."""
 
+import os
+import signal
 import time
 
 import psutil
@@ -26,3 +28,14 @@ def survivors(pids, timeout=10):
     while (alive := [pid for pid in pids if is_running(pid)]) and time.monotonic() < deadline:
         time.sleep(0.01)
     return alive
+
+
+async def stop(ctx, ranks):
+    """Rank 0 returns once these ranks have stopped, and they once it has called what it got."""
+    pids = await ctx.allgather_object(os.getpid())
+    await ctx.barrier()
+    if ctx.rank in ranks:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    stopped = [psutil.Process(pids[rank]) for rank in ranks if not ctx.rank]
+    block_until(lambda: all(each.status() == psutil.STATUS_STOPPED for each in stopped))
+    return lambda: [each.resume() for each in stopped]

@@ -27,7 +27,7 @@ from aiocoll_transports.net.processors import (
 )
 from aiocoll_transports.net.sockets import is_loopback
 from aiocoll_transports.protocol.observe.wording import printable
-from aiocoll_transports.shm.link import SEGMENT_SIZE
+from aiocoll_transports.shm.link import CELLS_SIZE, RINGS_SIZE
 from aiocoll_transports.shm.segment import Segment
 
 _LIBRARIES = ("numpy", "uvloop", "ml_dtypes", "torch", "mpi4py", "redis", "ray", "distributed")
@@ -140,14 +140,21 @@ async def network(settings: Settings, bind: BindAddresses | None) -> Finding:
 
 def shared_memory() -> Finding:
     try:
-        Segment.create().close()
+        Segment(0, single_copy=False).close()
     except OSError as error:
         forbidden = error.errno in (errno.EPERM, errno.EACCES, errno.ENOSYS)
         fix = "let the sandbox allow memfd_create" if forbidden else "free some memory and descriptors"
         problem = Problem("warning", f"ranks of this host must use TCP: {error.strerror}", fix)
-        return Finding("shared memory", "does not work", {"works": False, "bytes_per_pair": None}, [problem])
-    summary = f"works, with {SEGMENT_SIZE / 2**20:.1f} MiB for each linked pair and none of /dev/shm"
-    return Finding("shared memory", summary, {"works": True, "bytes_per_pair": SEGMENT_SIZE})
+        return Finding(
+            "shared memory",
+            "does not work",
+            {"works": False, "bytes_per_pair": None, "bytes_per_rank": None},
+            [problem],
+        )
+    summary = f"works, with {CELLS_SIZE / 2**20:.0f} MiB of cells for each rank and none of /dev/shm"
+    return Finding(
+        "shared memory", summary, {"works": True, "bytes_per_pair": RINGS_SIZE, "bytes_per_rank": CELLS_SIZE}
+    )
 
 
 def open_files(ranks: int) -> Finding:

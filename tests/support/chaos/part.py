@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 import aiocoll
+from aiocoll._buffers import shared
 from support import calls
 from support.calls import OPS, Case
 from support.chaos.blocking import Blocking
@@ -86,6 +87,9 @@ class Part(calls.Rank):
         if math.prod(shape) <= _PERIOD:
             return super().values(source, shape)
         return np.resize(super().values(source, (_PERIOD,)), shape)
+
+    def empty(self, shape, dtype):
+        return shared.empty(shape, dtype, None)  # the context may have been closed
 
     def buffer(self, content, *, written=False):
         array = super().buffer(content, written=written)

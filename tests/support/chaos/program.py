@@ -139,6 +139,7 @@ class _Author:
             replicas=rng.choice([0, 0, 1, 2, 3]) if call in REPLICATED else 0,
             root=rng.randrange(840),
             seed=next(self.numbers),
+            shared=rng.choice([(False,), (False,), (True,), (True, False, False)]),
         )
         self.cases.append(case)
         return case
@@ -232,6 +233,7 @@ def for_processes(seed):
         seed,
         {
             "transport": transport,
+            "single_copy": seed % 4 != 3,
             "chunk_size": rng.choice(["16K", "256K", "256K"]),
             "progress": os.getenv("AIOCOLL_PROGRESS") or ("loop" if seed % 3 == 2 else "auto"),
         },

@@ -206,7 +206,10 @@ void transfer_finish(transfer_t *transfer, channel_t *peer, size_t size) {
     bool is_send = transfer_is_send(transfer);
     if (size && call->accountant)
         ledger_count(call->accountant, peer, is_send ? size : 0, is_send ? 0 : size);
-    if (transfer->channel) transfer->channel->expected--;
+    if (transfer->channel) {
+        transfer->channel->expected--;
+        transfer->channel->receives -= !is_send;
+    }
     transfer->state = TRANSFER_OVER;
     latch_release(call->engine, transfer->latch);
     if (!transfer->loans) free_transfer(transfer);

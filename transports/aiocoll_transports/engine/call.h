@@ -46,6 +46,9 @@ typedef void (*kernel_t)(void *out, const void *a, const void *b, size_t count);
 
 enum { MOST_STRETCHES = 4 };
 
+/* Which buffers a peer on this host should read where they lie, so that the send ends only once it has. */
+typedef enum { LEND_SHARED, LEND_NOTHING, LEND_ANYTHING } lending_t;
+
 /* One send or receive that a call has posted. */
 struct transfer {
     list_t in_call;
@@ -71,6 +74,8 @@ struct transfer {
         struct { /* of a send */
             entry_t numbered;
             size_t written, granted;
+            uint64_t multicast; /* the same for sends of the same bytes, or zero */
+            lending_t lending;
             bool is_indirect;
             int stretch_count;
             struct {
@@ -119,6 +124,7 @@ struct call {
     ledger_t *ledger;
     lane_t *lane;
     uint64_t sequence, serial;
+    uint64_t multicast; /* the last that it began */
     uint8_t epoch;
     envelope_t *envelope; /* of what it sends */
     envelope_t *expected; /* has the signature that a `recv` insists on, if any */

@@ -155,8 +155,9 @@ static bool write_part(channel_t *channel, transfer_t *send) {
     } else if (send->stretch_count) {
         fit_to_stretch(header, send, link);
     }
-    if (!link->ops->has_room(link, head_length(header) + header->length, false)) return false;
-    if (!is_linked(channel) || !router_lets_pass(channel, header)) return false;
+    bool fits = link->ops->fit ? link->ops->fit(link, header, send)
+                               : link->ops->has_room(link, head_length(header) + header->length, false);
+    if (!fits || !is_linked(channel) || !router_lets_pass(channel, header)) return false;
 
     const char *payload = send->data ? send->data + send->written : NULL;
     dequeue(channel, &send->queued);
@@ -413,7 +414,22 @@ static void ended(sink_t *sink, ending_t ending) {
     if (!channel->is_closed) engine_raise(channel->engine, &channel->ended, LINK_ENDED, channel->owner);
 }
 
-static const struct sink_ops SINK = {begin, landing, landed, absorb, finish, resume, returned, ended};
+static bool spoil(sink_t *sink) {
+    channel_t *channel = channel_of(sink);
+    if (!channel->arriving) return link_blame_peer(channel->link, "a note that it then withdrew");
+    arrival_spoil(channel->arriving);
+    return true;
+}
+
+static bool can_wait(sink_t *sink) {
+    channel_t *channel = channel_of(sink);
+    bool is_early = channel->arriving && channel->arriving->state == ARRIVAL_HELD;
+    return is_early && !channel->receives && !channel->sending.count;
+}
+
+static const struct sink_ops SINK = {
+    begin, landing, landed, absorb, finish, resume, returned, ended, spoil, can_wait,
+};
 
 /* Beginning and end */
 

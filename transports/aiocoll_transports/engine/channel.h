@@ -30,6 +30,7 @@ struct channel {
     link_t *link;
     bool is_loopback, is_wanted, is_closed;
     size_t expected;  /* unfinished transfers, for the sake of which the link is polled */
+    size_t receives;  /* among those */
     size_t unmatched; /* offers that are held */
     size_t strays;    /* while any waits for Python, later messages must not overtake it */
     event_t wanted, ended;

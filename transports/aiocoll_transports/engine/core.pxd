@@ -303,7 +303,7 @@ cdef extern from "schedule.h" nogil:
         STEP_SEND, STEP_RECEIVE, STEP_EXCHANGE, STEP_CLAIM, STEP_COPY, STEP_REDUCE, STEP_CONVERT
     ctypedef struct step_t:
         step_kind kind
-        bint incoming_first, is_indirect
+        bint incoming_first, is_indirect, is_multicast, begins_multicast
         channel_t* to
         channel_t* source "from"
         char* src

@@ -72,7 +72,7 @@ typedef struct engine {
 
     size_t calls;     /* under way */
     list_t unwatched; /* calls that Python has given no timers yet, oldest first */
-    uint64_t calls_begun;
+    uint64_t calls_begun, multicasts_begun;
 
     /* See drivers.h. Descriptors are -1 while no link has one. */
     int poller, loop_bell, sleeper_bell;

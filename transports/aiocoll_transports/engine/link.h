@@ -50,6 +50,11 @@ struct sink {
         void (*resume)(sink_t *);
         void (*returned)(sink_t *, transfer_t *loan, bool sent);
         void (*ended)(sink_t *, ending_t);
+        /* Before `finish`: the payload was not what its sender meant, who has given the message up. Returns
+         * false if it has ended the link. */
+        bool (*spoil)(sink_t *);
+        /* After `begin`: whether the payload has no receive yet, and nothing behind it is waited for. */
+        bool (*can_wait)(sink_t *);
     } *ops;
 };
 
@@ -69,8 +74,10 @@ struct link {
         int (*start)(link_t *);
         /* Stops at once, and gives back every loan, now or later. */
         void (*stop)(link_t *);
-        /* Gives `loan` back as soon as can be. The frames that were begun must still go out whole. */
+        /* Gives `loan` back as soon as can be. The frames that were begun must go out whole, or be spoilt. */
         void (*recall)(link_t *, transfer_t *loan);
+        /* Stands in for `has_room` for the next frame of `send`, and may give it another length. */
+        bool (*fit)(link_t *, header_t *header, const transfer_t *send);
         /* Prepares for the next `size` bytes of `message`, whose GRANT is written next. They belong at
          * `memory`. Returns a number for the place, and has then borrowed `loan`; or 0. Bytes that are to be
          * reduced come with neither `memory` nor `loan`. Frames that the peer has placed are handed over as

@@ -145,6 +145,8 @@ static void land(transfer_t *receive) {
         channel_grant(arrival);
     } else if (!is_in_mid_frame(arrival)) { /* in mid-frame the stash may end in half an element */
         arrival_progress(arrival);
+    } else if (!arrival->received) {
+        drop_stash(arrival);
     }
 }
 
@@ -218,6 +220,7 @@ void receive_post(transfer_t *receive) {
     call_t *call = receive->call;
     channel_t *channel = receive->channel;
     receive->state = RECEIVE_POSTED;
+    if (channel) channel->receives++;
     list_for_each(arrival, &call->mailbox->held, arrival_t, held) {
         if (!pairs(receive, arrival)) continue;
         unhold(arrival);
@@ -251,9 +254,8 @@ void mailbox_empty(mailbox_t *mailbox) {
     }
 }
 
-void arrival_withdraw(arrival_t *arrival) {
+void arrival_spoil(arrival_t *arrival) {
     transfer_t *receive = arrival->receive;
-    channel_forget(arrival);
     if (arrival->state == ARRIVAL_STRAY) {
         arrival->is_withdrawn = true;
     } else if (arrival->state == ARRIVAL_HELD) {
@@ -267,6 +269,11 @@ void arrival_withdraw(arrival_t *arrival) {
     } else {
         discard(arrival);
     }
+}
+
+void arrival_withdraw(arrival_t *arrival) {
+    channel_forget(arrival);
+    arrival_spoil(arrival);
 }
 
 /* Putting back. A `recv` that is cancelled loses no message. */

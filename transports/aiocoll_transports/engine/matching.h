@@ -68,6 +68,8 @@ uint32_t arrival_expose(arrival_t *arrival, size_t offset, size_t size);
 bool arrival_is_complete(const arrival_t *arrival);
 /* A frame of it is complete. */
 void arrival_progress(arrival_t *arrival);
+/* Its sender has given it up. Further frames of it may still come after `spoil`, but not after `withdraw`. */
+void arrival_spoil(arrival_t *arrival);
 void arrival_withdraw(arrival_t *arrival);
 /* Whether a frame may be written. May shorten the payload of `header`, which is null for an urgent frame. */
 bool router_lets_pass(channel_t *channel, header_t *header);

@@ -66,10 +66,14 @@ static void post_local(call_t *call, const step_t *step, latch_t *latch) {
 }
 
 /* Returns the send, unless it is over already. */
-static transfer_t *post_send(call_t *call, const step_t *step, uint64_t strand, latch_t *latch) {
+static transfer_t *post_send(call_t *call, const step_t *step, lending_t lending, uint64_t strand,
+                             latch_t *latch) {
     transfer_t *send = transfer_new(call, step->to, step->src, step->src_size, strand, latch);
     if (!send) return NULL;
+    if (step->begins_multicast) call->multicast = ++call->engine->multicasts_begun;
+    if (step->is_multicast) send->multicast = call->multicast;
     send->is_indirect = step->is_indirect;
+    send->lending = lending;
     if (ledger_has_lost(call->ledger, step->to)) {
         call_report(call, (trouble_t){.kind = STRANDED, .channel = step->to});
         return send;
@@ -114,20 +118,25 @@ static void receive_after(call_t *call, const step_t *step, transfer_t *send, ui
     post_receive(call, &landing, strand, &task->inputs);
 }
 
+/* Where a rank only sends, its copy into a cell overlaps the receiver's copy out of it. In an exchange both are
+ * busy, and it pays to copy once, unless the bytes are to be reduced: the kernel cannot do that. */
+static void post_exchange(call_t *call, const step_t *step, uint64_t strand, latch_t *latch) {
+    bool overwrites = overlap(step->src, step->src_size, step->dst, step->dst_size);
+    lending_t lending = overwrites ? LEND_NOTHING : step->kernel ? LEND_SHARED : LEND_ANYTHING;
+    transfer_t *send = post_send(call, step, lending, strand, latch);
+    if (send && overwrites) {
+        receive_after(call, step, send, strand, latch);
+    } else {
+        post_receive(call, step, strand, latch);
+    }
+}
+
 void step_post(call_t *call, const step_t *step, uint64_t strand, latch_t *latch) {
-    transfer_t *send;
     switch (step->kind) {
-    case STEP_SEND: post_send(call, step, strand, latch); break;
+    case STEP_SEND: post_send(call, step, LEND_SHARED, strand, latch); break;
     case STEP_RECEIVE:
     case STEP_CLAIM: post_receive(call, step, strand, latch); break;
-    case STEP_EXCHANGE:
-        send = post_send(call, step, strand, latch);
-        if (send && overlap(step->src, step->src_size, step->dst, step->dst_size)) {
-            receive_after(call, step, send, strand, latch);
-        } else {
-            post_receive(call, step, strand, latch);
-        }
-        break;
+    case STEP_EXCHANGE: post_exchange(call, step, strand, latch); break;
     default: post_local(call, step, latch);
     }
 }

@@ -17,6 +17,7 @@ typedef struct {
     step_kind kind;
     bool incoming_first; /* the order of the kernel's operands: the lower rank's comes first */
     bool is_indirect;    /* see frames.h. With no `src`, only `src_size` is offered */
+    bool is_multicast, begins_multicast; /* sends of the same bytes, one straight after the other */
     channel_t *to, *from;
     char *src, *dst, *operand;
     size_t src_size, dst_size;

@@ -23,7 +23,6 @@ from aiocoll_transports.waiting import Backoff, DeadlineError, deadline
 T = TypeVar("T")
 
 _LENGTH = struct.Struct("!I")
-_DESCRIPTOR = struct.Struct("i")
 
 
 class ProtocolError(OSError):
@@ -114,22 +113,32 @@ class Connection:
         if self.sock.send(data) != len(data):
             raise BlockingIOError(errno.EAGAIN, "the send buffer is full")
 
-    async def write_descriptor(self, fd: int) -> None:
-        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [fd]))]
-        await self._attempt(select.POLLOUT, self.sock.sendmsg, [b"\0"], rights)
+    async def write_descriptors(self, word: bytes, descriptors: list[int]) -> None:
+        """Send one byte, and descriptors with it."""
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
+        backoff = Backoff()
+        while True:
+            try:
+                await self._attempt(select.POLLOUT, self.sock.sendmsg, [word], rights)
+                return
+            except OSError as error:
+                if error.errno != errno.ETOOMANYREFS:
+                    raise
+            await backoff.pause()  # All of a user's processes share one allowance for descriptors in flight.
 
-    async def read_descriptor(self) -> int | None:
-        """A descriptor that the caller must close, or None if the kernel had no room for it."""
-        room = socket.CMSG_LEN(_DESCRIPTOR.size)
-        data, rights, _, _ = await self._attempt(
+    async def read_descriptors(self, most: int) -> tuple[bytes, list[int]]:
+        """One byte, and descriptors that the caller must close: those that the kernel had room for."""
+        descriptors = array.array("i")
+        room = socket.CMSG_LEN(most * descriptors.itemsize)
+        word, rights, _, _ = await self._attempt(
             select.POLLIN, self.sock.recvmsg, 1, room, socket.MSG_CMSG_CLOEXEC
         )
-        if not data:
+        if not word:
             raise _hung_up()
         for _, kind, payload in rights:
-            if kind == socket.SCM_RIGHTS and len(payload) == _DESCRIPTOR.size:
-                return int(_DESCRIPTOR.unpack(payload)[0])
-        return None
+            if kind == socket.SCM_RIGHTS:
+                descriptors.frombytes(payload)
+        return word, descriptors.tolist()
 
     async def start_tls(self, context: ssl.SSLContext, *, server_side: bool) -> None:
         try:

@@ -1,6 +1,6 @@
 """Makes the one link between two members, on demand, over shared memory, RDMA or TCP.
 
-The dialler brings all that a link needs (a segment, or two connections a lane) and the acceptor gives a
+The dialler brings all that a link needs (shared memory, or two connections a lane) and the acceptor gives a
 verdict of one byte. The acceptor attaches in the very step in which it says yes, and the dialler when it
 hears so, which leaves no half-made link to undo.
 
@@ -11,7 +11,6 @@ dial has ended; the other accepts at once and cancels its own.
 import asyncio
 import contextlib
 import errno
-import os
 import socket
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -27,6 +26,7 @@ from aiocoll_transports.net.fabric import NoRdmaError, RdmaFabric, RdmaOptions, 
 from aiocoll_transports.net.handshake import DiallerHello, Purpose
 from aiocoll_transports.net.listener import Listener
 from aiocoll_transports.net.processors import these_processors
+from aiocoll_transports.net.sharing import Sharing
 from aiocoll_transports.net.sockets import EXHAUSTED, listen_on, reason_of, stop_keepalive
 from aiocoll_transports.protocol.connector import LinkOwner, ShortageError
 from aiocoll_transports.waiting import Tasks, deadline, race
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 PROBE_TIMEOUT = 1.0
 STRIPE_SIZE = 64 * 1024
 
-_ACCEPTED, _REFUSED, _NO_SEGMENT, _EXHAUSTED = b"A", b"R", b"S", b"X"
+_ACCEPTED, _REFUSED = b"A", b"R"
 
 
 class SocketConnector:
@@ -52,6 +52,7 @@ class SocketConnector:
         liveness_timeout: float = 30.0,
         host: str | None = None,
         rdma: RdmaOptions | None = None,
+        single_copy: bool = True,
     ) -> None:
         self._fabric = RdmaFabric(
             rdma or RdmaOptions(), transport, bool(credentials.tls_client), liveness_timeout
@@ -92,6 +93,7 @@ class SocketConnector:
                     if transport == "shm":  # Under `auto`, peers that are refused here try TCP.
                         raise
             undo.pop_all()
+        self._sharing = Sharing(self.card.id, single_copy)
         self._listener = Listener(sockets, self.card.id, credentials, liveness_timeout, self._answer)
 
     def introduce(self, cards: Iterable[Card]) -> None:
@@ -133,6 +135,7 @@ class SocketConnector:
         self._listener.close()
         self._tasks.cancel()
         self._dials.clear()
+        self._sharing.close()
 
     async def wait_closed(self) -> None:
         await self._listener.wait_closed()
@@ -184,9 +187,7 @@ class SocketConnector:
         with contextlib.ExitStack() as undo:
             try:
                 connection = await self._open(peer, Purpose.SHM, 0, undo)
-                segment = links.Segment.create()
-                undo.callback(segment.close)
-                await connection.write_descriptor(segment.fileno())
+                make_shm_link = await self._sharing.dial(connection, peer.id, undo)
                 await self._hear_verdict(connection)
             except OSError as error:
                 if not self._needs_shm(peer):
@@ -197,7 +198,7 @@ class SocketConnector:
                 if error.errno in EXHAUSTED:
                     raise self._shortage(peer, problem) from None
                 raise TransportError(f"cannot share memory with the member at {problem}") from error
-            link = links.ShmLink(connection.sock, segment)
+            link = make_shm_link()
             undo.pop_all()
             return link
 
@@ -272,10 +273,6 @@ class SocketConnector:
             verdict = await connection.read_raw(1)
         except ConnectionError:
             raise ConnectionRefusedError(errno.ECONNREFUSED, "it has gone") from None
-        if verdict == _NO_SEGMENT:
-            raise OSError("it could not map the segment")
-        if verdict == _EXHAUSTED:
-            raise OSError(errno.ENOMEM, "it is out of descriptors or memory")
         if verdict != _ACCEPTED:
             raise ConnectionRefusedError(errno.ECONNREFUSED, "it does not admit this process")
 
@@ -306,23 +303,12 @@ class SocketConnector:
             self._attach(hello.member, "tcp", _tcp_link([*(self._sides[key] for key in keys), data], paths))
 
     async def _answer_shm(self, connection: Connection, hello: DiallerHello) -> None:
-        fd = await connection.read_descriptor()
         with contextlib.ExitStack() as undo:
-            if fd is not None:
-                undo.callback(os.close, fd)
+            make_shm_link = await self._sharing.answer(connection, hello.member, undo)
             if not await self._admit(connection, hello):
                 return
-            undo.pop_all()  # Segment.open takes the descriptor, even if it fails.
-            try:
-                if fd is None:
-                    raise OSError(errno.EMFILE, "no room for the descriptor")
-                segment = links.Segment.open(fd)
-            except OSError as error:
-                connection.write_now(_EXHAUSTED if error.errno in EXHAUSTED else _NO_SEGMENT)
-                return
-            undo.callback(segment.close)
             connection.write_now(_ACCEPTED)
-            link = links.ShmLink(connection.sock, segment)
+            link = make_shm_link()
             undo.pop_all()
         connection.detach()
         self._attach(hello.member, "shm", link)

@@ -2,7 +2,6 @@
 
 from aiocoll_transports.protocol.wire.stripes import StripedLink
 from aiocoll_transports.shm.link import ShmLink
-from aiocoll_transports.shm.segment import Segment
 from aiocoll_transports.tcp.link import TcpLink
 
-__all__ = ["Segment", "ShmLink", "StripedLink", "TcpLink"]
+__all__ = ["ShmLink", "StripedLink", "TcpLink"]

@@ -2,10 +2,17 @@ from socket import socket
 from typing import final
 
 from aiocoll_transports.protocol.wire.link import Link
-from aiocoll_transports.shm.segment import Segment
+from aiocoll_transports.shm.heap import Heap
+from aiocoll_transports.shm.mapping import Mapping
+from aiocoll_transports.shm.segment import PeerSegment, Rings
 
-SEGMENT_SIZE: int
+RINGS_SIZE: int
+CELLS_SIZE: int
+
+@final
+class Cells:
+    def __init__(self, memory: Mapping, heap: Heap, member: int, single_copy: bool) -> None: ...
 
 @final
 class ShmLink(Link):
-    def __init__(self, socket: socket, segment: Segment) -> None: ...
+    def __init__(self, socket: socket, rings: Rings, cells: Cells, peer: PeerSegment) -> None: ...

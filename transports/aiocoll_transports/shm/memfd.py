@@ -25,8 +25,16 @@ def create(name: str) -> int:
     return fd
 
 
-def fix_size(fd: int) -> None:
-    fcntl.fcntl(fd, _ADD_SEALS, _FIXED_SIZE)
+def create_fixed(name: str, size: int) -> int:
+    """Were a peer able to shrink a file that we have mapped, our next access would be a SIGBUS."""
+    fd = create(name)
+    try:
+        os.ftruncate(fd, size)
+        fcntl.fcntl(fd, _ADD_SEALS, _FIXED_SIZE)
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
 
 
 def has_fixed_size(fd: int) -> bool:

@@ -31,6 +31,9 @@ typedef struct {
     _Alignas(2 * RING_LINE) _Atomic uint64_t consumed;
     _Alignas(2 * RING_LINE) _Atomic uint32_t reader_asleep;
     _Alignas(2 * RING_LINE) _Atomic uint32_t writer_asleep;
+    /* The writer asks whether it may lend its ordinary memory, and the reader answers. */
+    _Alignas(2 * RING_LINE) _Atomic uint64_t member_address;
+    _Atomic uint32_t reads_process;
     _Alignas(RING_PAGE) char records[RING_CAPACITY];
 } ring_t;
 
@@ -112,8 +115,8 @@ static inline ptrdiff_t ring_peek(cursor_t *reader) {
     return word ? (ptrdiff_t)word - RING_WORD : 0;
 }
 
-static inline const char *ring_record(const cursor_t *reader) {
-    return (const char *)ring_word(reader, reader->position) + RING_WORD;
+static inline char *ring_record(const cursor_t *reader) {
+    return (char *)ring_word(reader, reader->position) + RING_WORD;
 }
 
 /* Returns whether the writer must be woken. */

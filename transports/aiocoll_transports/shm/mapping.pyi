@@ -1,0 +1,6 @@
+from typing import final
+
+@final
+class Mapping:
+    def __init__(self, fd: int, size: int, protection: int) -> None: ...
+    def close(self) -> None: ...
