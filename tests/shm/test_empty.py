@@ -200,7 +200,7 @@ def test_peers_read_it_in_place_from_blocking_contexts(like):
 async def test_every_call_takes_it_whatever_the_others_pass(size, shared):
     cases = [calls.Case(call, shape=(5, 30 * KiB), shared=shared, root=1) for call in calls.CALLS]
     cases += [replace(case, out=True, seed=1) for case in cases]
-    assert await run_ranks(calls.check, size, *cases, transport="shm") == [len(cases)] * size
+    assert await run_ranks(lambda ctx: calls.check(ctx, *cases), size, transport="shm") == [len(cases)] * size
 
 
 @pytest.mark.parametrize("count", [100, 20_000, 300_000])
