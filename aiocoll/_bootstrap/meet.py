@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import errno
 import hashlib
+import math
 import os
 import warnings
 from collections.abc import AsyncIterator, Iterable
@@ -194,7 +195,7 @@ def _check_descriptors(owned: StoreClient | None, settings: Settings, lanes: int
     """Refuse at once what would otherwise stall: rank 0 holds a connection to each rank while they meet."""
     peers = 0 if settings.join else settings.size - 1
     meeting = peers * ((settings.rank == 0) + (isinstance(owned, EmbeddedStore) and owned.may_serve))
-    barrier = min(peers, 2 * peers.bit_length()) * 2 * lanes
+    barrier = min(peers, 2 * max(peers.bit_length(), math.isqrt(peers))) * 2 * lanes
     if problem := shortage(_OWN_DESCRIPTORS * lanes + max(meeting, barrier)):
         raise RendezvousError(f"rank {settings.rank} of {settings.size} cannot connect: {problem}")
 

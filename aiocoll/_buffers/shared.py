@@ -14,7 +14,6 @@ from aiocoll._buffers import tensors
 from aiocoll._buffers.descriptions import MAX_BYTES, describe, number_type
 from aiocoll._buffers.libraries import imported
 from aiocoll._buffers.results import check_like
-from aiocoll_transports.devices.span import array_at
 from aiocoll_transports.net.cgroups import memory_left
 from aiocoll_transports.shm.heap import process_heap
 
@@ -89,8 +88,7 @@ def _allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
 def _in_heap(shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int) -> NDArray[Any]:
     if (block := process_heap().allocate(nbytes)) is None:
         raise OSError(errno.ENOSPC, "the heap is full")
-    array: NDArray[Any] = array_at(np.ndarray, block.address, dtype, shape, None, block)
-    return array
+    return np.ndarray(shape, dtype, block)
 
 
 def _shortage(shape: tuple[int, ...], dtype: np.dtype[Any], why: str) -> MemoryError:

@@ -162,7 +162,9 @@ cdef class Executor:
             schedule_start(call.raw, &sized.schedule.raw, &bound, 0, &call.raw.unawaited)
             call.activities, reactor.coroutines = 0, reactor.coroutines - 1
             call_release(call.raw)
-            if call.raw.state == CALL_DONE:
+            if not reactor.gil_links:
+                engine_hasten(&reactor.engine)
+            if call.raw.state == CALL_DONE and reactor.engine.event_count == 1:  # no news comes before it
                 call.strike_off()
                 if not reactor.engine.calls:  # it needed no round, and the thread would think us gone
                     engine_count_round(&reactor.engine)

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from aiocoll._settings.units import whole_number
 from aiocoll.algorithms._presets import PRESETS
 from aiocoll.algorithms._registry import ALGORITHMS, BUILT_IN, RECORDABLE, SCALABLE, Body, normalise
+from aiocoll.algorithms._shared import PLACE_BYTES
 
 KiB = 1024
 MiB = 1024 * KiB
@@ -158,8 +159,9 @@ def choose(collective: str, algorithm: object, situation: Situation, **settings:
 
 
 def size_limits(collective: str) -> list[int]:
-    """The numbers of bytes past which `auto` may choose otherwise, in ascending order."""
-    return sorted({int(rule.max_bytes) for rule in AUTO[collective] if rule.max_bytes < math.inf})
+    """The numbers of bytes past which `auto` may choose otherwise, or a recording not scale, ascending."""
+    limits = {int(rule.max_bytes) for rule in AUTO[collective] if rule.max_bytes < math.inf}
+    return sorted(limits.union(PLACE_BYTES if collective == "allreduce" else ()))
 
 
 def sizes_like(collective: str, nbytes: int) -> tuple[int, int]:

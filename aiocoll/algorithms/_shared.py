@@ -15,8 +15,11 @@ from aiocoll.algorithms._topology import Level, levels
 from aiocoll_transports.devices.span import Span
 
 ONE_SHOT_BYTES = 32 * 1024
+# Scratch has places of one of these sizes, so that one recording serves all lengths that need no other.
+PLACE_BYTES = 256, 8 * 1024, ONE_SHOT_BYTES
 # Up to so many ranks there is one level. Two would send fewer messages, but take a step and a copy more.
 FEW_FOR_SMALL, FEW_FOR_LARGE = 8, 16
+CHUNKS_PER_BLOCK = 4
 BYTES_IN_FLIGHT = 2 * 1024 * 1024
 
 
@@ -34,8 +37,7 @@ async def allreduce_one_shot(group: Group, buf: Span) -> None:
     elif group.size == 2:
         await group.exchange(1 - group.rank, buf, 1 - group.rank, buf, buf)
     elif group.size > 2 and buf.nbytes:
-        # The places do not depend on the length, so that one recording serves all lengths.
-        room = max(1, most // buf.itemsize)
+        room = max(1, next((each for each in PLACE_BYTES if each >= buf.nbytes), 0) // buf.itemsize)
         for level in levels(group.size, group.rank, FEW_FOR_SMALL):
             places = group.scratch(buf, room * len(level.sources)).split(len(level.sources))
             total, *operands = everyones = [
@@ -51,7 +53,9 @@ async def allreduce_one_shot(group: Group, buf: Span) -> None:
 
 async def allreduce_two_shot(group: Group, buf: Span) -> None:
     """2 steps for each level; a rank publishes S bytes. Each reduces one slice of a block, and all read it."""
-    await group.pipeline(buf.segments(block_size(group)), partial(allreduce_block, group))
+    # One small block at a time stays in cache between its two steps, even if ranks share a processor.
+    blocks = buf.segments(CHUNKS_PER_BLOCK * group.chunk_size)
+    await group.pipeline(blocks, partial(allreduce_block, group), depth=1)
 
 
 async def allreduce_block(group: Group, block: Span) -> None:
@@ -85,7 +89,8 @@ async def allgather(group: Group, src: Span, counts: Sequence[int], dst: Span) -
         await group.local(pieces[team.own], own)
         await _all(posted)
 
-    await abreast(group, [*pieces, src], gather, group.chunk_size)
+    spans = [*pieces, src]
+    await (gather(spans) if group.size <= 2 else abreast(group, spans, gather, group.chunk_size))
     for level in across:
         await _trade(group, level, _runs(dst, counts, level))
 
@@ -111,7 +116,8 @@ async def reduce_scatter(group: Group, src: Span, counts: Sequence[int], dst: Sp
 
 async def broadcast(group: Group, buf: Span, root: int) -> None:
     """1 step for each level. The root publishes S bytes, and in a second level so does one rank of each team."""
-    if buf.nbytes > group.chunk_size and len(buf) > 1:
+    # Segments let several readers share one copy. A single reader is better served by one long message.
+    if buf.nbytes > group.chunk_size and len(buf) > 1 and group.size > 2:
         await group.pipeline(buf, partial(broadcast, group, root=root))
         return
     parent, children = _tree(group, root)

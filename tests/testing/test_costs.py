@@ -71,11 +71,12 @@ def test_steps_and_bytes(collective, name, size, host_count):
     steps, most_bytes, _ = TABLE[collective, name]
     if collective == "scatter":  # the call tells the shape down a tree meanwhile, which the table leaves out
         steps = f"max({steps}, lg(P))"
+    few = 16 if name == "shared_two_shot" or collective in ("broadcast", "reduce") else 8
     for base in (2, 4) if name == "bcube" else (None,):
         options = {"base": base} if base else {}
         hosts = [rank % host_count for rank in range(size)]
         counted, network = count(collective, size, hosts, algorithm=name, **options)
-        check(counted, steps, P=size, H=host_count, B=base)
+        check(counted, steps, P=size, H=host_count, B=base, L=1 if size <= few else 2)
         sent = max(network.traffic(rank).bytes for rank in range(size))
         check(sent // S * S if collective == "scatter" else sent, most_bytes, P=size)
 

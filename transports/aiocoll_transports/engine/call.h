@@ -46,8 +46,9 @@ typedef void (*kernel_t)(void *out, const void *a, const void *b, size_t count);
 
 enum { MOST_STRETCHES = 4 };
 
-/* Which buffers a peer on this host should read where they lie, so that the send ends only once it has. */
-typedef enum { LEND_SHARED, LEND_NOTHING, LEND_ANYTHING } lending_t;
+/* How much of a large ordinary buffer a peer on this host should read where it lies: all if the sender is busy
+ * receiving, unless the bytes are to be reduced, which the kernel cannot do. */
+typedef enum { LEND_SOME, LEND_NOTHING, LEND_ALL } lending_t;
 
 /* One send or receive that a call has posted. */
 struct transfer {

@@ -130,10 +130,10 @@ static void begin_message(channel_t *channel, const header_t *header, char *enve
         *told = envelope_retain(envelope);
     }
     if (header->kind == EAGER) channel->credit -= cost_of(send->size, envelope);
-    if (header->kind == OFFER || header->length < send->size) {
-        while (!++channel->last_number || channel_find_send(channel, channel->last_number)) continue;
+    while (!++channel->last_number || channel_find_send(channel, channel->last_number)) continue;
+    send->numbered.key = channel->last_number;
+    if (header->kind == OFFER || header->length < send->size)
         table_add(&channel->sending, &send->numbered, channel->last_number);
-    }
 }
 
 static void forget_number(transfer_t *send) {
@@ -226,8 +226,8 @@ void channel_submit(transfer_t *send) {
 
 void channel_drop(transfer_t *send) {
     channel_t *channel = send->channel;
-    if (send->state == SEND_OFFERED || send->state == SEND_STREAMING)
-        queue_urgent(channel, CANCEL, send->numbered.key, NULL, 0);
+    /* Even if it is all written, the link may yet spoil a frame. */
+    if (send->state != SEND_QUEUED) queue_urgent(channel, CANCEL, send->numbered.key, NULL, 0);
     forget_number(send);
     dequeue(channel, &send->queued);
     transfer_finish(send, channel, send->written);
@@ -344,6 +344,7 @@ void note_free(engine_t *engine, note_t *note) { engine_free(engine, note, sizeo
 static bool begin(sink_t *sink, const header_t *header, const char *envelope) {
     channel_t *channel = channel_of(sink);
     if (!is_linked(channel)) return false;
+    channel->arriving_number = header->message;
     channel->link->is_bulk = header->length >= BULK_FRAME;
     if ((channel->credit += header->credit) > WINDOW)
         return link_blame_peer(channel->link, "more credit than it was given");
@@ -393,7 +394,7 @@ static void finish(sink_t *sink) {
     channel->note = NULL;
     channel->arriving = NULL;
     if (!arrival) return;
-    if (arrival->received == arrival->size) {
+    if (arrival->received == arrival->size && !arrival->is_spoilt) {
         channel_forget(arrival);
     } else if (arrival->granted) {
         grant_ahead(arrival);
@@ -414,10 +415,15 @@ static void ended(sink_t *sink, ending_t ending) {
     if (!channel->is_closed) engine_raise(channel->engine, &channel->ended, LINK_ENDED, channel->owner);
 }
 
+/* The message keeps its place, but can never be complete. The news of why is still to come, in a note or as the
+ * link's end, and the message is withdrawn only after that. */
 static bool spoil(sink_t *sink) {
     channel_t *channel = channel_of(sink);
-    if (!channel->arriving) return link_blame_peer(channel->link, "a note that it then withdrew");
-    arrival_spoil(channel->arriving);
+    arrival_t *arrival = channel->arriving;
+    if (!arrival) return link_blame_peer(channel->link, "a note that it then withdrew");
+    if (!arrival->is_expected)
+        table_add(&channel->receiving, &arrival->numbered, arrival->number = channel->arriving_number);
+    arrival->is_expected = arrival->is_spoilt = true;
     return true;
 }
 

@@ -50,6 +50,7 @@ struct channel {
     table_t receiving;
     size_t charged, owed;
     arrival_t *arriving; /* what the frame under way belongs to */
+    uint32_t arriving_number;
     note_t *note;
     envelope_t *heard[ENVELOPE_SLOTS];
 };

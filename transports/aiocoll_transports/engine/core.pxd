@@ -111,6 +111,7 @@ cdef extern from "drivers.h" nogil:
     void engine_ring_loop(engine_t* engine)
     void engine_answer_bell(engine_t* engine)
     void engine_count_round(engine_t* engine)
+    void engine_hasten(engine_t* engine)
     void engine_wait(engine_t* engine, spinner_t* spinner, uint64_t retired, int64_t timeout_ns)
     void engine_nudge_thread(engine_t* engine)
     int engine_start_thread(engine_t* engine)
@@ -140,7 +141,7 @@ cdef extern from "link.h" nogil:
         void* owner
         size_t frame_size, window, stretch, placed_frame_size
         expectation spin_awaits
-        bint needs_gil, has_ended
+        bint needs_gil, peer_reads_loans, has_ended
         engine_t* engine
         sink_t* sink
     void link_end(link_t* link, ending_t ending)
@@ -182,6 +183,7 @@ cdef extern from "matching.h" nogil:
         char* bytes
     ctypedef struct channel_t:
         void* owner
+        link_t* link
         bint is_wanted
         size_t expected, unmatched, backlog, credit, owed
         ending_t ending

@@ -24,6 +24,7 @@ enum {
     /* Past this the thread reads no more, lest a peer's notes fill the memory while the loop is blocked. */
     MOST_EVENTS = 4096,
     THREAD_STACK = 512 << 10,
+    HASTY_ROUNDS = 8,
 };
 
 static void lock(engine_t *engine) {
@@ -125,6 +126,14 @@ static bool rest(engine_t *engine, driver_t *driver, int64_t timeout_ns) {
     bool undisturbed = sleep_on_links(engine, timeout_ns);
     driver->next_harvest = driver->now = now_ns();
     return undisturbed;
+}
+
+void engine_hasten(engine_t *engine) {
+    if (engine->calls != 1 || engine->depth != 1 || engine->pace.never_spins || engine->pace.crowded) return;
+    for (int rounds = 0; rounds < HASTY_ROUNDS && !engine->event_count && !engine_is_spent(engine); rounds++) {
+        if (list_is_empty(&engine->jobs) && engine_expectation(engine) != EXPECTS_MEMORY) return;
+        engine_round(engine, true);
+    }
 }
 
 void engine_wait(engine_t *engine, spinner_t *spinner, uint64_t retired, int64_t timeout_ns) {

@@ -28,6 +28,10 @@ static inline void engine_count_round(engine_t *engine) {
     atomic_store_explicit(&engine->rounds_by_others, rounds + 1, memory_order_relaxed);
 }
 
+/* For the caller of a call that has just begun and is the only one. A small call whose peers on this host are
+ * as far ends within a few rounds, and then costs no clock, no event and no second lock. */
+void engine_hasten(engine_t *engine);
+
 /* Without the lock or the GIL: drives until there is an event, `calls_retired` is no longer `retired`, a
  * signal has come, or `timeout_ns` has passed. */
 void engine_wait(engine_t *engine, spinner_t *spinner, uint64_t retired, int64_t timeout_ns);

@@ -37,7 +37,7 @@ typedef struct {
     uint16_t envelope_length;
     uint32_t length : 24, slot : 7, indirect : 1;
     uint32_t credit;
-    uint32_t message; /* the sender's number for a message of several frames */
+    uint32_t message; /* the sender's number for it */
     uint64_t strand;  /* which of a call's concurrent coroutines it is for */
     uint64_t size;
     uint64_t sequence;

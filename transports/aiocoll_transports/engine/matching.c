@@ -1,5 +1,7 @@
 #include "matching.h"
 
+#include "copy.h"
+
 static engine_t *engine_of(const arrival_t *arrival) { return arrival->channel->engine; }
 
 /* Arrivals */
@@ -48,7 +50,8 @@ static void store(const transfer_t *receive, size_t offset, const char *payload,
     char *target = receive->data + offset;
     if (!size) return;
     if (!receive->kernel) {
-        if (target != payload) memcpy(target, payload, size); /* or else the peer has written it there */
+        if (target == payload) return; /* the peer has written it there */
+        copy_part(target, payload, size, receive->size);
     } else if (receive->incoming_first) {
         receive->kernel(target, payload, receive->operand + offset, size / receive->itemsize);
     } else {
@@ -68,7 +71,7 @@ char *arrival_landing(arrival_t *arrival) {
 
 void arrival_store(arrival_t *arrival, const char *payload, size_t size) {
     if (arrival->stash) {
-        memcpy(arrival->stash + arrival->received, payload, size);
+        copy_bytes(arrival->stash + arrival->received, payload, size);
     } else if (landing_receive(arrival)) {
         store(arrival->receive, arrival->received, payload, size);
     }
@@ -254,8 +257,9 @@ void mailbox_empty(mailbox_t *mailbox) {
     }
 }
 
-void arrival_spoil(arrival_t *arrival) {
+void arrival_withdraw(arrival_t *arrival) {
     transfer_t *receive = arrival->receive;
+    channel_forget(arrival);
     if (arrival->state == ARRIVAL_STRAY) {
         arrival->is_withdrawn = true;
     } else if (arrival->state == ARRIVAL_HELD) {
@@ -269,11 +273,6 @@ void arrival_spoil(arrival_t *arrival) {
     } else {
         discard(arrival);
     }
-}
-
-void arrival_withdraw(arrival_t *arrival) {
-    channel_forget(arrival);
-    arrival_spoil(arrival);
 }
 
 /* Putting back. A `recv` that is cancelled loses no message. */

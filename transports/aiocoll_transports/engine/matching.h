@@ -39,7 +39,7 @@ struct arrival {
     uint8_t epoch;
     uint32_t number; /* zero if one frame has it all */
     size_t size, received, granted, cost;
-    bool is_indirect, is_expected, awaits_grant, grant_is_queued, is_withdrawn;
+    bool is_indirect, is_expected, awaits_grant, grant_is_queued, is_spoilt, is_withdrawn;
     char *stash;
     transfer_t *receive;
     /* While it is held */
@@ -68,8 +68,7 @@ uint32_t arrival_expose(arrival_t *arrival, size_t offset, size_t size);
 bool arrival_is_complete(const arrival_t *arrival);
 /* A frame of it is complete. */
 void arrival_progress(arrival_t *arrival);
-/* Its sender has given it up. Further frames of it may still come after `spoil`, but not after `withdraw`. */
-void arrival_spoil(arrival_t *arrival);
+/* Its sender has given it up. */
 void arrival_withdraw(arrival_t *arrival);
 /* Whether a frame may be written. May shorten the payload of `header`, which is null for an urgent frame. */
 bool router_lets_pass(channel_t *channel, header_t *header);

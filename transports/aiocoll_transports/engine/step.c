@@ -1,5 +1,6 @@
 #include "step.h"
 
+#include "copy.h"
 #include "matching.h"
 
 enum { LOCAL_PART_BYTES = 256 << 10 };
@@ -20,10 +21,11 @@ static bool overlap(const char *a, size_t a_size, const char *b, size_t b_size) 
 static size_t work(engine_t *engine, const step_t *step, size_t done) {
     size_t size = step->dst_size - done < LOCAL_PART_BYTES ? step->dst_size - done : LOCAL_PART_BYTES;
     engine->effort += size + EFFORT_PER_STEP;
-    if (step->kind == STEP_COPY) {
-        /* A copy to higher addresses runs backwards, so that overlapping spans come out right. */
-        bool backwards = (uintptr_t)step->dst - (uintptr_t)step->src < step->dst_size;
-        size_t offset = backwards ? step->dst_size - done - size : done;
+    if (step->kind == STEP_COPY && !overlap(step->dst, step->dst_size, step->src, step->dst_size)) {
+        copy_part(step->dst + done, step->src + done, size, step->dst_size);
+    } else if (step->kind == STEP_COPY) {
+        /* A copy to higher addresses runs backwards, so that it comes out right. */
+        size_t offset = step->dst > step->src ? step->dst_size - done - size : done;
         memmove(step->dst + offset, step->src + offset, size);
     } else {
         const void *second =
@@ -118,11 +120,9 @@ static void receive_after(call_t *call, const step_t *step, transfer_t *send, ui
     post_receive(call, &landing, strand, &task->inputs);
 }
 
-/* Where a rank only sends, its copy into a cell overlaps the receiver's copy out of it. In an exchange both are
- * busy, and it pays to copy once, unless the bytes are to be reduced: the kernel cannot do that. */
 static void post_exchange(call_t *call, const step_t *step, uint64_t strand, latch_t *latch) {
     bool overwrites = overlap(step->src, step->src_size, step->dst, step->dst_size);
-    lending_t lending = overwrites ? LEND_NOTHING : step->kernel ? LEND_SHARED : LEND_ANYTHING;
+    lending_t lending = overwrites ? LEND_NOTHING : step->kernel ? LEND_SOME : LEND_ALL;
     transfer_t *send = post_send(call, step, lending, strand, latch);
     if (send && overwrites) {
         receive_after(call, step, send, strand, latch);
@@ -133,7 +133,7 @@ static void post_exchange(call_t *call, const step_t *step, uint64_t strand, lat
 
 void step_post(call_t *call, const step_t *step, uint64_t strand, latch_t *latch) {
     switch (step->kind) {
-    case STEP_SEND: post_send(call, step, LEND_SHARED, strand, latch); break;
+    case STEP_SEND: post_send(call, step, LEND_SOME, strand, latch); break;
     case STEP_RECEIVE:
     case STEP_CLAIM: post_receive(call, step, strand, latch); break;
     case STEP_EXCHANGE: post_exchange(call, step, strand, latch); break;

@@ -9,7 +9,7 @@ cdef struct extent_t:
 
 cdef class Heap:
     cdef heap_t raw
-    cdef int fd
+    cdef int fd, process
     cdef size_t size, accessible
     cdef readonly Mapping mapping
     cdef extent_t extents  # the head of a circle of those in use, in order

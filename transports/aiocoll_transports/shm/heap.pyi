@@ -13,5 +13,4 @@ class Heap:
 
 @final
 class Block:
-    @property
-    def address(self) -> int: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...

@@ -11,9 +11,10 @@ import resource
 import weakref
 
 cimport cython
+from cpython.buffer cimport PyBuffer_FillInfo
 from libc.errno cimport errno
 from posix.mman cimport MADV_DONTDUMP, MADV_HUGEPAGE, PROT_NONE, PROT_READ, PROT_WRITE, madvise, mprotect
-from posix.unistd cimport close
+from posix.unistd cimport close, getpid
 
 from aiocoll_transports.shm.mapping cimport discard_pages
 
@@ -47,7 +48,7 @@ def _size_within_limits():
 @cython.no_gc
 cdef class Heap:
     def __cinit__(self):
-        self.fd = -1
+        self.fd, self.process = -1, getpid()
         self.extents.previous = self.extents.next = &self.extents
 
     def __init__(self):
@@ -108,10 +109,10 @@ cdef class Block:
         cdef extent_t* extent = &self.extent
         if self.heap is None:
             return
-        if self.heap.fd >= 0:
+        if self.heap.process == getpid():  # a child frees other threads' objects before its fork handlers run
             discard_pages(self.heap.raw.base + extent.start, extent.end - extent.start)
         extent.previous.next, extent.next.previous = extent.next, extent.previous
 
-    @property
-    def address(self):
-        return <size_t>self.heap.raw.base + self.extent.start
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        cdef char* start = <char*>self.heap.raw.base + self.extent.start
+        PyBuffer_FillInfo(view, self, start, self.extent.end - self.extent.start, False, flags)

@@ -534,8 +534,10 @@ cdef size_t gather_channels(call_t* call, void** into, bint blocked_only) noexce
     while call != NULL and node != &call.transfers:
         transfer, node = transfer_at(node), node.next
         channel = transfer.channel
-        if transfer.state <= SEND_WRITTEN:
-            is_awaited = transfer.state == SEND_OFFERED if blocked_only else transfer.state < SEND_WRITTEN
+        if transfer.state == SEND_WRITTEN:
+            is_awaited = not blocked_only and channel.link != NULL and channel.link.peer_reads_loans
+        elif transfer.state < SEND_WRITTEN:
+            is_awaited = transfer.state == SEND_OFFERED or not blocked_only
         elif transfer.state == TRANSFER_OVER:
             is_awaited = False
         elif transfer.arrival == NULL:

@@ -59,7 +59,7 @@ void cells_fill(cells_t *cells, int first, uint64_t multicast, const char *sourc
         cells->cells[cell].multicast = cells->cells[cell].length = 0;
     }
     atomic_thread_fence(memory_order_release);
-    memcpy((char *)cells->memory->bytes + first * CELL_SIZE, source, length);
+    copier_publish(&cells->copier, (char *)cells->memory->bytes + first * CELL_SIZE, source, length);
     cells->cells[first].stamp = stamp;
     cells->cells[first].multicast = multicast;
     cells->cells[first].source = source;

@@ -10,6 +10,7 @@
  */
 #pragma once
 
+#include "copy.h"
 #include "list.h"
 #include "ring.h"
 
@@ -30,6 +31,7 @@ typedef struct {
     cell_set_t held;
     list_t holders;
     uint64_t fillings;
+    copier_t copier;
     struct {
         int holders;
         uint64_t stamp, multicast;

@@ -34,6 +34,7 @@ static bool arm(link_t *link) {
     shm_link_t *shm = shm_of(link);
     bool awaits_reader = shm_awaits_reader(shm);
     if (shm->reader.payload) shm->reader.patience = 0;
+    shm_trim_ring(shm);
     ring_set_asleep(&shm->reader.cursor, &shm->writer.cursor, true, awaits_reader);
     return !shm_can_read(shm) && !(awaits_reader && (shm_follow_reader(shm) || shm_stop_waiting(shm)));
 }
@@ -65,7 +66,8 @@ static const struct link_ops SHM = {
 void shm_init(shm_link_t *shm, int fd, void *rings, bool created_here, segment_t *own, peer_segment_t peer) {
     lane_memory_t *lanes = rings;
     *shm = (shm_link_t){
-        .link = {&SHM, .frame_size = CELL_SIZE, .window = WINDOW, .spin_awaits = EXPECTS_MEMORY},
+        .link = {&SHM, .frame_size = CELL_SIZE, .window = WINDOW, .spin_awaits = EXPECTS_MEMORY,
+                 .peer_reads_loans = true},
         .socket = {fd, &shm->link, on_signal},
         .own = own,
         .peer = peer,

@@ -46,6 +46,7 @@ typedef struct {
     loan_t loans[MOST_LOANS];
     unsigned oldest_loan, next_loan;
     bool has_refused[IN_PROCESS + 1];
+    bool has_spread; /* over more of the ring than light traffic takes */
     /* Of the frame that has just been found room for */
     where_t where;
     int cell;
@@ -100,6 +101,8 @@ void shm_recall(link_t *link, transfer_t *send);
 bool shm_follow_reader(shm_link_t *shm);
 /* Before a sleep: lets sends end that would otherwise wait for a late reader. Returns whether any can. */
 bool shm_stop_waiting(shm_link_t *shm);
+/* Before a sleep: gives back the pages that a burst has touched, if all is read. */
+void shm_trim_ring(shm_link_t *shm);
 void shm_stop_writing(shm_link_t *shm);
 
 static inline bool shm_awaits_reader(const shm_link_t *shm) {

@@ -1,7 +1,6 @@
 /* The writing side of a shared-memory link: it chooses where each payload goes, and keeps the loans. */
 #include "call.h"
 #include "shm.h"
-#include <stdlib.h>
 
 enum {
     /* Kept free of data, so that a farewell can be written while the peer is not reading. */
@@ -9,13 +8,15 @@ enum {
     /* What one reader may hold, so that a stopped one leaves cells for the others. */
     MOST_BYTES_HELD = 1 << 20,
     MOST_CELLS_HELD = CELL_COUNT / 2,
+    RING_BYTES_KEPT = 2 * RING_SHORTEST_LAP,
+    CELLS_FROM = 2049,
+    HEAP_LOANS_FROM = 8 << 10,
+    /* Below this the two copies through a cell stay in cache, and are quicker than the kernel's one. */
+    PROCESS_LOANS_FROM = 4 << 20,
+    /* A rank that only sends has time to fill cells, and the reader copies faster from those than from memory.
+     * But filling takes longer than that, so the reader fetches one part in so many itself. */
+    PARTS_PER_LOAN = 3,
 };
-#define KNOB(name, value) ({ static long v = -1; if (v < 0) v = getenv(name) ? atol(getenv(name)) : (value); (size_t)v; })
-#define CELLS_FROM KNOB("K_CELLS", 2049)
-#define HEAP_LOANS_FROM KNOB("K_HEAP", 8192)
-#define PROCESS_LOANS_FROM KNOB("K_PROC", 131072)
-#define FRAME KNOB("K_FRAME", 65536)
-#define LOANS KNOB("K_LOANS", 16)
 
 static size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 
@@ -61,12 +62,19 @@ static bool reader_reads_process(shm_link_t *shm) {
     return atomic_load_explicit(&ring->reads_process, memory_order_relaxed);
 }
 
+/* A small send is lent only if it can be taken back into a cell, should the reader be late. */
+static bool could_take_back(const shm_writer_t *writer) {
+    return __builtin_popcountll(writer->holder.held) + writer->next_loan - writer->oldest_loan < MOST_CELLS_HELD;
+}
+
 static where_t best_place(shm_link_t *shm, const transfer_t *send) {
     const bool *has_refused = shm->writer.has_refused;
     if (send->lending == LEND_NOTHING || send->size < HEAP_LOANS_FROM) return IN_CELLS;
+    if (send->size <= MAX_EAGER && !could_take_back(&shm->writer)) return IN_CELLS;
     if (heap_holds(shm->own->heap, send->data, send->size)) return has_refused[IN_HEAP] ? IN_CELLS : IN_HEAP;
-    bool is_worth_it = (send->lending == LEND_ANYTHING || KNOB("K_ALL", 0)) && send->size >= PROCESS_LOANS_FROM;
-    return is_worth_it && !has_refused[IN_PROCESS] && reader_reads_process(shm) ? IN_PROCESS : IN_CELLS;
+    if (send->size < PROCESS_LOANS_FROM || has_refused[IN_PROCESS] || !reader_reads_process(shm)) return IN_CELLS;
+    bool is_its_turn = send->lending == LEND_ALL || send->written / LONGEST_LOAN % PARTS_PER_LOAN == 0;
+    return is_its_turn ? IN_PROCESS : IN_CELLS;
 }
 
 bool shm_fit(link_t *link, header_t *header, const transfer_t *send) {
@@ -76,10 +84,10 @@ bool shm_fit(link_t *link, header_t *header, const transfer_t *send) {
         return shm_has_room(link, head_length(header) + header->length, false);
     where_t where = best_place(shm, send);
     if (is_loan(where)) {
-        if (writer->next_loan - writer->oldest_loan >= LOANS) return block(writer, false);
+        if (writer->next_loan - writer->oldest_loan >= MOST_LOANS) return block(writer, false);
         header->length = smaller(send->size - send->written, LONGEST_LOAN);
     } else {
-        header->length = smaller(header->length, FRAME);
+        header->length = smaller(header->length, CELL_SIZE);
         int room = find_cells(shm, header->length);
         int copy = cells_find_copy(&shm->own->cells, send->multicast, send->data + send->written, header->length);
         writer->cell_is_filled = copy >= 0 && may_hold_more(shm);
@@ -118,6 +126,7 @@ bool shm_write(link_t *link, const header_t *head, const char *payload, transfer
     where_t where = has_locator(head) ? shm->writer.where : IN_RING;
     size_t offset = payload_offset(head), size = offset + (where == IN_RING ? head->length : 0);
     char *record = ring_reserve(cursor, size);
+    shm->writer.has_spread |= cursor->placement % RING_CAPACITY > RING_BYTES_KEPT;
     if (where == IN_RING && head->length) memcpy(record + offset, payload, head->length);
     if (has_locator(head)) {
         _Atomic locator_t *place = locator_before(record + offset);
@@ -130,6 +139,16 @@ bool shm_write(link_t *link, const header_t *head, const char *payload, transfer
     memcpy(record, head, head_length(head));
     if (ring_publish(cursor, size)) shm_wake_peer(shm);
     return is_loan(where);
+}
+
+void shm_trim_ring(shm_link_t *shm) {
+    cursor_t *cursor = &shm->writer.cursor;
+    if (!shm->writer.has_spread) return;
+    ring_see_reader(cursor);
+    if (cursor->consumed != cursor->position) return;
+    /* The reader looks at one word only, which is zero, as a discarded page is. */
+    discard_pages(cursor->ring->records + RING_BYTES_KEPT, RING_CAPACITY - RING_BYTES_KEPT);
+    shm->writer.has_spread = false;
 }
 
 /* Loans. Once the reader has passed one, its record's place may be another's, and is not touched. */
