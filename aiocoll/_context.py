@@ -131,9 +131,9 @@ class Context:
     def empty(self, shape: int | Iterable[int], dtype: Any = "float32", *, like: object = None) -> Any:
         """An uninitialised array that the other ranks of this host read where it lies, saving a copy.
 
-        With `like="torch"`, or a tensor, it is a tensor on the CPU. This call is local, not collective. Any call
-        takes the array or a view of it, whatever the other ranks pass. It outlives the context, and is freed with
-        its last view. A forked child shares it.
+        With `like="torch"`, or a tensor, it is a tensor on the CPU. This call is local, not collective. Any
+        call takes the array or a view of it, whatever the other ranks pass. It outlives the context, and is
+        freed with its last view. A forked child shares it.
         """
         if self._comm.closed:
             raise ClosedError(self._comm.why_closed)

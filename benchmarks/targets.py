@@ -1,5 +1,6 @@
-"""Measures every way of calling against its floor, with 2 ranks unless a row says otherwise, and prints Markdown tables.
+"""Measures every way of calling against its floor, and prints Markdown tables.
 
+There are 2 ranks, unless a row says otherwise.
 Name some groups of rows to run only those. The overlap needs root and iproute2.
 """
 

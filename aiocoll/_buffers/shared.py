@@ -36,7 +36,8 @@ def empty(shape: object, dtype: object, like: object) -> Any:
 
 def _check_shape(shape: Any) -> tuple[int, ...]:
     try:
-        is_several = isinstance(shape, Iterable) and getattr(shape, "ndim", 1) and not isinstance(shape, str)
+        is_several = isinstance(shape, Iterable) and not isinstance(shape, str)
+        is_several &= getattr(shape, "ndim", None) != 0
         lengths = tuple(map(operator.index, shape if is_several else [shape]))
     except TypeError:
         raise TypeError(f"shape={shape!r:.80} is not a shape; give an int, or a tuple of ints") from None
@@ -88,11 +89,12 @@ def _allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
 def _in_heap(shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int) -> NDArray[Any]:
     if (block := process_heap().allocate(nbytes)) is None:
         raise OSError(errno.ENOSPC, "the heap is full")
-    return np.ndarray(shape, dtype, block)
+    return np.ndarray(shape, dtype, block)  # type: ignore[arg-type]  # NumPy lists only some buffers
 
 
 def _shortage(shape: tuple[int, ...], dtype: np.dtype[Any], why: str) -> MemoryError:
     nbytes = math.prod(shape) * dtype.itemsize
     return MemoryError(
-        f"{describe(dtype, shape):.200} takes {nbytes:,} bytes, {why}; ask for less, or free other buffers first"
+        f"{describe(dtype, shape):.200} takes {nbytes:,} bytes, {why}; "
+        "ask for less, or free other buffers first"
     )

@@ -9,7 +9,9 @@ from traceback import clear_frames
 cimport cython
 from cpython.ref cimport PyObject
 
-from aiocoll._engine.entry cimport Method, PyObject_Vectorcall, PyVectorcall_NARGS, enable_vectorcall, unpack
+from aiocoll._engine.method cimport (
+    Method, PyObject_Vectorcall, PyVectorcall_NARGS, enable_vectorcall, unpack,
+)
 from aiocoll._engine.executor cimport Executor
 from aiocoll_transports.protocol.matching.ledger cimport encode_tag
 

@@ -7,20 +7,24 @@ goes the long way.
 """
 
 from functools import update_wrapper
-from types import FunctionType, MethodType
 
 cimport cython
 cimport numpy as cnp
-from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.float cimport PyFloat_AS_DOUBLE
 from cpython.long cimport PyLong_AsLongLongAndOverflow
-from cpython.object cimport Py_TYPE, PyTypeObject
+from cpython.object cimport Py_TYPE
 from cpython.ref cimport Py_INCREF
-from libc.stdint cimport int64_t, uint64_t
-from libc.string cimport memcmp, memcpy
+from libc.stdint cimport uint64_t
+from libc.string cimport memcpy
 
 from aiocoll._engine.arrays cimport MOST_AXES, Plain, see_plainly
-from aiocoll._engine.plans cimport Invocation, Plan, Sized
+from aiocoll._engine.cache cimport (
+    KEY_WORDS, LAST_ARRAY, NEW_ARRAY, NOTHING, Arguments, Cache, CachedPlan, CachedSize, Key, shape_of,
+)
+from aiocoll._engine.method cimport (
+    PyObject_Vectorcall, PyVectorcall_NARGS, all_objects, enable_vectorcall, unpack,
+)
+from aiocoll._engine.plans cimport Invocation, Sized
 from aiocoll_transports.devices.span cimport Span
 from aiocoll_transports.protocol.matching.ledger cimport encode_tag
 
@@ -34,87 +38,18 @@ cdef extern from "numpy/arrayobject.h":
 
 cdef extern from "Python.h":
     """
-    #define set_vectorcall(kind, offset) \\
-        ((kind)->tp_vectorcall_offset = (offset), (kind)->tp_call = PyVectorcall_Call, \\
-        (kind)->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR, PyType_Modified(kind))
     #define is_interned(text) (PyUnicode_CHECK_INTERNED(text) != 0)
     """
-    void set_vectorcall(PyTypeObject* kind, Py_ssize_t offset)
     bint is_interned(object text)
 
 
 cnp.import_array()
 
 cdef enum:
-    KEY_WORDS = 32
-    PLANS_KEPT = 1024
-    SIZES_KEPT = 2048
-    RECENT_BITS = 6
     # Keeping torch from resizing a tensor takes several microseconds, which a call about to end saves.
     SPIN_BEFORE_CUSTODY_NS = 5_000
 
-cdef enum Returns:
-    NOTHING, LAST_ARRAY, NEW_ARRAY
-
-cdef object NO_TAG = object(), TAG = "tag", OUT = "out", WAIT = "wait", BUF = "buf"
-
-
-cdef struct Key:
-    uint64_t hash
-    size_t length
-    uint64_t words[KEY_WORDS]
-
-
-cdef struct Arguments:
-    Key options, shapes
-    Plain arrays[2]
-    PyObject* objects[2]  # `buf` and `out`; null where there is none
-    PyObject* tag
-
-
-@cython.final
-cdef class CachedPlan:
-    cdef Key key
-    cdef list key_objects  # the key holds their addresses, which must not be reused
-    cdef CachedPlan for_other_lengths
-    cdef Plan plan
-    cdef object timeout
-    cdef Py_ssize_t operands
-    cdef Returns returns
-
-
-@cython.final
-@cython.no_gc
-cdef class CachedSize:
-    cdef CachedPlan cached
-    cdef Sized sized
-    cdef Key key
-
-
-cdef class Method:
-    """A method that is compiled, and looks like the `function` that it stands before."""
-
-    def __get__(self, instance, owner):
-        return self if instance is None else MethodType(self, instance)
-
-    def __call__(self, *args, **kwargs):  # reached only by this name: see `enable_vectorcall`
-        return self(*args, **kwargs)
-
-    @property
-    def __class__(self):  # for `inspect` and `mock.create_autospec`
-        return FunctionType
-
-    def __getattr__(self, name):
-        return getattr(self.function, name)
-
-    def __reduce__(self):
-        return self.__qualname__
-
-
-cdef int enable_vectorcall(type kind, Method example) except -1:
-    """Cython cannot declare this, and it saves making a bound method, a tuple and a dict for each call."""
-    set_vectorcall(<PyTypeObject*>kind, <char*>&example.vectorcall - <char*><PyObject*>example)
-    return 0
+cdef object TAG = "tag", OUT = "out", WAIT = "wait", BUF = "buf"
 
 
 @cython.final
@@ -269,16 +204,6 @@ cdef inline object as_object(PyObject* pointer):
     return None if pointer == NULL else <object>pointer
 
 
-cdef list all_objects(PyObject* const* args, Py_ssize_t count, tuple names):
-    return [<object>args[index] for index in range(count + (0 if names is None else len(names)))]
-
-
-cdef tuple unpack(PyObject* const* args, Py_ssize_t count, tuple names):
-    """The `args` and `kwargs` of a vectorcall."""
-    values = all_objects(args, count, names)
-    return tuple(values[:count]), dict(zip(names or (), values[count:]))
-
-
 cdef bint runs_python(Executor executor) noexcept:
     """Whether starting or retiring a call would."""
     comm = executor.comm
@@ -311,16 +236,6 @@ cdef inline bint put(Key* key, uint64_t word) noexcept:
     key.words[key.length] = word
     key.length += 1
     key.hash = ((key.hash << 5 | key.hash >> 59) ^ word) * 0x9E3779B97F4A7C15ULL
-    return True
-
-
-cdef inline bint keys_equal(const Key* a, const Key* b) noexcept:
-    cdef size_t index
-    if a.hash != b.hash or a.length != b.length:
-        return False
-    for index in range(a.length):  # too few for `memcmp` to pay
-        if a.words[index] != b.words[index]:
-            return False
     return True
 
 
@@ -396,153 +311,3 @@ cdef bint read_arguments(
 
 cdef inline bint lie_apart(const Plain* a, const Plain* b) noexcept:
     return a.data != b.data and not (a.data < b.data + b.nbytes and b.data < a.data + a.nbytes)
-
-
-# The caches
-
-
-@cython.final
-cdef class Cache:
-    """One context's plans and their sizes, by the hashes of their keys."""
-
-    cdef dict plans, sizes
-    cdef CachedPlan last_plan
-    cdef list recent  # sizes, each in the one slot that its hash names
-
-    def __init__(self):
-        self.plans, self.sizes, self.recent = {}, {}, [None] * (1 << RECENT_BITS)
-
-    cdef CachedPlan find_plan(self, const Arguments* given):
-        cdef CachedPlan cached = self.last_plan
-        if cached is None or not serves(cached, given):
-            cached = <CachedPlan>self.plans.get(given.options.hash)
-            while cached is not None and not serves(cached, given):
-                cached = cached.for_other_lengths
-            self.last_plan = cached
-        return cached
-
-    cdef int add_plan(self, CachedPlan cached) except -1:
-        if len(self.plans) >= PLANS_KEPT:
-            self.plans.clear()
-        cached.for_other_lengths = self.plans.get(cached.key.hash)
-        self.plans[cached.key.hash] = cached
-        return 0
-
-    cdef CachedSize find_size(self, const Arguments* given):
-        cdef CachedSize size = <CachedSize>self.recent[slot_of(given)]
-        if fits(size, given):
-            return size
-        size = <CachedSize>self.sizes.get(hash_of(given))
-        if not fits(size, given):
-            return None
-        self.recent[slot_of(given)] = size
-        return size
-
-    cdef CachedSize add_size(self, CachedPlan cached, const Arguments* given, Sized sized):
-        cdef CachedSize size = CachedSize.__new__(CachedSize)
-        size.cached, size.sized, size.key = cached, sized, given.shapes
-        self.recent[slot_of(given)] = size
-        return size
-
-    cdef Sized scale(self, Executor executor, CachedPlan cached, const Arguments* given):
-        """None unless an earlier recording will do. This is too cheap to keep for longer than in `recent`."""
-        cdef Plan plan = cached.plan
-        if plan.fit is not None or not plan.scales(given.arrays[0].nbytes) or not shapes_match(cached, given):
-            return None
-        cdef Sized sized = executor.size_quickly(plan, sign(plan, &given.arrays[0]), given.arrays[0].nbytes)
-        return self.add_size(cached, given, sized).sized
-
-    cdef Sized record(self, Executor executor, CachedPlan cached, const Arguments* given):
-        """None if the shapes do not go together."""
-        cdef Plan plan = cached.plan
-        cdef list spans = [] if not cached.operands else [blank_span(plan.dtype, given.arrays[0].count)]
-        cdef Py_ssize_t count = 1
-        result_shape, args = None if not cached.operands else shape_of(&given.arrays[0]), ()
-        if plan.fit is not None:
-            fitted = plan.fit(result_shape, shape_of(&given.arrays[1]) if has_out(cached) else None)
-            if fitted is None:
-                return None
-            result_shape, args = fitted
-        elif not shapes_match(cached, given):
-            return None
-        if cached.operands == 2:
-            for length in result_shape:
-                count *= length
-            spans.append(blank_span(plan.dtype, count))
-        signature = sign(plan, &given.arrays[0]) if cached.operands else plan.signature
-        cdef Sized sized = executor.size(plan, signature, spans, args)
-        sized.result_shape = result_shape
-        if len(self.sizes) >= SIZES_KEPT:
-            self.sizes.clear()
-        self.sizes[hash_of(given)] = self.add_size(cached, given, sized)
-        return sized
-
-
-cdef inline uint64_t hash_of(const Arguments* given) noexcept:
-    return given.options.hash ^ given.shapes.hash
-
-
-cdef inline Py_ssize_t slot_of(const Arguments* given) noexcept:
-    return hash_of(given) >> 64 - RECENT_BITS
-
-
-cdef inline bint serves(CachedPlan cached, const Arguments* given) noexcept:
-    return (
-        keys_equal(&cached.key, &given.options)
-        and cached.plan.least <= given.arrays[0].count <= cached.plan.most
-    )
-
-
-cdef inline bint fits(CachedSize size, const Arguments* given) noexcept:
-    return (
-        size is not None
-        and keys_equal(&size.key, &given.shapes)
-        and keys_equal(&size.cached.key, &given.options)
-    )
-
-
-cdef inline bint has_out(CachedPlan cached) noexcept:
-    return cached.operands == 2 and cached.returns != NEW_ARRAY
-
-
-cdef bint shapes_match(CachedPlan cached, const Arguments* given) noexcept:
-    cdef const Plain* buf = &given.arrays[0]
-    cdef const Plain* out = &given.arrays[1]
-    return not has_out(cached) or (
-        buf.ndim == out.ndim and not memcmp(buf.shape, out.shape, buf.ndim * sizeof(int64_t))
-    )
-
-
-cdef tuple shape_of(const Plain* plain):
-    return tuple([plain.shape[axis] for axis in range(plain.ndim)])
-
-
-cdef bytes sign(Plan plan, const Plain* plain):
-    """The signature of `plan` for an array of this shape."""
-    cdef char text[MOST_AXES * 21]
-    cdef size_t start = sizeof(text), length
-    cdef int axis
-    for axis in range(plain.ndim - 1, -1, -1):  # from the end, for `snprintf` is several times slower
-        length = plain.shape[axis]
-        while True:
-            start -= 1
-            text[start], length = ord("0") + length % 10, length // 10
-            if not length:
-                break
-        if axis:
-            start -= 1
-            text[start] = ord(",")
-    cdef size_t before = len(plan.before), digits = sizeof(text) - start
-    cdef bytes signature = PyBytes_FromStringAndSize(NULL, before + digits + len(plan.after))
-    memcpy(<char*>signature, <char*>plan.before, before)
-    memcpy(<char*>signature + before, text + start, digits)
-    memcpy(<char*>signature + before + digits, <char*>plan.after, len(plan.after))
-    return signature
-
-
-cdef Span blank_span(cnp.dtype dtype, Py_ssize_t count):
-    """One that has a type and a length, but no memory."""
-    cdef Span span = Span.__new__(Span)
-    span.dtype, span.itemsize, span.count, span.nbytes = dtype, dtype.itemsize, count, count * dtype.itemsize
-    span.writable = True
-    return span

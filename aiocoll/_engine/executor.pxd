@@ -12,7 +12,7 @@ cdef class Executor:
     cdef Ledger comm
     cdef Group everyone
     cdef dict schedules
-    cdef object cache  # of `entry`
+    cdef object cache  # a `Cache`, whose module needs this one
     cdef list owed
 
     cdef bint is_ready(self) noexcept

@@ -71,7 +71,7 @@ class Settings:
     progress: str = _setting("auto", readers.progress)
     """With `auto`, a thread carries calls on while the loop is busy. With `loop`, there is no such thread."""
     single_copy: bool = _setting(True, readers.flag)
-    """Let the ranks of a host read large buffers out of each other's processes, where the kernel allows it."""
+    """Let the ranks of a host read large buffers out of each other's processes, if the kernel allows it."""
     cuda_streams: int = _setting(4, readers.integer(1, 64))
     """Streams on each GPU, over which copies and kernels are spread."""
     cuda_workspace_size: int = _setting(32 * 1024 * 1024, readers.size(64 * 1024))

@@ -82,7 +82,7 @@ BUILT_IN = {collective: dict(bodies) for collective, bodies in ALGORITHMS.items(
 
 # These depend on nothing but the lengths of their spans, so their work can be recorded.
 RECORDABLE = frozenset(body for bodies in ALGORITHMS.values() for body in bodies.values())
-# Up to `chunk_size` and so many bytes, these work on the whole buffer in a way that does not depend on its length.
+# Up to `chunk_size` and so many bytes, these work on the whole buffer in the same way at any length.
 SCALABLE: dict[Body, float] = {
     _doubling.allreduce: math.inf,
     _doubling.scan: math.inf,

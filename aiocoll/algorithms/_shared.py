@@ -16,7 +16,7 @@ from aiocoll_transports.devices.span import Span
 
 ONE_SHOT_BYTES = 32 * 1024
 # Scratch has places of one of these sizes, so that one recording serves all lengths that need no other.
-PLACE_BYTES = 256, 8 * 1024, ONE_SHOT_BYTES
+PLACE_BYTES = 512, 8 * 1024, ONE_SHOT_BYTES
 # Up to so many ranks there is one level. Two would send fewer messages, but take a step and a copy more.
 FEW_FOR_SMALL, FEW_FOR_LARGE = 8, 16
 CHUNKS_PER_BLOCK = 4
@@ -37,7 +37,9 @@ async def allreduce_one_shot(group: Group, buf: Span) -> None:
     elif group.size == 2:
         await group.exchange(1 - group.rank, buf, 1 - group.rank, buf, buf)
     elif group.size > 2 and buf.nbytes:
-        room = max(1, next((each for each in PLACE_BYTES if each >= buf.nbytes), 0) // buf.itemsize)
+        room = max(
+            1, min(each for each in (*PLACE_BYTES, most) if each >= min(buf.nbytes, most)) // buf.itemsize
+        )
         for level in levels(group.size, group.rank, FEW_FOR_SMALL):
             places = group.scratch(buf, room * len(level.sources)).split(len(level.sources))
             total, *operands = everyones = [
@@ -52,7 +54,7 @@ async def allreduce_one_shot(group: Group, buf: Span) -> None:
 
 
 async def allreduce_two_shot(group: Group, buf: Span) -> None:
-    """2 steps for each level; a rank publishes S bytes. Each reduces one slice of a block, and all read it."""
+    """2 steps for each level; a rank publishes S bytes. Each reduces a slice of a block, and all read it."""
     # One small block at a time stays in cache between its two steps, even if ranks share a processor.
     blocks = buf.segments(CHUNKS_PER_BLOCK * group.chunk_size)
     await group.pipeline(blocks, partial(allreduce_block, group), depth=1)
@@ -115,7 +117,7 @@ async def reduce_scatter(group: Group, src: Span, counts: Sequence[int], dst: Sp
 
 
 async def broadcast(group: Group, buf: Span, root: int) -> None:
-    """1 step for each level. The root publishes S bytes, and in a second level so does one rank of each team."""
+    """1 step for each level. The root publishes S bytes, and in a second level so does one of each team."""
     # Segments let several readers share one copy. A single reader is better served by one long message.
     if buf.nbytes > group.chunk_size and len(buf) > 1 and group.size > 2:
         await group.pipeline(buf, partial(broadcast, group, root=root))
@@ -155,7 +157,8 @@ async def reduce(group: Group, src: Span, dst: Span | None, root: int) -> None:
 
 async def alltoall(group: Group, outgoing: Sequence[Span], incoming: Sequence[Span]) -> None:
     """S(P−1)/P bytes, in 1 step if they fit a rank's cells, and else to as many ranks at a time as do."""
-    posted, nbytes = [], 0
+    posted: list[Awaitable[None]] = []
+    nbytes = 0
     for distance in range(1, group.size):
         if nbytes >= BYTES_IN_FLIGHT:
             await _all(posted)

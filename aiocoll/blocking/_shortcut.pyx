@@ -9,10 +9,9 @@ cimport cython
 from cpython.ref cimport PyObject
 from libc.stdint cimport uint64_t
 
-from aiocoll._engine.entry cimport (
-    Entry, Method, PyObject_Vectorcall, PyVectorcall_NARGS, enable_vectorcall, take_custody,
-)
+from aiocoll._engine.entry cimport Entry, take_custody
 from aiocoll._engine.executor cimport Executor
+from aiocoll._engine.method cimport Method, PyObject_Vectorcall, PyVectorcall_NARGS, enable_vectorcall
 from aiocoll._engine.operation cimport Operation
 from aiocoll.blocking._baton cimport Baton
 from aiocoll_transports.engine.reactor cimport Reactor

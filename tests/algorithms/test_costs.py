@@ -87,6 +87,12 @@ async def test_the_double_tree_sends_at_most_twice_the_buffer(size):
         assert max(ctx.stats().bytes_sent for ctx in contexts) <= 2 * 800
 
 
+async def test_a_tiny_allreduce_takes_little_scratch():
+    async with ranks_on(8) as contexts:
+        await Trial(contexts, 1).allreduce(ALGORITHMS["allreduce"]["shared_one_shot"])
+        assert 0 < max(ctx._member.pool.used for ctx in contexts) <= 4096
+
+
 @pytest.mark.parametrize(("op", "credit"), [("sum", False), (np.add, True)])
 async def test_scratch_does_not_grow_with_the_buffer(op, credit):
     chunk_size, hosts = 512, "aabbb"

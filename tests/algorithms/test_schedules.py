@@ -153,7 +153,10 @@ class Ranks:
         self.log.clear()
         started = {ctx.rank: case.start(ctx, data) for ctx in self.contexts if ctx.rank not in self.stepped}
         stepped = {case.algorithm: wrapped(case.body)}
-        with mock.patch.dict(ALGORITHMS[case.collective], stepped), mock.patch.dict(BUILT_IN[case.collective], stepped):
+        with (
+            mock.patch.dict(ALGORITHMS[case.collective], stepped),
+            mock.patch.dict(BUILT_IN[case.collective], stepped),
+        ):
             started |= {rank: case.start(self.contexts[rank], data) for rank in self.stepped}
         bits = {}
         for rank, (operation, buf) in started.items():

@@ -19,8 +19,8 @@ from aiocoll_transports.net.connection import Connection
 from aiocoll_transports.net.connector import SocketConnector
 from aiocoll_transports.net.credentials import Credentials
 from aiocoll_transports.net.processors import Processors
-from support.clock import count_time_in_turns
 from aiocoll_transports.shm.segment import PeerSegment, Rings, Segment
+from support.clock import count_time_in_turns
 from support.net import make_tls, no_descriptors, on_both_loops, until, use_fake_links
 
 

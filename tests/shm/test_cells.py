@@ -16,7 +16,7 @@ from aiocoll_transports.shm import segment
 from aiocoll_transports.shm.heap import process_heap
 from support import blocking
 from support.groups import PATIENCE, assert_same, total, values
-from support.links import KiB, MiB, pattern
+from support.links import POISON, KiB, MiB, pattern
 from support.processes import stop
 from support.shm import cell_bytes, shared_bytes
 
@@ -49,6 +49,39 @@ async def hog_the_cells(ctx):
 
 def test_stopped_readers_that_hold_every_cell_hold_up_nobody_and_the_rings_shrink_again():
     assert sum(aiocoll.spawn(hog_the_cells, 7, transport="shm")) < 1.5 * MiB
+
+
+async def burst(ctx):
+    resume = await stop(ctx, [1])
+    if not ctx.rank:
+        for seed in range(400):
+            await ctx.send(pattern(2 * KiB, seed), 1)
+        assert shared_bytes()["rings"] > 400 * KiB
+        resume()
+    for seed in range(400 * ctx.rank):
+        assert_same((await ctx.recv(src=0)).data, pattern(2 * KiB, seed))
+    for _ in range(3):
+        await ctx.barrier()
+        await asyncio.sleep(0.01)
+    return shared_bytes()["rings"]
+
+
+def test_a_ring_shrinks_after_a_burst_of_small_messages():
+    assert sum(aiocoll.spawn(burst, 2, transport="shm")) < 100 * KiB
+
+
+@pytest.mark.parametrize("nbytes", [1024, 16 * KiB + 1, 4 * MiB + 77])
+async def test_copies_are_right_at_every_distance_within_a_page(nbytes):
+    """The way of copying depends on the size, and on where the target lies against the source."""
+    data, room = pattern(nbytes), np.empty(2 * nbytes + 8192, "u1")
+    async with aiocoll.local_group(2, transport="shm", single_copy=False) as (first, second):
+        for offset in [0, 1, 16, 31, 32, 63, 4095] * (1 if nbytes > MiB else 5):
+            room[:], start = POISON, -room.ctypes.data % 4096 + offset
+            out = room[start : start + 2 * nbytes]
+            await asyncio.gather(first.allgather(data, out=out), second.allgather(data))
+            assert_same(out, np.tile(data, 2))
+            out[:] = POISON
+            assert (room == POISON).all()
 
 
 async def reuse_the_cells_of_a_rank_given_up(ctx):

@@ -4,6 +4,7 @@ import errno
 import os
 import resource
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
 
@@ -101,10 +102,16 @@ def test_an_array_that_cannot_be_written_is_refused(ctx):
     ("membership", "mount", "files"),
     [
         ("0::/job", "cgroup2 none rw", ["memory.max", "memory.current", ""]),
-        ("4:memory:/job", "cgroup none rw,memory", ["memory.limit_in_bytes", "memory.usage_in_bytes", "total_"]),
+        (
+            "4:memory:/job",
+            "cgroup none rw,memory",
+            ["memory.limit_in_bytes", "memory.usage_in_bytes", "total_"],
+        ),
     ],
 )
-def test_a_containers_limit_counts_and_its_page_cache_does_not(ctx, tmp_path, monkeypatch, membership, mount, files):
+def test_a_containers_limit_counts_and_its_page_cache_does_not(
+    ctx, tmp_path, monkeypatch, membership, mount, files
+):
     (tmp_path / "cgroup").write_text(membership)
     (tmp_path / "mountinfo").write_text(f"1 1 0:1 / {tmp_path} rw - {mount}")
     (tmp_path / files[0]).write_text(str(100 * MiB))
@@ -149,8 +156,8 @@ async def fork_and_write(ctx):
             del dropped
             with pytest.raises(aiocoll.ClosedError, match="forked"):
                 ctx.empty(1)
-            own = process_heap().allocate(1)
-            shared[:] = 1, abs(own.address - shared.ctypes.data) > 64 * MiB
+            own = np.frombuffer(process_heap().allocate(1))
+            shared[:] = 1, abs(own.ctypes.data - shared.ctypes.data) > 64 * MiB
         finally:
             os._exit(0)
     os.waitpid(child, 0)
@@ -159,6 +166,38 @@ async def fork_and_write(ctx):
 
 def test_a_forked_child_shares_it_and_cannot_free_it():
     assert aiocoll.spawn(fork_and_write, 1, progress="loop") == [([1, 1], True)]
+
+
+async def fork_beside_a_thread_that_has_one(ctx):
+    local, made, forked = threading.local(), threading.Event(), threading.Event()
+
+    def keep():
+        local.buffer = ctx.empty(5000)
+        local.buffer[:] = 7
+        made.set()
+        forked.wait()
+        return bool((local.buffer == 7).all())
+
+    with ThreadPoolExecutor() as pool:
+        is_whole = pool.submit(keep)
+        made.wait()
+        os.waitpid(os.fork() or os._exit(0), 0)
+        forked.set()
+        return is_whole.result()
+
+
+def test_a_forked_child_does_not_free_those_of_other_threads():
+    assert aiocoll.spawn(fork_beside_a_thread_that_has_one, 1) == [True]
+
+
+async def test_it_can_be_made_read_only_and_writable_again():
+    async with aiocoll.local_group(1) as (ctx,):
+        array = ctx.empty(3)
+        array.flags.writeable = False
+        with pytest.raises((TypeError, ValueError), match="read-only"):
+            await ctx.allreduce(array)
+        array.flags.writeable, array[:] = True, 2
+        assert (await ctx.allreduce(array)).tolist() == [2, 2, 2]
 
 
 async def without_a_heap(ctx):

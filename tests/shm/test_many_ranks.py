@@ -35,7 +35,9 @@ def test_the_levels_bring_every_ranks_part_to_every_rank_once(size):
             assert level.sources[level.own] == rank
             assert [list(ranks) for ranks in level.stand_for] == [known[source] for source in level.sources]
             assert all(rank in step[reader].sources for reader in level.readers)
-        assert sum(len(level.readers) for level in step) == sum(len(level.sources) - 1 for level in step), depth
+        assert sum(len(level.readers) for level in step) == sum(len(level.sources) - 1 for level in step), (
+            depth
+        )
         known = [[each for ranks in level.stand_for for each in ranks] for level in step]
     assert known == [list(range(size))] * size
 
@@ -93,7 +95,9 @@ async def every_call_and_a_large_alltoall(ctx):
 @pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_64_processes_are_right_and_share_at_most_8_mib_each():
-    memory, transports = zip(*aiocoll.spawn(every_call_and_a_large_alltoall, 64, connect_timeout=280), strict=True)
+    memory, transports = zip(
+        *aiocoll.spawn(every_call_and_a_large_alltoall, 64, connect_timeout=280), strict=True
+    )
     assert transports == ({"shm"},) * 64
     print(f"{sum(memory) / 64 / MiB:.2f} MiB a rank")
     assert MiB < sum(memory) / 64 <= 8 * MiB

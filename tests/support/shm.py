@@ -16,7 +16,9 @@ _SYSTEM_CALLS = {"x86_64": (0xC000003E, 317, 310), "aarch64": (0xC00000B7, 277, 
 def shared_bytes():
     """This process's share of the pages that it has mapped, by kind: "rings", "cells" or "heap"."""
     found = Counter()
-    for kind, kib in re.findall(r"memfd:aiocoll-(\w+).*?\nPss: +(\d+)", Path("/proc/self/smaps").read_text(), re.S):
+    for kind, kib in re.findall(
+        r"memfd:aiocoll-(\w+).*?\nPss: +(\d+)", Path("/proc/self/smaps").read_text(), re.S
+    ):
         found[kind] += 1024 * int(kib)
     return found
 
@@ -42,4 +44,9 @@ def forbid_reading_processes(*, kills=False):
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in program))
     libc, no_new_privileges, set_filter, all_threads = ctypes.CDLL(None), 38, 1, 1
     assert libc.prctl(no_new_privileges, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
-    assert libc.syscall(seccomp, set_filter, all_threads, struct.pack("HP", len(program), ctypes.addressof(code))) == 0
+    assert (
+        libc.syscall(
+            seccomp, set_filter, all_threads, struct.pack("HP", len(program), ctypes.addressof(code))
+        )
+        == 0
+    )

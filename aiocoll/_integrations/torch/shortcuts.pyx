@@ -11,7 +11,8 @@ from functools import update_wrapper
 cimport cython
 from cpython.ref cimport PyObject
 
-from aiocoll._engine.entry cimport Entry, Method, PyObject_Vectorcall, PyVectorcall_NARGS, enable_vectorcall
+from aiocoll._engine.entry cimport Entry
+from aiocoll._engine.method cimport Method, PyObject_Vectorcall, PyVectorcall_NARGS, enable_vectorcall
 from aiocoll._engine.operation cimport Operation
 from aiocoll.blocking._shortcut cimport hand_over, run_briefly
 from aiocoll_transports.protocol.matching.ledger cimport Ledger

@@ -222,7 +222,7 @@ def for_simulation(seed):
 
 
 def for_processes(seed):
-    nbytes = {0: 8, 64: 30, 4096: 30, 2**16: 18, 2**19: 9, 2**22: 5}
+    nbytes = {0: 8, 64: 30, 4096: 30, 2**16: 18, 2**19: 9, 2**22: 3, 2**23: 2}
     author = _Author(seed, (3, 6), nbytes, ["agree", "shrink", "grow"])
     rng, size = author.rng, author.size
     rounds = author.rounds(rng.randint(6, 10), size - 2)

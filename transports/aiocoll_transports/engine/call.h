@@ -46,8 +46,8 @@ typedef void (*kernel_t)(void *out, const void *a, const void *b, size_t count);
 
 enum { MOST_STRETCHES = 4 };
 
-/* How much of a large ordinary buffer a peer on this host should read where it lies: all if the sender is busy
- * receiving, unless the bytes are to be reduced, which the kernel cannot do. */
+/* How much of a large ordinary buffer a peer on this host should read where it lies: all if the sender is
+ * busy receiving, unless the bytes are to be reduced, which the kernel cannot do. */
 typedef enum { LEND_SOME, LEND_NOTHING, LEND_ALL } lending_t;
 
 /* One send or receive that a call has posted. */

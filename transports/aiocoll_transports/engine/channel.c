@@ -415,8 +415,8 @@ static void ended(sink_t *sink, ending_t ending) {
     if (!channel->is_closed) engine_raise(channel->engine, &channel->ended, LINK_ENDED, channel->owner);
 }
 
-/* The message keeps its place, but can never be complete. The news of why is still to come, in a note or as the
- * link's end, and the message is withdrawn only after that. */
+/* The message keeps its place, but can never be complete. The news of why is still to come, in a note or as
+ * the link's end, and the message is withdrawn only after that. */
 static bool spoil(sink_t *sink) {
     channel_t *channel = channel_of(sink);
     arrival_t *arrival = channel->arriving;

@@ -16,8 +16,13 @@ static inline void copy_lines(char *to, const char *from, size_t size, bool stre
         for (int index = 0; index < VECTORS_PER_LINE; index++)
             line[index] = _mm_loadu_si128((const __m128i *)(from + done) + index);
 #pragma GCC unroll 4
-        for (int index = 0; index < VECTORS_PER_LINE; index++)
-            streams ? _mm_stream_si128(target + index, line[index]) : _mm_store_si128(target + index, line[index]);
+        for (int index = 0; index < VECTORS_PER_LINE; index++) {
+            if (streams) {
+                _mm_stream_si128(target + index, line[index]);
+            } else {
+                _mm_store_si128(target + index, line[index]);
+            }
+        }
     }
     memcpy(to + done, from + done, size - done);
 }

@@ -1,4 +1,4 @@
-/* Copies of payload, where `memcpy` would be slow. The spans must not overlap. None of this needs the lock. */
+/* Copies of payload, where `memcpy` would be slow. The spans must not overlap. No lock is needed. */
 #pragma once
 
 #include <stdbool.h>
@@ -29,9 +29,8 @@ static inline void copy_part(char *to, const char *from, size_t size, size_t who
 /* Writes bytes that another processor will read, to a place that it has read before.
  *
  * If the two share a cache, the bytes should stay in it. If not, as on two dies or sockets, taking each line
- * from the reader and handing it back costs several times as much as going by way of memory. A virtual machine
- * is not told which, and threads move. So both ways are timed, and the one not in use is tried now and then.
- */
+ * from the reader and handing it back costs several times as much as going by way of memory. A guest is not
+ * told which, and threads move. So both ways are timed, and the one not in use is tried now and then. */
 typedef struct {
     bool skips_caches;
     unsigned copies;

@@ -130,7 +130,7 @@ static bool rest(engine_t *engine, driver_t *driver, int64_t timeout_ns) {
 
 void engine_hasten(engine_t *engine) {
     if (engine->calls != 1 || engine->depth != 1 || engine->pace.never_spins || engine->pace.crowded) return;
-    for (int rounds = 0; rounds < HASTY_ROUNDS && !engine->event_count && !engine_is_spent(engine); rounds++) {
+    for (int left = HASTY_ROUNDS; left && !engine->event_count && !engine_is_spent(engine); left--) {
         if (list_is_empty(&engine->jobs) && engine_expectation(engine) != EXPECTS_MEMORY) return;
         engine_round(engine, true);
     }

@@ -209,6 +209,12 @@ class Communicator(Ledger):
 
     def withdrawn(self, call: Call, channel: Channel) -> None:
         """The sender gave up a message that had met its receive."""
+        if self.endpoint.deaths_in_hand:  # one of them may be why
+            self.reactor.loop.call_soon(self._blame_sender, call, channel)
+        else:
+            self._blame_sender(call, channel)
+
+    def _blame_sender(self, call: Call, channel: Channel) -> None:
         if channel in self.departed:
             self.stranded(call, channel)
         else:

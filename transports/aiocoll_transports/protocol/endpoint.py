@@ -61,6 +61,8 @@ class Endpoint(Router):
         self.closing = False
         self.forked = False
         self.departures: dict[int, Departure] = {}
+        self.deaths_in_hand = 0
+        """Those that peers have told of, and that the loop's next turn will see to."""
         self.wanted_channels: dict[Channel, None] = {}
         """The channels to others that have a link, or are getting one."""
         self._channels: dict[int, Channel] = {}
@@ -361,6 +363,7 @@ class Endpoint(Router):
             case Bye():
                 self.lose(channel.member, Departure("left", "has closed its context"))
             case Death() if note.member != self.member and len(self.departures) < self.max_unmatched:
+                self.deaths_in_hand += 1
                 self.reactor.loop.call_soon(self._on_death, note)
             case Leave():
                 self._on_leave(channel, note)
@@ -375,6 +378,7 @@ class Endpoint(Router):
                     pong.set_result(None)
 
     def _on_death(self, note: Death) -> None:
+        self.deaths_in_hand -= 1
         link = self.channel(note.member).link
         if link is not None:
             link.drain()  # its last messages may be here already

@@ -16,7 +16,7 @@
  * 1. The writer stores REVOKED and then fences. Whatever overwrites or frees the buffer comes after that.
  * 2. The reader reads the bytes, fences, and loads the locator. If one of its reads saw a later write, the
  *    two fences synchronise (C11 7.17.4), so it loads REVOKED. It then spoils the message, before anything
- *    that waits for the frame has been told of it.
+ *    that waits for the frame has been told of it, and a spoilt message is never complete.
  * 3. Taking and taking back are exchanges on one word, so exactly one of them succeeds.
  * 4. A loan is given back only once `consumed`, which is released after the reads, has passed its record.
  *

@@ -13,8 +13,8 @@ enum {
     HEAP_LOANS_FROM = 8 << 10,
     /* Below this the two copies through a cell stay in cache, and are quicker than the kernel's one. */
     PROCESS_LOANS_FROM = 4 << 20,
-    /* A rank that only sends has time to fill cells, and the reader copies faster from those than from memory.
-     * But filling takes longer than that, so the reader fetches one part in so many itself. */
+    /* A rank that only sends has time to fill cells, and the reader copies faster from those than from
+     * memory. But filling takes longer still, so the reader fetches one part in so many itself. */
     PARTS_PER_LOAN = 3,
 };
 
@@ -64,7 +64,8 @@ static bool reader_reads_process(shm_link_t *shm) {
 
 /* A small send is lent only if it can be taken back into a cell, should the reader be late. */
 static bool could_take_back(const shm_writer_t *writer) {
-    return __builtin_popcountll(writer->holder.held) + writer->next_loan - writer->oldest_loan < MOST_CELLS_HELD;
+    unsigned loans = writer->next_loan - writer->oldest_loan;
+    return __builtin_popcountll(writer->holder.held) + loans < MOST_CELLS_HELD;
 }
 
 static where_t best_place(shm_link_t *shm, const transfer_t *send) {
@@ -72,7 +73,8 @@ static where_t best_place(shm_link_t *shm, const transfer_t *send) {
     if (send->lending == LEND_NOTHING || send->size < HEAP_LOANS_FROM) return IN_CELLS;
     if (send->size <= MAX_EAGER && !could_take_back(&shm->writer)) return IN_CELLS;
     if (heap_holds(shm->own->heap, send->data, send->size)) return has_refused[IN_HEAP] ? IN_CELLS : IN_HEAP;
-    if (send->size < PROCESS_LOANS_FROM || has_refused[IN_PROCESS] || !reader_reads_process(shm)) return IN_CELLS;
+    if (send->size < PROCESS_LOANS_FROM || has_refused[IN_PROCESS] || !reader_reads_process(shm))
+        return IN_CELLS;
     bool is_its_turn = send->lending == LEND_ALL || send->written / LONGEST_LOAN % PARTS_PER_LOAN == 0;
     return is_its_turn ? IN_PROCESS : IN_CELLS;
 }
@@ -89,7 +91,8 @@ bool shm_fit(link_t *link, header_t *header, const transfer_t *send) {
     } else {
         header->length = smaller(header->length, CELL_SIZE);
         int room = find_cells(shm, header->length);
-        int copy = cells_find_copy(&shm->own->cells, send->multicast, send->data + send->written, header->length);
+        const char *payload = send->data + send->written;
+        int copy = cells_find_copy(&shm->own->cells, send->multicast, payload, header->length);
         writer->cell_is_filled = copy >= 0 && may_hold_more(shm);
         writer->cell = writer->cell_is_filled ? copy : room;
         if (writer->cell < 0 && !writer->overflows) return block(writer, true);
@@ -197,7 +200,8 @@ bool shm_follow_reader(shm_link_t *shm) {
 static bool take_back(shm_link_t *shm, loan_t *loan) {
     shm_writer_t *writer = &shm->writer;
     cells_t *cells = &shm->own->cells;
-    if (!is_unread(writer, loan) || loan->send->size > MAX_EAGER || *loan->locator != loan->lent) return false;
+    if (!is_unread(writer, loan) || loan->send->size > MAX_EAGER || *loan->locator != loan->lent)
+        return false;
     int first = find_cells(shm, loan->length);
     if (first < 0) return false;
     cells_fill(cells, first, 0, loan->bytes, loan->length);
