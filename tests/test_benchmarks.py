@@ -53,8 +53,9 @@ def contender_on(ctx, load):
 
 async def test_every_case_refuses_a_contender_that_does_nothing(load):
     idler = load("contenders").Contender()
-    idler.rank, idler.size, idler.bind = 1, 2, lambda *args: lambda: None
-    for case in load("cases").CASES:
+    idler.size, idler.bind = 2, lambda *args: lambda: None
+    for case in load("cases").CASES.keys() - {"barrier"}:  # which has no result
+        idler.rank = 0 if case in ("gather", "reduce") else 1  # one that gets something
         with pytest.raises(SystemExit, match="wrong result"):
             await load("rank").measure(idler, case, 64, 3)
 

@@ -124,7 +124,7 @@ async def test_a_failure_is_told_in_the_ranks_of_the_job(tmp_path):
 
     await run_ranks(rank, 3, trace=tmp_path)
     (line,) = [line for line in trace_command(tmp_path).stdout.splitlines() if "failed" in line]
-    assert line.startswith("  barrier(algorithm=dissemination) failed on rank 1: ")
+    assert line.startswith("  barrier(algorithm=shared) failed on rank 1: ")
     assert line.endswith("; there is no trace of it on rank 2")
 
 

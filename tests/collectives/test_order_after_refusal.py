@@ -12,7 +12,8 @@ from aiocoll import AbortedError, Context, MismatchError, PeerLostError
 from aiocoll.testing import Network
 from support.groups import assert_usable
 
-NOT_IN_THE_ORDER = {"abort", "close", "describe", "stats", "transport_to", "send", "recv", "sendrecv"}
+LOCAL = {"abort", "close", "describe", "empty", "stats", "transport_to"}
+NOT_IN_THE_ORDER = LOCAL | {"send", "recv", "sendrecv"}
 APART = {"agree", "shrink", "grow", "subgroup"}
 COLLECTIVES = [
     name

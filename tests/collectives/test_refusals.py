@@ -7,7 +7,7 @@ import pytest
 
 from aiocoll import AbortedError, MismatchError, Replicas, TransportError
 from aiocoll._collectives import objects
-from aiocoll.algorithms._registry import ALGORITHMS
+from aiocoll.algorithms._registry import BUILT_IN
 from aiocoll.testing import run_ranks
 from support.groups import PATIENCE, assert_usable
 
@@ -221,8 +221,8 @@ async def test_an_absurd_length_is_refused_before_allocation(call, length, monke
     async def alltoall(group, outgoing, incoming):
         incoming[0].array[0] = length
 
-    monkeypatch.setitem(ALGORITHMS["allgather"], "direct", allgather)
-    monkeypatch.setitem(ALGORITHMS["alltoall"], "direct", alltoall)
+    monkeypatch.setitem(BUILT_IN, "allgather", dict.fromkeys(BUILT_IN["allgather"], allgather))
+    monkeypatch.setitem(BUILT_IN, "alltoall", dict.fromkeys(BUILT_IN["alltoall"], alltoall))
     (error,) = await outcomes(call)
     assert isinstance(error, TransportError)
     assert f"announced {length}" in str(error)

@@ -16,9 +16,9 @@ async def test_describe_shows_recent_and_pending_calls():
         pending = [a.broadcast(np.ones(3), 1, tag="\x1b"), a.recv(tag=7)]
         assert a.describe().splitlines() == [
             "rank 0 of 2",
-            "  barrier #0 (algorithm=dissemination): done",
-            "  allreduce #1 (float64[2], op=sum, algorithm=recursive_doubling): failed: rank 0 cancelled it",
-            "  broadcast #0 with tag '\\x1b' (float64[3], root=1, algorithm=binomial): waits for rank 1",
+            "  barrier #0 (algorithm=shared): done",
+            "  allreduce #1 (float64[2], op=sum, algorithm=shared_one_shot): failed: rank 0 cancelled it",
+            "  broadcast #0 with tag '\\x1b' (float64[3], root=1, algorithm=shared): waits for rank 1",
             "  recv with tag 7: waits for rank 1",
         ]
         for operation in pending:
@@ -33,9 +33,7 @@ async def test_an_error_carries_the_calls_that_led_to_it():
         return caught.value.__notes__
 
     ((note,), _) = await run_ranks(rank, 2)
-    assert note.startswith(
-        "On rank 0:\n  barrier #0 (algorithm=dissemination): done\n  allreduce #1 (float64[2]"
-    )
+    assert note.startswith("On rank 0:\n  barrier #0 (algorithm=shared): done\n  allreduce #1 (float64[2]")
 
 
 async def test_stats_by_collective_peer_and_transport_leave_out_the_librarys_own_traffic():

@@ -156,7 +156,7 @@ def test_a_repeated_call_keeps_its_timeout():
 )
 async def test_a_plan_serves_lengths_on_both_sides_of_a_chunk(planned, call, options):
     async def main(ctx):
-        for length in 5, 7, 1, 0, 16, 17, 3, 100, 12, 10, 9:
+        for length in 5, 7, 1, 0, 16, 17, 3, 60, 12, 10, 9:
             strided, plain = np.repeat(values(ctx.rank, length), 2)[::2], values(ctx.rank, length)
             plans = planned.count(ctx.rank)
             result = await getattr(ctx, call)(plain, **options)

@@ -150,7 +150,8 @@ async def overwrite_under_the_reader(ctx, shared):
         outcomes[seen] += 1
         delay *= 0.8 if seen == "ndarray" else 1.25
         if min(outcomes["ndarray"], outcomes["AbortedError"]) >= (150 if shared else 20):
-            return set(outcomes)
+            break
+    return set(outcomes)
 
 
 @pytest.mark.parametrize("shared", [True, False], ids=["heap", "process"])

@@ -2,6 +2,10 @@
 
 import asyncio
 import math
+import multiprocessing
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -10,12 +14,14 @@ import aiocoll
 from aiocoll.algorithms._topology import levels
 from aiocoll.testing import Network
 from support import calls
+from support.commands import ROOT
 from support.frames import HEADER
 from support.groups import assert_same
 from support.links import MiB
 from support.shm import shared_bytes
 
 LINE, RING_WORD, STEP = 64, 8, 1e-3
+MANY = 64
 SMALL_CALLS = {
     "barrier": lambda ctx: ctx.barrier(),
     "allreduce": lambda ctx: ctx.allreduce(np.ones(2)),
@@ -92,12 +98,37 @@ async def every_call_and_a_large_alltoall(ctx):
     return memory, {ctx.transport_to(peer) for peer in range(ctx.size) if peer != ctx.rank}
 
 
+def be_rank(store, rank, results):
+    async def main():
+        async with aiocoll.connect(store, rank=rank, size=MANY, connect_timeout=150) as ctx:
+            results.put(await every_call_and_a_large_alltoall(ctx))
+
+    aiocoll.run(main())
+
+
+def fork_ranks(store):
+    """Forked, since as many new interpreters would starve the tests beside this one for a minute."""
+    fork = multiprocessing.get_context("fork")
+    results = fork.SimpleQueue()
+    ranks = [fork.Process(target=be_rank, args=(store, rank, results), daemon=True) for rank in range(MANY)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
+        assert process.exitcode == 0
+    memory, transports = zip(*(results.get() for _ in ranks), strict=True)
+    assert transports == ({"shm"},) * MANY
+    return sum(memory) / MANY
+
+
 @pytest.mark.slow
-@pytest.mark.timeout(400)
-def test_64_processes_are_right_and_share_at_most_8_mib_each():
-    memory, transports = zip(
-        *aiocoll.spawn(every_call_and_a_large_alltoall, 64, connect_timeout=280), strict=True
-    )
-    assert transports == ({"shm"},) * 64
-    print(f"{sum(memory) / 64 / MiB:.2f} MiB a rank")
-    assert MiB < sum(memory) / 64 <= 8 * MiB
+@pytest.mark.timeout(200)
+def test_64_processes_are_right_and_share_at_most_8_mib_each(tmp_path):
+    environ = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "AIOCOLL_ADVERTISE": "127.0.0.1"}
+    memory = float(subprocess.check_output([sys.executable, __file__, f"file://{tmp_path}"], env=environ))
+    print(f"{memory / MiB:.2f} MiB a rank")
+    assert MiB < memory <= 8 * MiB
+
+
+if __name__ == "__main__":
+    print(fork_ranks(sys.argv[1]))

@@ -315,5 +315,6 @@ def test_the_benchmark_draws_every_algorithm(tmp_path):
         tmp_path / "a.png",
     ]
     lines = subprocess.check_output(command, text=True).splitlines()
-    assert {line.split()[2] for line in lines} == set(aiocoll.algorithms.names("allreduce"))
+    between_hosts = {name for name in aiocoll.algorithms.names("allreduce") if not name.startswith("shared")}
+    assert {line.split()[2] for line in lines} == between_hosts
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")

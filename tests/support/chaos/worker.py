@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import faulthandler
+import gc
 import math
 import os
 import signal
@@ -59,6 +60,8 @@ class Worker:
         with asyncio.Runner(loop_factory=loop_factory) as runner:
             runner.run(self.play())
         self.player.check_released()
+        self.player.released.clear()  # buffers from `empty` keep their file open
+        gc.collect()
         if held := _links() - inherited:
             self.note(Violation("descriptor", f"member {self.member} still holds {held}"))
 
