@@ -1,6 +1,7 @@
 # make demo     train a small network on 4 ranks
 # make test     run the tests; SLOW=1 adds the slow ones, ARGS="-k shm" goes to pytest
 # make test-cuda   run the GPU tests: on the GPUs if there are any, else on a simulated CUDA runtime
+# make test-torch   run the backend's tests on the newest torch, and the recipes on their frameworks; needs 6 GB
 # make test-sanitizers   run the compiled core's tests on a separate build with ASan and UBSan
 # make test-threads      run the tests of the progress thread and of blocking callers under ThreadSanitizer
 # make fuzz     fuzz the frame parser with libFuzzer, ASan and UBSan; SECONDS=3600 for an hour
@@ -14,6 +15,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 MPICH_VENV ?= .venv-mpich
+TORCH_VENV ?= .venv-torch
 SLOW ?= $(CI)
 PYTHONS ?= 3.12 3.14 3.14t
 SECONDS = 60
@@ -28,7 +30,7 @@ NATIVE := $(shell find aiocoll transports -name '*.pyx' -o -name '*.px[di]' -o -
 LISTED := $(BIN)/python -c 'import functools, sys, tomllib; \
 	print(*functools.reduce(dict.get, sys.argv[1:], tomllib.load(open("pyproject.toml", "rb"))), sep="\n")'
 
-.PHONY: demo test test-cuda test-rdma test-sanitizers test-threads fuzz lint bench build clean always
+.PHONY: demo test test-cuda test-torch test-rdma test-sanitizers test-threads fuzz lint bench build clean always
 .NOTPARALLEL:
 
 demo: build $(VENV)/extra-demo
@@ -39,6 +41,11 @@ test: build $(VENV)/extra-test
 
 test-cuda: build $(VENV)/extra-test-cuda
 	$(BIN)/pytest -q tests/cuda $(ARGS)
+
+# Its virtualenv gets a copy of the editable installation, so that the core is not compiled again.
+test-torch: build $(TORCH_VENV)/installed
+	cp -r $(VENV)/lib/*/site-packages/*aiocoll* $(TORCH_VENV)/lib/*/site-packages
+	$(TORCH_VENV)/bin/pytest -q -n 2 tests/pytorch tests/frameworks $(ARGS)
 
 test-rdma: build $(VENV)/extra-test
 	PATH="$(abspath $(BIN)):$$PATH" tests/rdma/run $(ARGS)
@@ -120,4 +127,11 @@ $(VENV)/extra-%: pyproject.toml | $(BIN)/python
 $(MPICH_VENV)/installed:
 	$(PYTHON) -m venv $(MPICH_VENV)
 	$(MPICH_VENV)/bin/python $(INSTALL) mpich mpi4py numpy
+	@touch $@
+
+$(TORCH_VENV)/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m venv $(TORCH_VENV)
+	@$(LISTED) project dependencies > $@.txt
+	@for extra in test-torch torchft; do $(LISTED) project optional-dependencies $$extra; done >> $@.txt
+	$(TORCH_VENV)/bin/python $(INSTALL) -r $@.txt
 	@touch $@

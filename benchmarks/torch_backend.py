@@ -1,17 +1,24 @@
 """Times dist.all_reduce and a DDP step on the backends "gloo" and "aiocoll", in interleaved rounds."""
 
 import os
+import secrets
 import statistics
+import sys
 import tempfile
 import time
+from pathlib import Path
 
 import click
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import aiocoll.torch  # noqa: F401
 from aiocoll._settings.units import parse_size
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from support.hosts import Cluster
 
 BACKENDS = ("gloo", "aiocoll")
 MOST_CALLS = 200
@@ -39,10 +46,12 @@ def time_all_reduce(group, nbytes):
 
 
 class Trainer:
-    def __init__(self, group, width, batch):
+    def __init__(self, group, width, batch, hook=None):
         torch.manual_seed(0)
         layers = [part for _ in range(6) for part in (torch.nn.Linear(width, width), torch.nn.ReLU())]
         self.model = DistributedDataParallel(torch.nn.Sequential(*layers), process_group=group)
+        if hook:
+            self.model.register_comm_hook(None, hook)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01)
         self.inputs = torch.randn(batch, width, generator=torch.Generator().manual_seed(dist.get_rank()))
         self.time_steps()  # DDP settles its buckets in the first two
@@ -51,9 +60,9 @@ class Trainer:
         dist.barrier()
         start = time.perf_counter()
         for _ in range(steps):
-            self.optimizer.zero_grad()
             (self.model(self.inputs) - 1).square().mean().backward()
             self.optimizer.step()
+            self.optimizer.zero_grad()  # last, so that all trainers find malloc in the same state
         return slowest_rank((time.perf_counter() - start) / steps)
 
 
@@ -76,11 +85,26 @@ def race(rank, ranks, folder, sizes, rounds, width, batch, transport):
         report(f"all_reduce, {size}", times[1:])  # the first round warms up
     if width:
         trainers = [Trainer(group, width, batch) for group in groups]
+        trainers.append(Trainer(groups[0], width, batch, noop_hook))
         times = [[trainer.time_steps() for trainer in trainers] for _ in range(rounds)]
-        theirs, ours = (trainer.model.state_dict() for trainer in trainers)
+        theirs, ours, _ = (trainer.model.state_dict() for trainer in trainers)
         torch.testing.assert_close(ours, theirs)
-        report(f"DDP step, {sum(map(torch.numel, ours.values())) / 1e6:.1f}M parameters", times)
+        parameters = sum(map(torch.numel, ours.values()))
+        report(f"DDP step, {parameters / 1e6:.1f}M parameters", [(gloo, own) for gloo, own, _ in times])
+        report("DDP step, sending nothing", [(gloo, silent) for gloo, _, silent in times])
     dist.destroy_process_group()
+
+
+def race_on_a_host(environment, *args):
+    os.environ.update(environment)
+    race(*args)
+
+
+def race_between_hosts(rate, ranks, *args):
+    environment = {"GLOO_SOCKET_IFNAME": "eth0", "AIOCOLL_TOKEN": secrets.token_hex()}
+    with Cluster(ranks, rate=f"{rate}mbit") as cluster:
+        for result in [cluster.start(h, race_on_a_host, environment, h, ranks, *args) for h in cluster.hosts]:
+            result()
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
@@ -90,19 +114,27 @@ def race(rank, ranks, folder, sizes, rounds, width, batch, transport):
 @click.option("--width", type=click.IntRange(0), default=2048, help="Of the six layers; 0 leaves out DDP.")
 @click.option("--batch", type=click.IntRange(1), default=8)
 @click.option("--transport", type=click.Choice(["shm", "tcp"]), default="shm", help="For aiocoll.")
-def main(ranks, sizes, rounds, width, batch, transport):
+@click.option(
+    "--rate", type=click.IntRange(1), help="As root: a host for each rank, on links of so many Mbit/s."
+)
+def main(ranks, sizes, rounds, width, batch, transport, rate):
     sizes = [size.strip() for size in sizes.split(",") if size.strip()]
     try:
         for size in sizes:
             parse_size(size, "--sizes")
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "AIOCOLL_ADVERTISE": "127.0.0.1"}
-    click.echo(f"{ranks} ranks, batch {batch}, aiocoll on {transport}; µs, medians of {rounds} rounds")
+    transport = "tcp" if rate else transport
+    link = f"{transport} at {rate} Mbit/s" if rate else transport
+    click.echo(f"{ranks} ranks, batch {batch}, aiocoll on {link}; µs, medians of {rounds} rounds")
     click.echo(f"{'':32}{BACKENDS[0]:>12}{BACKENDS[1]:>12}{'ratio':>8}")
     with tempfile.TemporaryDirectory() as folder:
         args = ranks, folder, sizes, rounds, width, batch, transport
-        torch.multiprocessing.start_processes(race, args, ranks, start_method="fork")
+        if rate:
+            race_between_hosts(rate, *args)
+        else:
+            os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "AIOCOLL_ADVERTISE": "127.0.0.1"}
+            torch.multiprocessing.start_processes(race, args, ranks, start_method="fork")
 
 
 if __name__ == "__main__":

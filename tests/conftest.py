@@ -15,8 +15,8 @@ def _loopback_only():
         yield
 
 
-# That suite needs a process of its own: make test-cuda.
-collect_ignore = ["cuda"]
+# One needs a process of its own, and the other a virtualenv: make test-cuda, make test-torch.
+collect_ignore = ["cuda", "frameworks"]
 
 
 def pytest_configure():

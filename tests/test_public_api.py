@@ -23,8 +23,10 @@ from aiocoll.cli import main
 PINNED = Path(__file__).with_name("public_api.txt")
 INTERNAL = {"cli"}
 # The module of each of these needs the library of the same name.
-INTEGRATIONS = {"dask", "ray", "torch"}
-MADE_BY_USERS = {"Network", "Replicas"}
+INTEGRATIONS = {"dask", "ray", "torch", "torchft"}
+# make test-torch has this library.
+CHECKED_ELSEWHERE = "aiocoll.torchft"
+MADE_BY_USERS = {"Network", "ProcessGroupAiocoll", "Replicas"}
 
 
 def public_modules():
@@ -80,7 +82,7 @@ def test_no_public_module_has_come_or_gone():
     assert list(pinned()) == SECTIONS
 
 
-@pytest.mark.parametrize("section", SECTIONS)
+@pytest.mark.parametrize("section", [section for section in SECTIONS if section != CHECKED_ELSEWHERE])
 def test_public_names_and_signatures(section):
     if (library := section.removeprefix("aiocoll.")) in INTEGRATIONS:
         pytest.importorskip(library)

@@ -17,4 +17,5 @@ def test_the_benchmark_reports_each_case():
         "all_reduce",
         "all_reduce",
         "DDP step",
+        "DDP step",
     ]

@@ -1,23 +1,19 @@
 """Each call of torch.distributed returns what it returns on Gloo, or where Gloo lacks it, what it should."""
 
+import contextlib
 import functools
 import itertools
 
 import pytest
 
-from support.torch_ranks import failures, run_ranks
+from support.torch_ranks import Checks
 
 torch = pytest.importorskip("torch")
 dist, Op = torch.distributed, torch.distributed.ReduceOp
 
-CHECKS = []
+checks = Checks(2, pytest.param(3, marks=pytest.mark.slow))
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int8, torch.uint8, torch.int32, torch.int64]
-
-
-def check(function):
-    CHECKS.append(function)
-    return function
 
 
 @functools.cache
@@ -35,7 +31,7 @@ def as_on_gloo(function):
         for make in values, every_other, transposed:
             torch.testing.assert_close(function(dist.group.WORLD, *place, make), expected, rtol=0, atol=0)
 
-    return check(compare)
+    return checks.add(compare)
 
 
 def values(*shape, seed=0, dtype=torch.float32, rank=None):
@@ -222,7 +218,100 @@ def methods_of_the_group(group, rank, size, make):
     return tensors
 
 
-@check
+@as_on_gloo
+def one_tensor_listed_for_every_rank(group, rank, size, make):
+    tensors = [make(rows, 3) for rows in (2, 9000)]
+    for tensor in tensors:
+        dist.all_gather([tensor] * size, tensor, group)
+    dist.gather(make(2, 3, seed=1), [last := make(2, 3)] * size if rank == 0 else None, 0, group)
+    return tensors, last if rank == 0 else None
+
+
+@checks.add
+def expanded_tensors_are_written():
+    rank, size = dist.get_rank(), dist.get_world_size()
+
+    class Summed(torch.autograd.Function):
+        forward = staticmethod(lambda _, tensor: tensor.clone())
+
+        @staticmethod
+        def backward(_, gradient):
+            assert 0 in gradient.stride()
+            dist.all_reduce(gradient)
+            return gradient
+
+    for shape in (5,), (4, 3):
+        Summed.apply(leaf := torch.ones(shape, requires_grad=True)).sum().mul(rank + 1).backward()
+        assert (leaf.grad == sum(range(size + 1))).all()
+
+    dist.all_reduce((row := torch.arange(3.0)).expand(2, 3))
+    assert row.tolist() == [0, size, 2 * size]
+
+    # The sum differs along the expanded axis, since the other ranks' tensors are whole.
+    tensor = torch.arange(6.0).view(2, 3) if rank else torch.ones(3).expand(2, 3)
+    dist.all_reduce(tensor)
+    assert tensor.equal(1 + (size - 1) * torch.arange(6.0).view(2, 3))
+
+    tensor = torch.ones(1).expand(3) if rank else torch.arange(3.0)
+    with torch.inference_mode():
+        dist.broadcast(tensor, 0)
+    assert (tensor.tolist(), tensor.is_inference()) == ([0, 1, 2], False)
+
+    tensor = torch.ones(1, dtype=torch.cfloat).expand(3) if rank else torch.arange(3).cfloat()
+    with pytest.raises(ValueError, match="expanded axis") if rank else contextlib.nullcontext():
+        dist.broadcast(tensor, 0)
+
+
+@checks.add
+def averages_of_integers_are_truncated():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    for dtype, make in itertools.product([*INTEGERS, torch.int16], [values, transposed]):
+
+        def own(peer, make=make, dtype=dtype):
+            return make(size, 7, dtype=dtype, rank=peer).sub_(3 if dtype.is_signed else 0)
+
+        sums = sum(own(peer).long() for peer in range(size))
+        expected = torch.tensor([[int(total / size) for total in row] for row in sums.tolist()]).to(dtype)
+        everywhere, coalesced, at_root, pieces = own(rank), own(rank), own(rank), own(rank)[:2]
+        dist.all_reduce(everywhere, Op.AVG)
+        dist.all_reduce_coalesced([coalesced], Op.AVG)
+        dist.reduce(at_root, 1, Op.AVG)
+        dist.reduce_scatter_single(pieces[0], own(rank), Op.AVG)
+        dist.reduce_scatter(pieces[1], list(own(rank)), Op.AVG)
+        torch.testing.assert_close(
+            [everywhere, coalesced, at_root, pieces],
+            [expected, expected, expected if rank == 1 else own(rank), expected[[rank, rank]]],
+        )
+    dist.all_reduce(large := torch.tensor(2**60 + rank), Op.AVG)
+    assert large.item() == 2**60 + (size - 1) // 2
+    with torch.inference_mode():
+        replicas = [torch.tensor([4]), torch.tensor([8])]
+    dist.group.WORLD.allreduce(replicas, Op.AVG).wait()
+    assert [replica.item() for replica in replicas] == [6, 6]
+
+
+@checks.add
+def synchronize_waits():
+    if dist.get_rank():
+        dist.barrier(gloo())
+    work = dist.all_reduce(tensor := torch.ones(2_000_000), async_op=True)
+    if dist.get_rank() == 0:
+        dist.barrier(gloo())
+    work.synchronize()
+    assert (tensor == dist.get_world_size()).all()
+
+
+@checks.add
+def gather_into_one_tensor():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    options, gathered = dist.GatherOptions(), transposed(size * 2, 3)
+    options.rootRank = 1
+    dist.group.WORLD.gather_single(gathered, values(2, 3), options).wait()
+    expected = torch.cat([values(2, 3, rank=peer) for peer in range(size)])
+    assert gathered.equal(expected if rank == 1 else values(size * 2, 3))
+
+
+@checks.add
 def uneven_lists():
     rank, ranks = dist.get_rank(), range(dist.get_world_size())
     pieces = [torch.empty(peer, 2) for peer in ranks]
@@ -239,7 +328,7 @@ def uneven_lists():
     torch.testing.assert_close(pieces, expected)
 
 
-@check
+@checks.add
 def outputs_that_are_inputs():
     rank, ranks = dist.get_rank(), range(dist.get_world_size())
     pieces = [values(400_000, seed=peer) for peer in ranks]
@@ -249,7 +338,7 @@ def outputs_that_are_inputs():
     torch.testing.assert_close(pieces[0], sum(values(400_000, seed=peer) for peer in ranks))
 
 
-@check
+@checks.add
 def premultiplied_sums():
     size = dist.get_world_size()
     expected = sum(values(size, 3, rank=peer) * (peer + 0.5) for peer in range(size))
@@ -260,7 +349,7 @@ def premultiplied_sums():
         torch.testing.assert_close((tensor, piece), (expected, expected[dist.get_rank()]))
 
 
-@check
+@checks.add
 def parameters_and_inference_tensors():
     expected = sum(values(3, 4, rank=peer) for peer in range(dist.get_world_size()))
     parameter = torch.nn.Parameter(transposed(3, 4))
@@ -270,8 +359,10 @@ def parameters_and_inference_tensors():
     torch.testing.assert_close([parameter.data, inferred], [expected, expected])
 
 
-@check
+@checks.add
 def storage_is_freed_only_after_the_call_as_fsdp_does():
+    if not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):  # as the manual says of torch 2.11
+        return
     size, rank, other = dist.get_world_size(), dist.get_rank(), gloo()
     for call in (
         lambda tensor: dist.all_reduce(tensor, async_op=True),
@@ -288,16 +379,4 @@ def storage_is_freed_only_after_the_call_as_fsdp_does():
         tensor.untyped_storage().resize_(0)
 
 
-def run_checks():
-    return failures(CHECKS)
-
-
-@pytest.fixture(scope="module", params=[2, pytest.param(3, marks=pytest.mark.slow)])
-def outcomes(request):
-    return run_ranks(run_checks, request.param)
-
-
-@pytest.mark.parametrize("name", [each.__name__ for each in CHECKS])
-def test_call(outcomes, name):
-    failure = "\n".join(rank[name] for rank in outcomes).strip()
-    assert not failure, failure
+outcomes, test_call = checks.as_tests()

@@ -11,19 +11,13 @@ from unittest import mock
 import pytest
 
 import aiocoll
-from support.torch_ranks import failures, run_ranks
+from support.torch_ranks import Checks, calls_of, context_of
 
 torch = pytest.importorskip("torch")
 dist, Op = torch.distributed, torch.distributed.ReduceOp
 
-CHECKS = []
 # A call goes the long way if it is the first of its kind, or while the loop's thread is at work.
 REPEATS = 50
-
-
-def check(function):
-    CHECKS.append(function)
-    return function
 
 
 @functools.cache
@@ -31,11 +25,14 @@ def aside():
     return dist.new_group(backend="gloo")
 
 
+checks = Checks(2, prepare=aside)
+
+
 def own(rank=None):
     return torch.arange(8.0).reshape(2, 4) + 10 * (dist.get_rank() if rank is None else rank)
 
 
-@check
+@checks.add
 def a_synchronous_call_through_cpp_gets_a_real_work():
     options = dist.AllreduceOptions()
     options.asyncOp = False
@@ -92,19 +89,19 @@ def assert_in_step():
     assert total == 2
 
 
-@check
+@checks.add
 def repeated_calls_make_no_request():
     changed = dist.new_group()
     changed.set_timeout(timedelta(seconds=29))
     for group in dist.group.WORLD, changed:
         for call in CALLS:
-            with mock.patch.object(group, "_start", wraps=group._start) as long_way:
+            with mock.patch.object(calls_of(group), "_start", wraps=calls_of(group)._start) as long_way:
                 for _ in range(REPEATS):
                     run(call, group=group)
             assert long_way.call_count < REPEATS, call.__name__
 
 
-@check
+@checks.add
 def ranks_may_differ_in_async_op_shape_and_strides():
     warm_up()
     for options in [
@@ -118,7 +115,7 @@ def ranks_may_differ_in_async_op_shape_and_strides():
         assert_in_step()
 
 
-@check
+@checks.add
 def the_work_of_a_synchronous_call_is_whole():
     options = dist.AllreduceOptions()
     options.asyncOp = False
@@ -130,7 +127,17 @@ def the_work_of_a_synchronous_call_is_whole():
         assert work.get_future().wait()[0].tolist() == [2, 2]
 
 
-@check
+@checks.add
+def a_graph_may_wait_for_the_tensor_of_a_synchronous_call():
+    from torch.distributed import _functional_collectives as functional
+
+    with functional.allow_inflight_collective_as_graph_input_ctx():
+        for _ in range(REPEATS):
+            dist.all_reduce(tensor := torch.ones(2))
+            assert torch.ops._c10d_functional.wait_tensor(tensor).tolist() == [2, 2]
+
+
+@checks.add
 def a_factor_is_not_lost():
     warm_up()
     for op, expected in [(Op.SUM, 2), (dist._make_nccl_premul_sum(3.0), 6)] * 3:
@@ -138,7 +145,7 @@ def a_factor_is_not_lost():
         assert tensor == expected
 
 
-@check
+@checks.add
 def a_mismatch_is_torchs_kind_of_error():
     for length in [4, 5] * REPEATS:
         dist.all_reduce(torch.ones(length))
@@ -147,9 +154,9 @@ def a_mismatch_is_torchs_kind_of_error():
     assert_in_step()
 
 
-@check
+@checks.add
 def uneven_pieces_are_refused_though_the_context_knows_them():
-    ctx, output = dist.group.WORLD._blocking, torch.zeros(2 - dist.get_rank())
+    ctx, output = context_of(dist.group.WORLD), torch.zeros(2 - dist.get_rank())
     for _ in range(REPEATS):
         ctx.reduce_scatter(torch.ones(3), "sum", out=output)
     with pytest.raises(ValueError, match="the input has 3 elements"):
@@ -157,7 +164,7 @@ def uneven_pieces_are_refused_though_the_context_knows_them():
     assert_in_step()
 
 
-@check
+@checks.add
 def a_changed_timeout_holds():
     group = dist.new_group()
     warm_up(group)
@@ -170,7 +177,7 @@ def a_changed_timeout_holds():
     dist.barrier(aside())
 
 
-@check
+@checks.add
 def ctrl_c_cancels_the_call():
     def interrupt_the_wait(number, frame):
         while frame is not None and frame.f_code.co_name != "_wait_for_end":
@@ -192,7 +199,7 @@ def ctrl_c_cancels_the_call():
     assert_in_step()
 
 
-@check
+@checks.add
 def the_profiler_sees_every_call():
     warm_up()
     with torch.autograd.profiler.profile() as profile:
@@ -201,7 +208,7 @@ def the_profiler_sees_every_call():
     assert [event.name for event in profile.function_events].count("aiocoll:all_reduce") == REPEATS
 
 
-@check
+@checks.add
 def an_asynchronous_call_advances_while_its_caller_keeps_the_gil():
     """Rank 0 reads from a pipe, without letting go of the GIL, what rank 1 writes once it has the result."""
     warm_up()
@@ -222,17 +229,4 @@ def an_asynchronous_call_advances_while_its_caller_keeps_the_gil():
     assert (tensor == 2).all()
 
 
-def run_checks():
-    aside()
-    return failures(CHECKS)
-
-
-@pytest.fixture(scope="module")
-def outcomes():
-    return run_ranks(run_checks, 2)
-
-
-@pytest.mark.parametrize("name", [each.__name__ for each in CHECKS])
-def test_shortcut(outcomes, name):
-    failure = "\n".join(rank[name] for rank in outcomes).strip()
-    assert not failure, failure
+outcomes, test_shortcut = checks.as_tests()

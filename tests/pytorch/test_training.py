@@ -6,9 +6,11 @@ import re
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
+from aiocoll._buffers import shared
 from support.commands import ROOT
 from support.net import free_port
 from support.torch_ranks import LOOPBACK_ONLY, failures, run_ranks
@@ -102,7 +104,7 @@ def ddp_with_sparse_gradients(group):
     return model.module.weight.grad.to_dense()
 
 
-def fsdp2(group):
+def fsdp2(group, allocates=False):
     from torch.distributed.fsdp import fully_shard
 
     torch.manual_seed(0)
@@ -110,13 +112,24 @@ def fsdp2(group):
     del model.never
     for part in model.body, model.sometimes, model:
         fully_shard(part, mesh=mesh)
+        part.set_allocate_memory_from_process_group_for_comm(allocates)
     state = train(model, detours=False)
     return {
         key: value.full_tensor() if hasattr(value, "full_tensor") else value for key, value in state.items()
     }
 
 
-TRAININGS = [ddp, ddp_with_hook, ddp_with_uneven_inputs, compiled_ddp, ddp_with_sparse_gradients, fsdp2]
+def fsdp2_in_shared_memory(group):
+    if group.name() == "gloo":
+        return fsdp2(group)
+    with mock.patch.object(shared, "_in_heap", wraps=shared._in_heap) as allocate:
+        weights = fsdp2(group, allocates=True)
+    assert allocate.call_count >= 4 * 3 * 2  # an all-gather and a reduce-scatter, of each part in each step
+    return weights
+
+
+TRAININGS = [ddp, ddp_with_hook, ddp_with_uneven_inputs, compiled_ddp, ddp_with_sparse_gradients]
+TRAININGS += [fsdp2, fsdp2_in_shared_memory]
 
 
 def compare_trainings():

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from support.commands import ROOT
+from support.torch_ranks import has_backends
 
 
 @pytest.mark.slow
@@ -18,6 +19,9 @@ def test_torchs_own_cases_pass():
     not_only_for_gloo = "^(?!test_monitored_barrier|test_barrier_timeout)"
     command = [sys.executable, ROOT / "tests/support/torch_suite.py", "4", not_only_for_gloo]
     outcomes = json.loads(subprocess.check_output(command))
-    assert {name: outcome for name, outcome in outcomes.items() if outcome.startswith("failed")} == {}
-    documented = re.search(r"\*\*(\d+) pass\*\*", (ROOT / "docs/pytorch.md").read_text())
-    assert list(outcomes.values()).count("passed") == int(documented[1])
+    failures = {name: outcome for name, outcome in outcomes.items() if outcome.startswith("failed")}
+    if has_backends():
+        assert "'custom' != 'aiocoll'" in failures.pop("test_ddp_logging_data_cpu")
+    assert failures == {}
+    documented = re.search(r"\| pass \| (\d+) \| (\d+) \|", (ROOT / "docs/pytorch.md").read_text()).groups()
+    assert list(outcomes.values()).count("passed") == int(documented[has_backends()])

@@ -12,7 +12,7 @@ import torch
 
 from aiocoll._collectives.arguments import check_rank
 from aiocoll._collectives.replicas import Replicas
-from aiocoll._integrations.torch.request import Request
+from aiocoll._integrations.torch.request import Request, copy, plain
 
 Tensor: TypeAlias = Any
 Tensors: TypeAlias = list[Any]
@@ -24,10 +24,6 @@ _SMALL_PIECE = 64 * 1024
 def barrier(request: Request) -> Tensors:
     request.add(request.ctx.barrier)
     return []
-
-
-def monitored_barrier(request: Request) -> Tensors:
-    raise NotImplementedError("use dist.barrier(timeout=…): on aiocoll its error names the missing ranks")
 
 
 def broadcast(request: Request, tensors: Tensors) -> Tensors:
@@ -43,12 +39,14 @@ def allreduce(request: Request, tensors: Tensors) -> Tensors:
     tensors = _listed(tensors)
     if tensors[0].is_sparse:
         return _allreduce_sparse(request, _only(tensors))
+    request.choose_op(tensors, replicas=len(tensors))
     rows = [_in_place(request, tensor) for tensor in tensors]
     request.add(request.ctx.allreduce, _buffer(rows), request.op)
     return tensors
 
 
 def allreduce_coalesced(request: Request, tensors: Tensors) -> Tensors:
+    request.choose_op(tensors)
     request.add(request.ctx.allreduce_many, [_in_place(request, tensor) for tensor in tensors], request.op)
     return tensors
 
@@ -81,7 +79,7 @@ def recv(request: Request, tensors: Tensors, src: int | None, tag: int) -> Tenso
 
 
 def reduce(request: Request, tensors: Tensors) -> Tensors:
-    tensor = _only(tensors)
+    request.choose_op([tensor := _only(tensors)])
     row = _in_place(request, tensor) if request.root == request.ctx.rank else request.operand(tensor)
     request.add(request.ctx.reduce, row, request.root, request.op)
     return [tensor]
@@ -99,7 +97,7 @@ def allgather_coalesced(request: Request, outputs: list[Tensors], inputs: Tensor
     for pieces in outputs:
         _check_paired(pieces, inputs)
     for index, tensor in enumerate(inputs):
-        rows = [request.target(pieces[index]) for pieces in outputs]
+        rows = _targets(request, [pieces[index] for pieces in outputs])
         request.add(request.ctx.allgather, request.source(tensor), out=rows)
     return [piece for pieces in outputs for piece in pieces]
 
@@ -109,11 +107,11 @@ def _allgather_apart(request: Request, pieces: Tensors, tensor: Tensor) -> None:
     _check_one_each(request, pieces, "tensor_list")
     fused = all(piece.numel() == pieces[0].numel() and piece.nbytes < _SMALL_PIECE for piece in pieces)
     _check_alike(pieces[ctx.rank], tensor, f"tensor_list[{ctx.rank}]")
-    rows, own = [request.target(piece) for piece in pieces], request.source(tensor)
+    rows, own = _targets(request, pieces), request.source(tensor)
     if fused:
         request.add(ctx.allgather, own, out=rows)
         return
-    _copy(rows[ctx.rank], own)
+    copy(rows[ctx.rank], own)
     for rank, row in enumerate(rows):
         request.add(ctx.broadcast, row, rank)
 
@@ -134,9 +132,18 @@ def gather(request: Request, outputs: list[Tensors], inputs: Tensors) -> Tensors
     pieces = []
     if request.root == request.ctx.rank:
         _check_one_each(request, pieces := _only_list(outputs), "gather_list")
-    rows = [request.target(piece) for piece in pieces]
+    rows = _targets(request, pieces)
     request.add(request.ctx.gather, request.source(_only(inputs)), request.root, out=rows or None)
     return pieces
+
+
+def gather_single(request: Request, output: Tensor, tensor: Tensor) -> Tensors:
+    row = None
+    if request.root == request.ctx.rank:
+        _check_alike(output, tensor, "gather_tensor", request.ctx.size)
+        row = request.target(output)
+    request.add(request.ctx.gather, request.source(tensor), request.root, out=row)
+    return [output]
 
 
 def scatter(request: Request, outputs: Tensors, inputs: list[Tensors]) -> Tensors:
@@ -154,7 +161,8 @@ def reduce_scatter(request: Request, outputs: Tensors, inputs: list[Tensors]) ->
     output, pieces = _only(outputs), _only_list(inputs)
     _check_one_each(request, pieces, "input_list")
     _check_alike(output, pieces[ctx.rank], "the output")
-    row = request.target(output)
+    request.choose_op([output])
+    row = request.total(output)
     for rank, piece in enumerate(pieces):
         written = [] if rank == ctx.rank else [_extent(row)]
         operand = _apart_from(written, request.operand(piece))
@@ -168,11 +176,11 @@ def reduce_scatter_single(request: Request, output: Tensor, tensor: Tensor) -> T
 
 def reduce_scatter_single_coalesced(request: Request, outputs: Tensors, inputs: Tensors) -> Tensors:
     _check_paired(outputs, inputs)
+    request.choose_op(outputs)
     for output, tensor in zip(outputs, inputs, strict=True):
         _check_alike(tensor, output, "the input", request.ctx.size)
-        request.add(
-            request.ctx.reduce_scatter, request.operand(tensor), request.op, out=request.target(output)
-        )
+        operand, row = request.operand(tensor), request.total(output)
+        request.add(request.ctx.reduce_scatter, operand, request.op, out=row)
     return outputs
 
 
@@ -221,12 +229,12 @@ def _exchange(
 ) -> None:
     """Move tensors as messages. The request's barrier beside them spreads failure."""
     ctx, request.timeout = request.ctx, request.timeout or request.ctx._member.settings.timeout
-    receives = {rank: request.target(tensor) for rank, tensor in incoming.items()}
+    receives = dict(zip(incoming, _targets(request, list(incoming.values())), strict=True))
     written = [_extent(row) for row in receives.values()]
     sends = {rank: _apart_from(written, request.source(tensor)) for rank, tensor in outgoing.items()}
     if ctx.rank in sends:
         _check_alike(receives[ctx.rank], sends[ctx.rank], "this rank's own output")
-        _copy(receives.pop(ctx.rank), sends.pop(ctx.rank))
+        copy(receives.pop(ctx.rank), sends.pop(ctx.rank))
     request.outline = outline
     for rank, row in receives.items():
         request.add(ctx.recv, row, rank)
@@ -238,17 +246,19 @@ def _buffer(rows: Tensors) -> object:
     return rows[0] if len(rows) == 1 else Replicas(rows)
 
 
+def _targets(request: Request, tensors: Tensors) -> Tensors:
+    """If a tensor is listed twice, as in `[t] * n`, all are filled afterwards and in order, as by Gloo."""
+    starts = [tensor.data_ptr() for tensor in map(plain, tensors) if tensor.numel()]
+    if len(set(starts)) == len(starts):
+        return [request.target(tensor) for tensor in tensors]
+    return [request.stand_in(tensor) for tensor in tensors]
+
+
 def _in_place(request: Request, tensor: Tensor) -> Tensor:
-    row = request.target(tensor)
+    row = request.total(tensor)
     if request.factor is not None:
-        _copy(row, request.operand(row))
+        copy(row, request.operand(row))
     return row
-
-
-def _copy(target: Tensor, source: Tensor) -> None:
-    if not target.is_set_to(source):
-        with torch.inference_mode():  # in which any tensor may be written, and autograd sees nothing
-            target.copy_(source)
 
 
 def _apart_from(written: list[tuple[int, int]], tensor: Tensor) -> Tensor:

@@ -1,18 +1,53 @@
-"""Works for torch's C++ to keep.
+"""Works that pass through torch's C++.
 
 Given a work written in Python, C++ keeps only its C++ half, whose `wait` never ends once Python has freed
-the other, and whose `result` is never ours. torch guards against this for what a group's methods return,
-and in `_register_work`. That leaves `Work.boxed`, and the work that DDP's `join` passes to the reducer.
+the other. So torch wraps what a group or a backend returns in a holder, which keeps the work alive. But a
+holder forwards only `wait` and `get_future`: it is never completed, and has no result and no source rank.
 """
 
+import contextlib
 import functools
+import sys
+import threading
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from aiocoll._integrations.torch.uncompiled import uncompiled, uncompiled_function
+
+_NOT_FORWARDED = [
+    *("is_completed", "is_success", "exception", "result", "source_rank", "_source_rank"),
+    *("synchronize", "block_current_stream"),
+]
+_NO_FUTURE = torch.futures.Future()
+_probe = threading.local()
+
+
+@uncompiled
+class Holdable(dist.Work):
+    """A work that can be found again from its holder."""
+
+    _future: Any = None
+
+    def get_future(self) -> Any:
+        if (caller := sys._getframe().f_back) is not None and caller.f_code is _ours.__code__:
+            _probe.found = self
+            return _NO_FUTURE
+        if self._future is None:
+            self._future = self._make_future()
+        return self._future
+
+    def boxed(self) -> Any:
+        return dist.ProcessGroup.barrier(_WorkCarrier(self), dist.BarrierOptions()).boxed()
+
+    def _make_future(self) -> Any:
+        raise NotImplementedError
+
 
 class _WorkCarrier(dist.ProcessGroup):
+    """Has torch make a holder."""
+
     def __init__(self, work: Any) -> None:
         super().__init__(0, 1)
         self._work = work
@@ -21,18 +56,42 @@ class _WorkCarrier(dist.ProcessGroup):
         return self._work
 
 
-def owner_of(work: Any) -> Any:
-    """A work of C++ that keeps `work` alive, and forwards `wait` and `get_future` to it."""
-    return dist.ProcessGroup.barrier(_WorkCarrier(work), dist.BarrierOptions())
+@uncompiled_function
+def _ours(work: Any) -> Holdable | None:
+    """`work` or what it holds, if that is ours. Nothing but a forwarded call leads inside a holder."""
+    if type(work) is not dist.Work:
+        return work if isinstance(work, Holdable) else None
+    with contextlib.suppress(RuntimeError):  # another backend's work may have no future
+        work.get_future()
+    held: Holdable | None = vars(_probe).pop("found", None)
+    return held
 
 
 @functools.cache
-def adapt_reducer(kind: type[Any]) -> None:
-    """Have DDP's reducer get works of this kind as works of C++, from which it can read a result."""
+def adapt_holders() -> None:
+    """Have a holder of one of our works forward every question."""
+    for name in _NOT_FORWARDED:
+        setattr(dist.Work, name, _forwarding(name))
+
+
+def _forwarding(name: str) -> Any:
+    unchanged = getattr(dist.Work, name)
+
+    def ask(work: Any) -> Any:
+        held = _ours(work)
+        return getattr(held, name)() if getattr(type(held), name, method) is not method else unchanged(work)
+
+    method = uncompiled_function(functools.wraps(unchanged)(ask))
+    return method
+
+
+@functools.cache
+def adapt_reducer() -> None:
+    """Have DDP's reducer get our works as works of C++, from which `join` can read a result."""
     keep = dist.Reducer._set_forward_pass_work_handle
 
     def keep_in_cpp(reducer: Any, work: Any, use_static_world_size: bool) -> None:
-        if isinstance(work, kind):
+        if _ours(work) is not None:
             work = torch._C._distributed_c10d._create_work_from_future(work.get_future())
         keep(reducer, work, use_static_world_size)
 

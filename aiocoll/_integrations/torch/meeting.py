@@ -17,31 +17,33 @@ from aiocoll_transports.errors import MismatchError, RendezvousError
 
 _SET_BY_TORCH = {"store", "rank", "size", "name", "timeout", "join"}
 _MOST_RANKS_SHOWN = 12
+_WORLD = "torch"
 
 
 def meet(given: Any, options: object, timeout: float, world: Context | None) -> blocking.Context:
     """Connect the group that torch's `given` describes. `world` is the default group's, if it is ours."""
-    settings = {"connect_timeout": timeout, **_check_options(options)}
     ranks = list(given.global_ranks_in_group)  # empty for the default group
     store = TorchStore(given.store, None if world is None else partial(_check_present, world, ranks))
-    try:
-        ctx = blocking.connect(
-            store,
-            rank=given.group_rank,
-            size=given.group_size,
-            name=_name(ranks, world),
-            timeout=timeout,
-            join=False,
-            **settings,
-        )
-    finally:
-        store.release()
+    ctx = connect(store, (given.group_rank, given.group_size), options, timeout, _name(ranks, world))
     if len(ranks) > 1:
         _compare_orders(ctx, ranks)
     return ctx
 
 
-def _check_options(options: object) -> Mapping[str, Any]:
+def connect(
+    store: TorchStore, place: tuple[int, int] | None, options: object, timeout: float, name: str = _WORLD
+) -> blocking.Context:
+    """`place` is the rank and the size. Without one, the process joins a running job."""
+    settings = {"connect_timeout": timeout, **check_options(options)}
+    if place is not None:
+        settings["rank"], settings["size"] = place
+    try:
+        return blocking.connect(store, name=name, timeout=timeout, join=place is None, **settings)
+    finally:
+        store.release()
+
+
+def check_options(options: object) -> Mapping[str, Any]:
     options = {} if options is None else options
     if not isinstance(options, Mapping):
         raise TypeError(
@@ -55,7 +57,7 @@ def _check_options(options: object) -> Mapping[str, Any]:
 
 def _name(ranks: list[int], world: Context | None) -> str:
     """The same for the same members of the same world. Those who disagree on the order meet, and find out."""
-    name = f"torch {_describe(sorted(ranks))}" if ranks else "torch"
+    name = f"{_WORLD} {_describe(sorted(ranks))}" if ranks else _WORLD
     meeting = None if world is None else world._member.meeting
     return name if meeting is None else f"{name} of {meeting.connector.run:x}"
 

@@ -42,6 +42,7 @@ class Request:
     """Whether this is a send or a receive, which has no place in the order of collectives."""
     outline: str | None = None
     """What ranks must agree on, where they do not all make the same calls."""
+    _divisor = 0
 
     def __init__(self, ctx: Context, name: str) -> None:
         self.ctx, self.name = ctx, name
@@ -94,20 +95,35 @@ class Request:
         """The elements of `tensor` in a row: torch's backends pair tensors by length, not by shape."""
         if tensor.layout is not torch.strided:
             raise TypeError(f"{self.name} takes no tensor of layout {tensor.layout}; pass tensor.to_dense()")
-        tensor = _plain(tensor)
-        return tensor if tensor.dim() == 1 else tensor.detach().reshape(-1)
+        tensor = plain(tensor)
+        row = tensor if tensor.dim() == 1 else tensor.detach().reshape(-1)
+        return row.detach().contiguous() if row.stride(0) == 0 else row
 
     def target(self, tensor: Any) -> Any:
         """As `source`, for writing. Only if the strides allow no such view is it a copy, and copied back."""
-        row = self.source(tensor := _plain(tensor))
+        row = self.source(tensor := plain(tensor))
         if row is not tensor and row.data_ptr() != tensor.data_ptr():
-            if any(
-                stride == 0 and length > 1
-                for stride, length in zip(tensor.stride(), tensor.shape, strict=True)
-            ):
-                raise ValueError(f"{self.name} cannot write to an expanded tensor; pass tensor.contiguous()")
-            self.then(tensor, lambda _: tensor.copy_(row.view(tensor.shape)))
+            self.then(tensor, lambda _: _write_back(tensor, row.view(tensor.shape)))
         return row
+
+    def stand_in(self, tensor: Any) -> Any:
+        """A `target` that is always a row of its own."""
+        row = torch.empty_like(self.source(tensor := plain(tensor)))
+        self.then(tensor, lambda _: _write_back(tensor, row.view(tensor.shape)))
+        return row
+
+    def total(self, tensor: Any) -> Any:
+        """`target` of a reduction."""
+        if not self._divisor:
+            return self.target(tensor)
+        self.then(tensor, lambda _: copy(row, _truncated_quotient(row, self._divisor)))
+        row = self.target(tensor)  # which is copied back after that
+        return row
+
+    def choose_op(self, tensors: list[Any], replicas: int = 1) -> None:
+        """The context refuses to average integers. torch's NCCL sums them, and drops the remainder."""
+        if self.op == "avg" and tensors and all(map(_is_integer, tensors)):
+            self.op, self.outline, self._divisor = "sum", "as a truncated average", replicas * self.ctx.size
 
     def operand(self, tensor: Any) -> Any:
         """`source` of a reduction."""
@@ -171,9 +187,47 @@ class Request:
         return results
 
 
-def _plain(tensor: Any) -> Any:
+def plain(tensor: Any) -> Any:
     """Functional collectives and DTensor give wrappers, which torch unwraps only for a backend in C++."""
     return tensor.trigger_wait() if hasattr(type(tensor), "trigger_wait") else tensor
+
+
+def _is_integer(tensor: Any) -> bool:
+    return not (tensor.dtype.is_floating_point or tensor.dtype.is_complex or tensor.dtype is torch.bool)
+
+
+def _truncated_quotient(total: Any, size: int) -> Any:
+    """In 64 bits, as `size` may not fit the type. torch cannot divide its wider unsigned types."""
+    if total.dtype is torch.uint64:
+        return torch.from_numpy(total.cpu().numpy() // size)
+    return total.long().div(size, rounding_mode="trunc")
+
+
+def _write_back(tensor: Any, values: Any) -> None:
+    """An expanded tensor has one element for many. If their values differ, it gets memory of its own."""
+    if 0 not in tensor.stride():
+        copy(tensor, values)
+        return
+    distinct = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+    copy(tensor.detach()[distinct], values[distinct])
+    if torch.equal(tensor, values):
+        return
+    if _may_be_view_of_complex(tensor):  # which torch made for this call, so the program would not see it
+        raise ValueError("the result differs along an expanded axis; pass tensor.contiguous()")
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.data = values.detach().clone()
+
+
+def _may_be_view_of_complex(tensor: Any) -> bool:
+    if tensor.is_inference():  # which does not know its base
+        return bool(tensor.is_floating_point() and tensor.shape[-1:] == (2,))
+    return tensor._base is not None and bool(tensor._base.is_complex())
+
+
+def copy(target: Any, source: Any) -> None:
+    if not target.is_set_to(source):
+        with torch.inference_mode():  # in which any tensor may be written, and autograd sees nothing
+            target.copy_(source)
 
 
 @collective

@@ -1,14 +1,15 @@
 """torch's synchronous calls on one plain CPU tensor, by the blocking context's shortcut.
 
-Each function takes a group and the arguments of its method, and returns a work. It returns None if it has
-started nothing, and the call must then go the long way. That way leaves the plan that the next call finds
-here, so each function must call the context just as its namesake in `collectives` does.
+Each function takes a group or a backend and the arguments of its method, and returns a work. It returns
+None if it has started nothing, and the call must then go the long way. That way leaves the plan that the next
+call finds here, so each function must call the context just as its namesake in `collectives` does.
 """
 
 from datetime import timedelta
 from functools import update_wrapper
 
 cimport cython
+from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 from cpython.ref cimport PyObject
 
 from aiocoll._engine.entry cimport Entry
@@ -22,6 +23,7 @@ from torch._C import _distributed_c10d as c10d
 from torch.distributed import distributed_c10d
 
 from aiocoll._context import Context
+from aiocoll._integrations.torch.observers import dispatch_modes, is_profiled
 from aiocoll._integrations.torch.request import OPS
 from aiocoll._integrations.torch.work import Work
 from aiocoll.blocking._pending import Pending
@@ -33,6 +35,7 @@ cdef extern from "Python.h":
 
 
 cdef dict TORCHS_GLOBALS = vars(distributed_c10d)
+cdef object Backend = c10d.Backend, registers_works = c10d._allow_inflight_collective_as_graph_input
 
 
 @cython.final
@@ -40,6 +43,7 @@ cdef class WithShortcut(Method):
     """A method of the group that tries `shortcut` before `function`.
 
     What a shortcut returns will do for torch's own functions, which only wait for it, but not for C++.
+    A backend answers through C++, which takes None for a call that has succeeded, unless it keeps works.
     """
 
     cdef object shortcut
@@ -58,6 +62,8 @@ cdef object enter(object method, PyObject* const* args, size_t flagged_count, Py
     if count and PyEval_GetGlobals() == <PyObject*>TORCHS_GLOBALS:
         values = [<object>args[index] for index in range(1, end)]
         if (work := (<WithShortcut>method).shortcut(<object>args[0], values)) is not None:
+            if type(work) is FinishedWork and PyObject_TypeCheck(<object>args[0], <PyTypeObject*>Backend):
+                return (<FinishedWork>work).real() if registers_works() else None
             return work
     return PyObject_Vectorcall((<WithShortcut>method).function, args, count, names)
 
@@ -73,7 +79,7 @@ cdef Entry BARRIER = flat(Context.barrier)
 cdef Entry BROADCAST = flat(Context.broadcast), REDUCE = flat(Context.reduce)
 cdef Entry REDUCE_SCATTER = flat(Context.reduce_scatter)
 
-cdef object Tensor = torch.Tensor, is_profiled = torch.autograd._profiler_enabled, NO_TIME = timedelta()
+cdef object Tensor = torch.Tensor, NO_TIME = timedelta()
 # A ReduceOp's hash is the number of its kind, and the quickest way to learn that.
 cdef dict UNSCALED_OPS = {kind.value: op for kind, op in OPS.items() if kind.name != "PREMUL_SUM"}
 if any([hash(c10d.ReduceOp(kind)) != kind.value for kind in OPS if kind.value in UNSCALED_OPS]):
@@ -134,7 +140,7 @@ cdef object op_of(options):
 
 cdef object run(group, options, Entry entry, tuple args, tuple names, list outputs):
     """The last of `args` are those with `names`."""
-    if is_profiled():
+    if is_profiled() or dispatch_modes():
         return None
     cdef Py_ssize_t count = len(args) - len(names)
     limit, blocking = options.timeout, group._blocking
@@ -178,6 +184,9 @@ cdef class FinishedWork:
         return Work
 
     def __getattr__(self, name):
+        return getattr(self.real(), name)
+
+    cdef real(self):
         pending = Pending(self.blocking._portal)
         pending.set_result([])
-        return getattr(Work(pending, self.outputs, True), name)
+        return Work(pending, self.outputs, True)

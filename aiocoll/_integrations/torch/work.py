@@ -1,5 +1,8 @@
 """torch's handle on a call under way."""
 
+import contextlib
+import time
+from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from datetime import timedelta
 from typing import Any
@@ -7,7 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from aiocoll._integrations.torch.holders import owner_of
+from aiocoll._integrations.torch.holders import Holdable
+from aiocoll._integrations.torch.observers import Span
 from aiocoll._integrations.torch.uncompiled import uncompiled
 from aiocoll.blocking._pending import Pending
 from aiocoll_transports.errors import AiocollError
@@ -24,6 +28,14 @@ def for_torch(error: BaseException) -> BaseException:
     return converted
 
 
+@contextlib.contextmanager
+def torchs_errors() -> Iterator[None]:
+    try:
+        yield
+    except AiocollError as error:
+        raise for_torch(error) from error
+
+
 def _seconds(timeout: timedelta | float | None) -> float | None:
     """None for no limit, which torch writes as zero or less."""
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
@@ -31,35 +43,42 @@ def _seconds(timeout: timedelta | float | None) -> float | None:
 
 
 @uncompiled
-class Work(dist.Work):
-    _future: Any = None
+class _Work(Holdable):
+    def is_success(self) -> bool:
+        return self.exception() is None
 
-    def __init__(self, pending: Pending, outputs: list[Any], hurried: bool) -> None:
+    def synchronize(self) -> None:
+        self.wait()
+
+    block_current_stream = synchronize
+
+
+@uncompiled
+class Work(_Work):
+    def __init__(self, pending: Pending, outputs: list[Any], hurried: bool, span: Span | None = None) -> None:
         super().__init__()
-        self._pending, self._outputs, self._hurried = pending, outputs, hurried
+        self._pending, self._outputs, self._hurried, self._span = pending, outputs, hurried, span
+        if span is not None:
+            pending.add_done_callback(lambda _: span.end())
 
     def wait(self, timeout: timedelta | float | None = None) -> bool:
         """Ctrl-C cancels the call. A `timeout`, unless zero, ends only the waiting."""
-        if self._pending.succeeded:
+        if self._pending.succeeded and self._span is None:
             return True
         if not self._ends_within(seconds := _seconds(timeout)):
             raise dist.DistBackendError(f"aiocoll: the wait timed out after {seconds:g} s; the call goes on")
         self._outcome()
         return True
 
-    def get_future(self) -> Any:
-        if self._future is None:
-            # C++ callers such as DDP take `set_exception` for success. Only a callback can really fail.
-            ended: Any = torch.futures.Future()
-            self._future = ended.then(lambda _: self._outcome())
-            self._pending.add_done_callback(lambda _: ended.set_result(None))
-        return self._future
+    def _make_future(self) -> Any:
+        # C++ callers such as DDP take `set_exception` for success. Only a callback can really fail.
+        ended: Any = torch.futures.Future()
+        future = ended.then(lambda _: self._outcome())
+        self._pending.add_done_callback(lambda _: ended.set_result(None))
+        return future
 
     def is_completed(self) -> bool:
         return self._pending.done()
-
-    def is_success(self) -> bool:
-        return self.exception() is None
 
     def exception(self) -> BaseException | None:
         if not self._pending.done():
@@ -70,14 +89,6 @@ class Work(dist.Work):
     def result(self) -> list[Any]:
         self.wait()
         return self._outputs
-
-    def synchronize(self) -> None:
-        self.wait()
-
-    block_current_stream = synchronize
-
-    def boxed(self) -> Any:
-        return owner_of(self).boxed()
 
     def _ends_within(self, seconds: float | None) -> bool:
         try:
@@ -95,6 +106,8 @@ class Work(dist.Work):
         return True
 
     def _outcome(self) -> list[Any]:
+        if self._span is not None:  # the callback's thread may come after the profile has ended
+            self._span.end()
         if (error := self.exception()) is not None:
             raise error
         return self._outputs
@@ -122,3 +135,47 @@ class MessageWork(Work):
         return int(message.src)
 
     source_rank = _source_rank
+
+
+@uncompiled
+class JointWork(_Work):
+    """Ends when all of `works` have, so that even after a failure no tensor is still in use."""
+
+    def __init__(self, works: list[Work]) -> None:
+        super().__init__()
+        self._works = works
+
+    def wait(self, timeout: timedelta | float | None = None) -> bool:
+        seconds, began, errors = _seconds(timeout), time.monotonic(), []
+        for work in self._works:
+            try:
+                work.wait(seconds and max(began + seconds - time.monotonic(), 1e-3))
+            except Exception as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        return True
+
+    def _make_future(self) -> Any:
+        ended: Any = torch.futures.Future()
+        future = ended.then(lambda _: self.result())
+        unfinished = iter(self._works)
+
+        def await_next(_: object = None) -> None:
+            if (work := next((each for each in unfinished if not each.is_completed()), None)) is None:
+                ended.set_result(None)
+            else:
+                work._pending.add_done_callback(await_next)
+
+        await_next()
+        return future
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def exception(self) -> BaseException | None:
+        return next(filter(None, (work.exception() for work in self._works)), None)
+
+    def result(self) -> list[Any]:
+        self.wait()
+        return [output for work in self._works for output in work.result()]
