@@ -75,7 +75,9 @@ def write() -> None:
         f"# Written by tools/{Path(__file__).name}.",
         *sorted(known[name] for name in used & set(known)),
     ]
-    STUB.write_text("\n".join([*header, "", text]), encoding="utf-8")
+    stub = "\n".join([*header, "", text])
+    if not STUB.exists() or STUB.read_text(encoding="utf-8") != stub:  # a type checker may be reading it
+        STUB.write_text(stub, encoding="utf-8")
 
 
 if __name__ == "__main__":
