@@ -9,6 +9,7 @@ import contextlib
 import functools
 import sys
 import threading
+from types import FrameType
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ class Holdable(dist.Work):
     _future: Any = None
 
     def get_future(self) -> Any:
-        if (caller := sys._getframe().f_back) is not None and caller.f_code is _ours.__code__:
+        if _is_probe(sys._getframe().f_back):
             _probe.found = self
             return _NO_FUTURE
         if self._future is None:
@@ -65,6 +66,13 @@ def _ours(work: Any) -> Holdable | None:
         work.get_future()
     held: Holdable | None = vars(_probe).pop("found", None)
     return held
+
+
+def _is_probe(caller: FrameType | None) -> bool:
+    """Only if `_ours` calls through nothing but C++. Another library's work might keep what it is given."""
+    while caller and caller.f_globals.get("__name__", "").startswith("torch._dynamo"):  # see `uncompiled`
+        caller = caller.f_back
+    return caller is not None and caller.f_code.co_name == "_ours" and caller.f_globals is globals()
 
 
 @functools.cache
