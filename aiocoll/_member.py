@@ -47,6 +47,7 @@ class LocalMember:
             connector,
             loopback=InprocLink.loopback,
             max_unmatched=settings.max_unmatched,
+            liveness_timeout=settings.liveness_timeout,
             after_close=self._after_close,
         )
         self.gpu_runtime = GpuRuntime(self.endpoint.reactor, settings)

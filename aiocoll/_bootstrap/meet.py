@@ -140,6 +140,7 @@ async def _meet(settings: Settings, began: float) -> Meeting:
                 host=settings.host,
                 rdma=RdmaOptions(settings.rdma_device, settings.rdma_gid_index, settings.rdma_traffic_class),
                 single_copy=settings.single_copy,
+                tcp_streams=settings.tcp_streams,
             )
         except OSError as error:
             raise _cannot_listen(error, settings) from error

@@ -147,7 +147,7 @@ class _Bundle:
             await group._breathe()
             self.check_apart()
         if self.arrays:
-            await group.pipeline(self.layout.buckets, carry)
+            await group.pipeline(self.layout.buckets, carry, adaptive=True)
         else:  # still meet the others, who may have some
             await self.planner.choose("barrier", "auto", 0).run(group)
 

@@ -31,6 +31,7 @@ from aiocoll_transports.protocol.communicator import Communicator
 from aiocoll_transports.protocol.faults.agreement import Agreement
 from aiocoll_transports.protocol.matching.ledger import AGREEMENT
 from aiocoll_transports.protocol.observe.wording import name_error, name_ranks, printable
+from aiocoll_transports.protocol.wire.channel import Channel
 from aiocoll_transports.waiting import race
 
 if TYPE_CHECKING:
@@ -99,6 +100,7 @@ class Regrouper(Generic[Made]):
 
     def shrink(self, exclude: Iterable[int], quorum: bool, timeout: Duration | None) -> Operation[Made]:
         excluded, seconds = check_exclusions(exclude, self._comm.size), check_timeout(timeout)
+        _read_from(self._comm.channels[rank] for rank in excluded)  # one of them may have been first
         self._comm.agreements.exclude(excluded)
         take_part = partial(self._regroup, Wish("shrink", bool(quorum)), None)
         return self._voter.settle("shrink", _TAG, seconds, take_part)
@@ -227,8 +229,11 @@ def find_obstacle(votes: Mapping[int, bytes]) -> Setback | None:
 async def regroup(comm: Communicator, wish: Wish, joiners: Sequence["Card"]) -> Regrouping | Setback:
     """The survivors as they are now, unless those who may be alive elsewhere are as many."""
     in_doubt = wish.quorum and 2 * len(comm.departed) >= comm.size
+    if wish.quorum and (rivals := await _find_rivals(comm, in_doubt)):
+        text = f"{name_ranks(rivals)} excluded this side at the same moment, and may go on without it"
+        return Setback("minority", text, rivals)
     silent = await _find_silent(comm) if in_doubt else ()
-    survivors = tuple(rank for rank, channel in enumerate(comm.channels) if channel not in comm.departed)
+    survivors = tuple(comm.agreements.survivors())
     if len(survivors) <= len(silent):
         text = (
             f"{name_ranks(silent)} cannot be reached but may be alive, and {name_ranks(survivors)} would be "
@@ -239,11 +244,34 @@ async def regroup(comm: Communicator, wish: Wish, joiners: Sequence["Card"]) -> 
     return Regrouping(context, survivors, tuple(card.encode() for card in joiners))
 
 
+def _read_from(channels: Iterable[Channel]) -> None:
+    for channel in channels:
+        if channel.link is not None:
+            channel.link.drain()
+
+
+async def _find_rivals(comm: Communicator, in_doubt: bool) -> tuple[int, ...]:
+    """Tell the excluded ranks, and then listen. Of two sides that both do so, at least one hears the other.
+
+    A majority does not wait for ranks that it has no link to. Any other side waits for answers too.
+    """
+    agreements, wait_until = comm.agreements, comm.endpoint.wait_until
+    excluded = [comm.channels[rank] for rank in agreements.excluded]
+
+    def is_told(channel: Channel) -> bool:
+        if channel.closed or channel in agreements.conceded:
+            return True
+        return not in_doubt and (channel.link is None or channel.flushed())
+
+    await wait_until(lambda: all(map(is_told, excluded)), TELLING_TIME)
+    _read_from(excluded)
+    await wait_until(lambda: not agreements.rivals, TELLING_TIME)
+    return tuple(sorted(comm.ranks[channel] for channel in agreements.rivals))
+
+
 async def _find_silent(comm: Communicator) -> tuple[int, ...]:
     """The ranks that are out of this group, yet may go on as another."""
     endpoint = comm.endpoint
-    excluded = [comm.channels[rank] for rank in comm.agreements.excluded]
-    await endpoint.wait_until(lambda: all(channel.flushed() for channel in excluded), TELLING_TIME)
     exited: dict[int, bool] = {}
     while unasked := [rank for rank in _cut_off(comm) if rank not in exited]:
         answers = [endpoint.connector.has_exited(comm.channels[rank].member) for rank in unasked]
@@ -256,5 +284,7 @@ def _cut_off(comm: Communicator) -> list[int]:
     return [
         comm.ranks[channel]
         for channel, departure in comm.departed.items()
-        if departure.kind != "left" and (channel.closed or not channel.flushed())
+        if departure.kind != "left"
+        and channel not in comm.agreements.conceded
+        and (channel.closed or not channel.flushed())
     ]

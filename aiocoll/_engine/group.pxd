@@ -39,7 +39,7 @@ cdef class Group:
     cdef object run_stage(self, Sized stage, Span src, Span dst)
     cdef Waitable post_send(self, Py_ssize_t peer, Span src)
     cdef Waitable post_receive(self, step_t* step, Span src, Py_ssize_t peer, Span dst, Span combine)
-    cdef Waitable fork(self, list items, object body, Py_ssize_t depth)
+    cdef Waitable fork(self, list items, object body, Py_ssize_t depth, size_t chunk_size)
 
 
 cdef class Strand(Job):

@@ -142,9 +142,10 @@ cdef class Group:
             step.src_itemsize = step.dst_itemsize = self.reducer.kernel.itemsize
         return self.post(&step, dst, a, b)
 
-    def pipeline(self, work, body, Py_ssize_t depth=2):
+    def pipeline(self, work, body, Py_ssize_t depth=2, *, bint adaptive=False):
         """Await `body(item)` for each item of `work`, `depth` at a time.
 
+        If `adaptive`, as many more run as it takes to fill a long link with a chunk for each.
         A Span stands for its segments of `chunk_size` bytes. Ranks that talk in `body` must give
         equally many items. Await the result at once: to do more meanwhile, use `together`.
         """
@@ -153,7 +154,8 @@ cdef class Group:
         cdef list items = (<Span>work).segments(self.chunk_size) if type(work) is Span else list(work)
         if len(items) == 1:
             return body(items[0])
-        return self.fork(items, body, depth)
+        spans_hosts = adaptive and self.hosts.count(self.hosts[0]) < self.size
+        return self.fork(items, body, depth, self.chunk_size if spans_hosts else 0)
 
     def together(self, *coroutines):
         """Run coroutines side by side. Each talks to the one in the same position on other ranks."""
@@ -162,7 +164,7 @@ cdef class Group:
                 raise ValueError(
                     f"together takes at most {MOST_AT_ONCE} coroutines, not {len(coroutines)}; use pipeline"
                 )
-            return self.fork(list(coroutines), None, len(coroutines))
+            return self.fork(list(coroutines), None, len(coroutines), 0)
         except Exception:
             for coroutine in coroutines:
                 discard(coroutine)
@@ -315,10 +317,12 @@ cdef class Group:
         operands = (landing, combine) if step.incoming_first else (combine, landing)
         return self.checked(apply_function(self, dst, operands[0], operands[1], received))
 
-    cdef Waitable fork(self, list items, object body, Py_ssize_t depth):
-        """Each item is an argument for `body`, or with no `body` a coroutine."""
+    cdef Waitable fork(self, list items, object body, Py_ssize_t depth, size_t chunk_size):
+        """Each item is an argument for `body`, or with no `body` a coroutine. See `instruction_t`."""
         if self.recording is not None:
-            return self.recording.fork(items, body, depth)
+            return self.recording.fork(items, body, depth, chunk_size)
+        if chunk_size:  # nobody knows an item's scratch here, but it is seldom more than a chunk a rank
+            depth = adapted_depth(depth, self.call.owner.raw.router.in_flight, chunk_size, chunk_size * self.size)
         cdef Waitable joined = Waitable.__new__(Waitable)
         cdef Strand strand
         cdef Py_ssize_t index, count = min(depth, len(items))

@@ -127,6 +127,7 @@ cdef class Operation(Job):
 
     def _report(self):
         callback, self.on_done = self.on_done, None
+        self.call.forget_receipt()
         callback(*((self.take_result(), None) if self.error is None else (None, self.error)))
 
     def _drive(self):
@@ -154,9 +155,9 @@ cdef class Operation(Job):
         return READY
 
     cdef object take_result(self):
+        self.call.forget_receipt()
         if self.error is not None:
             raise self.error
-        self.call.forget_receipt()
         self.discard = self.first = self.custody = None
         return self.result
 

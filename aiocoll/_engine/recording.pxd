@@ -24,5 +24,5 @@ cdef class Recording:
     cdef Routine finish(self, coroutine)
     cdef Waitable post(self, step_t* step, object kept)
     cdef Span scratch(self, Span like, Py_ssize_t count)
-    cdef Waitable fork(self, list items, object body, Py_ssize_t depth)
+    cdef Waitable fork(self, list items, object body, Py_ssize_t depth, size_t chunk_size)
     cdef Routine record_item(self, item, body, list spans)

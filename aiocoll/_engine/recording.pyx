@@ -176,7 +176,7 @@ cdef class Recording:
         scratch.home, scratch.offset = home, home.pop()
         return imagine(like, scratch, buffers_of(routine) - 1, scratch.offset, count)
 
-    cdef Waitable fork(self, list items, object body, Py_ssize_t depth):
+    cdef Waitable fork(self, list items, object body, Py_ssize_t depth, size_t chunk_size):
         """Each item is an argument for `body`, or with no `body` a coroutine.
 
         Items that are spans, or lists of spans, are recorded once for each combination of lengths.
@@ -192,7 +192,7 @@ cdef class Recording:
         cdef place_t* place = <place_t*>(entry + len(items))
         memset(&instruction, 0, sizeof(instruction))
         instruction.op, instruction.items = FORK, entry
-        instruction.item_count, instruction.depth = len(items), depth
+        instruction.item_count, instruction.depth, instruction.chunk_size = len(items), depth, chunk_size
         parent.parts = [*(parent.parts or ()), table]
         for item, spans in zip(items, spans_by_item):
             lengths = tuple([span.nbytes for span in spans])

@@ -15,7 +15,7 @@ from aiocoll._gpu.runtime import GpuRuntime
 from aiocoll._gpu.work import DeviceWork
 from aiocoll.algorithms import Span
 from aiocoll_transports.devices.memory import Array, DeviceArray
-from aiocoll_transports.errors import DeviceError
+from aiocoll_transports.errors import DataLostError, DeviceError
 from aiocoll_transports.protocol.matching.call import Call, Claim
 
 
@@ -41,8 +41,8 @@ async def fetch(work: DeviceWork, peer: int, claim: Claim, dst: Array, combine: 
     side, ended = comm.endpoint.pulls.begin(claim), work.bridge.latch(holds=False)
 
     def on_end() -> None:
-        error = _own_error(work, side)
-        if isinstance(error, DeviceError) and not principal.over:  # its sender must not wait for ever
+        error = side.error if isinstance(side.error, DataLostError) else _own_error(work, side)
+        if isinstance(error, DeviceError | DataLostError) and not principal.over:  # its sender must not wait for ever
             work.group._refuse(claim, error)
         elif error:
             comm.failed_here(principal, error)

@@ -58,6 +58,8 @@ class Settings:
     """The ports on which this rank may listen, such as `20000-20099`. By default, any."""
     tls: TlsFiles | None = _setting(None, readers.tls)
     """Encrypts TCP traffic. Given as a mapping of paths, or as `ca=…,cert=…,key=…`."""
+    tcp_streams: int | None = _setting(None, readers.streams)
+    """TCP connections for each peer and interface. By default, one until a link is seen to need more."""
     rdma_device: tuple[str, ...] = _setting((), readers.rdma_ports)
     """RDMA ports such as `mlx5_0:1`, over all of which traffic is striped. By default, the fastest."""
     rdma_gid_index: int | None = _setting(None, readers.integer(0, 255))
@@ -102,6 +104,7 @@ class Options(TypedDict, total=False):
     advertise: str | None
     ports: str | int | Sequence[int] | None
     tls: Mapping[str, str | os.PathLike[str]] | str | None
+    tcp_streams: int | str | None
     rdma_device: str | Sequence[str] | None
     rdma_gid_index: int | None
     rdma_traffic_class: int | None

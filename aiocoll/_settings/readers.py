@@ -10,6 +10,7 @@ from typing import TypeAlias, TypeVar
 
 from aiocoll._settings.units import parse_duration, parse_size, whole_number
 from aiocoll_transports.net.interfaces import Selection
+from aiocoll_transports.protocol.wire.stripes import LANE_LIMIT
 
 _T = TypeVar("_T")
 Reader: TypeAlias = Callable[[object, str], _T]
@@ -76,6 +77,12 @@ def integer(least: int, most: int = 2**31 - 1) -> Reader[int]:
         return number
 
     return read
+
+
+def streams(value: object, argument: str) -> int | None:
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return None
+    return integer(1, LANE_LIMIT)(value, argument)
 
 
 def size(least: int) -> Reader[int]:

@@ -36,7 +36,7 @@ async def bcube(group: Group, buf: Span, *, base: int) -> None:
         if rank + core < size:
             await group.send(rank + core, block)
 
-    await group.pipeline(buf.segments(block_size(group)), allreduce_block)
+    await group.pipeline(buf.segments(block_size(group)), allreduce_block, adaptive=True)
 
 
 async def rabenseifner(group: Group, buf: Span) -> None:

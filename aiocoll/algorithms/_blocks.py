@@ -21,7 +21,7 @@ def share_size(group: Group) -> int:
 def abreast(
     group: Group, spans: list[Span], body: Callable[[list[Span]], Awaitable[None]], max_bytes: int
 ) -> Awaitable[None]:
-    """Await `body` on the first segments of all `spans`, on the second ones, and so on, two at a time.
+    """Await `body` on the first segments of all `spans`, on the second ones, and so on, in a pipeline.
 
     The longest span sets the number of segments, so it must be equally long on all ranks.
     """
@@ -30,7 +30,7 @@ def abreast(
     if rounds <= 1:
         return body(spans)
 
-    return group.pipeline(map(list, zip(*[span.split(rounds) for span in spans], strict=True)), body)
+    return group.pipeline(map(list, zip(*[span.split(rounds) for span in spans], strict=True)), body, adaptive=True)
 
 
 def gather_abreast(

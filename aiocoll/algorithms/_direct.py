@@ -14,7 +14,7 @@ from aiocoll_transports.devices.span import Span
 async def allreduce(group: Group, buf: Span) -> None:
     """2 steps, 2S(P−1)/P bytes. Each rank reduces one piece of everyone's buffer, and hands it to all."""
     if buf.nbytes > group.chunk_size * group.size and len(buf) > 1:
-        await group.pipeline(buf.segments(group.chunk_size * group.size), partial(allreduce, group))
+        await group.pipeline(buf.segments(group.chunk_size * group.size), partial(allreduce, group), adaptive=True)
     else:
         pieces = buf.split(group.size)
         await reduce_pieces(group, pieces, pieces[group.rank])
@@ -24,7 +24,7 @@ async def allreduce(group: Group, buf: Span) -> None:
 async def allreduce_at_one(group: Group, buf: Span) -> None:
     """2 steps; rank 0 sends (P−1)·S bytes, the others S. The fewest messages: rank 0 reduces for all."""
     if buf.nbytes > group.chunk_size and len(buf) > 1:
-        await group.pipeline(buf, partial(allreduce_at_one, group))
+        await group.pipeline(buf, partial(allreduce_at_one, group), adaptive=True)
     elif group.rank:
         await group.exchange(0, buf, 0, buf)
     else:
@@ -51,7 +51,7 @@ async def broadcast(group: Group, buf: Span, root: int) -> None:
     """1 step; the root sends (P−1)·S bytes."""
     size = group.size
     if buf.nbytes > group.chunk_size and len(buf) > 1:
-        await group.pipeline(buf, partial(broadcast, group, root=root))
+        await group.pipeline(buf, partial(broadcast, group, root=root), adaptive=True)
     elif group.rank != root:
         await group.recv(root, buf)
     else:

@@ -14,7 +14,7 @@ async def allreduce(group: Group, buf: Span) -> None:
     Ranks past the largest power of two hand their buffer to a partner first, and get the result last.
     """
     if buf.nbytes > group.chunk_size and len(buf) > 1:
-        await group.pipeline(buf, partial(allreduce, group))
+        await group.pipeline(buf, partial(allreduce, group), adaptive=True)
         return
     rank, size = group.rank, group.size
     core = 1 << size.bit_length() - 1 if size & size - 1 else size
@@ -35,7 +35,7 @@ async def allreduce(group: Group, buf: Span) -> None:
 async def scan(group: Group, buf: Span) -> None:
     """⌈lg P⌉ steps, at most S⌈lg P⌉ bytes. After step k, a rank holds the reduction of 2^k ranks up to it."""
     if buf.nbytes > group.chunk_size and len(buf) > 1:
-        await group.pipeline(buf, partial(scan, group))
+        await group.pipeline(buf, partial(scan, group), adaptive=True)
         return
     rank, size = group.rank, group.size
     distance = 1

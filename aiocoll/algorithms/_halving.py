@@ -29,7 +29,7 @@ async def allreduce(group: Group, buf: Span) -> None:
         await _halve(group, route, block, edges)
         await _double(group, route, block, edges)
 
-    await group.pipeline(buf.segments(block_size(group)), allreduce_block)
+    await group.pipeline(buf.segments(block_size(group)), allreduce_block, adaptive=True)
 
 
 async def reduce_scatter(group: Group, src: Span, counts: Sequence[int], dst: Span) -> None:

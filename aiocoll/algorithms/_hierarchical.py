@@ -36,7 +36,7 @@ async def allreduce(group: Group, buf: Span) -> None:
         blocks = buf.segments(block_size)
     else:
         blocks = buf.split(min(STAGES, buf.nbytes // group.chunk_size) or 1)
-    await group.pipeline(blocks, allreduce_block, depth=STAGES)
+    await group.pipeline(blocks, allreduce_block, depth=STAGES, adaptive=True)
 
 
 async def _allreduce_by_skips(group: Group, buf: Span) -> None:

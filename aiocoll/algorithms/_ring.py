@@ -24,12 +24,12 @@ async def allreduce(group: Group, buf: Span) -> None:
         for operand in everyones[1:]:
             await group.local(segment, segment, operand)
 
-    await group.pipeline(buf.segments(share_size(group)), allreduce_segment)
+    await group.pipeline(buf.segments(share_size(group)), allreduce_segment, adaptive=True)
 
 
 async def allreduce_chunked(group: Group, buf: Span) -> None:
-    """2(P−1) steps, 2S(P−1)/P bytes: the least that an allreduce can send. Two blocks are in flight."""
-    await group.pipeline(buf.segments(group.chunk_size * group.size), partial(allreduce_block, group))
+    """2(P−1) steps, 2S(P−1)/P bytes: the least that an allreduce can send."""
+    await group.pipeline(buf.segments(group.chunk_size * group.size), partial(allreduce_block, group), adaptive=True)
 
 
 async def reduce_scatter(group: Group, src: Span, counts: Sequence[int], dst: Span) -> None:

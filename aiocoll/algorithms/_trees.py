@@ -33,7 +33,7 @@ async def allreduce(group: Group, buf: Span) -> None:
 async def broadcast_binomial(group: Group, buf: Span, root: int) -> None:
     """⌈lg P⌉ steps; the root sends S⌈lg P⌉ bytes. Each step doubles the ranks that have the data."""
     if buf.nbytes > group.chunk_size and len(buf) > 1:
-        await group.pipeline(buf, partial(broadcast_binomial, group, root=root))
+        await group.pipeline(buf, partial(broadcast_binomial, group, root=root), adaptive=True)
         return
     rank, size = group.rank, group.size
     place = (rank - root) % size
@@ -127,4 +127,4 @@ async def _relay(group: Group, node: _TreeNode, buf: Span) -> None:
         for sent in [group.send(child, segment) for child in node.children]:
             await sent
 
-    await group.pipeline(buf, relay_segment)
+    await group.pipeline(buf, relay_segment, adaptive=True)

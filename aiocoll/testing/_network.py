@@ -1,6 +1,7 @@
 """`Network`: runs ranks over simulated links, on a virtual clock."""
 
 import asyncio
+import itertools
 import math
 import operator
 import random
@@ -126,11 +127,26 @@ class Network:
             for rank in self._ranks(side, "sides"):
                 if side_of.setdefault(rank, number) != number:
                     raise ValueError(f"rank {rank} is on two sides of the partition; name it once")
-        self._running().fabric.divide(side_of)
+        ways = itertools.permutations(self._ranks(None, "sides"), 2)
+        self._running().fabric.block({(a, b) for a, b in ways if side_of.get(a) != side_of.get(b)})
+
+    def block(self, src: SomeRanks | None = None, dst: SomeRanks | None = None) -> None:
+        """Silently drop all that these ranks send to those, in place of any earlier partition.
+
+        None means all ranks, so `block(dst=2)` is a host that stops hearing. A connection needs both ways, so
+        the links and dials between the two sets fail as across a partition. All others go on working.
+        """
+        self._running().fabric.block(set(self._pairs(src, dst)))
+
+    def reset(self, src: SomeRanks | None = None, dst: SomeRanks | None = None) -> None:
+        """Reset the connections between these ranks and those. What is on its way, either way, is lost."""
+        fabric = self._running().fabric
+        for pair in self._pairs(src, dst):
+            fabric.reset(*pair)
 
     def heal(self) -> None:
         """End the partition. Links that have not yet failed deliver what they held, and lose nothing."""
-        self._running().fabric.divide({})
+        self._running().fabric.block(set())
 
     def _latest(self) -> "_Run":
         if self._run is None:
@@ -149,6 +165,10 @@ class Network:
         return {
             check_rank(rank, argument, size) for rank in (ranks if isinstance(ranks, Iterable) else [ranks])
         }
+
+    def _pairs(self, src: SomeRanks | None, dst: SomeRanks | None) -> list[tuple[int, int]]:
+        pairs = itertools.product(sorted(self._ranks(src, "src")), sorted(self._ranks(dst, "dst")))
+        return [(a, b) for a, b in pairs if a != b]
 
     def _measure(self, src: int, dst: int, on_one_host: bool) -> tuple[float, float]:
         def read(name: str) -> float:

@@ -66,6 +66,8 @@ class SimulatedLink(FrameLink):
         self._wants_room = False
         self._cut: asyncio.TimerHandle | None = None
         self._overdue = 0
+        self._is_blocked = self._is_reset = False
+        self.silent_since: float | None = None
 
     def writable(self) -> bool:
         if self._loop.now >= self._drained_at:
@@ -104,7 +106,7 @@ class SimulatedLink(FrameLink):
         self._loop.post(self._loop.now + (self._shuffle.delay() if self._shuffle else 0), let_go)
 
     def flushed(self) -> bool:
-        return not self._lent and not (self._cut and self._in_flight)
+        return not self._lent and not (self._in_flight and (self._is_blocked or self._is_reset))
 
     def close(self) -> None:
         if not self.closed:
@@ -115,17 +117,32 @@ class SimulatedLink(FrameLink):
             if self._cut is not None:
                 self._cut.cancel()
 
-    def sever(self, patience: float) -> None:
-        """Hold back what would arrive, and end this end unless `restore` comes within `patience` seconds."""
-        if self._cut is None:
+    def sever(self, patience: float, is_blocked: bool) -> None:
+        """End this end unless `restore` comes within `patience` seconds, and perhaps hold back its frames.
+
+        Both ends of a connection fall silent even if one way still works, for the answers go the other way.
+        """
+        if self.silent_since is None and not self.closed:
+            self.silent_since = self._loop.now
             self._cut = self._loop.call_later(patience, self.end, "its host stopped answering")
-            if self.closed:
-                self._cut.cancel()
+        self._block(is_blocked)
 
     def restore(self) -> None:
         if self._cut is not None:
             self._cut.cancel()
-            self._cut = None
+        self._cut = self.silent_since = None
+        self._block(False)
+
+    def reset(self) -> None:
+        """Lose what is on its way from this end, which hears of that after a latency."""
+        if not (self.closed or self._is_reset):
+            self._is_reset = True
+            delay = self._route.latency + (self._shuffle.delay() if self._shuffle else 0)
+            self._loop.post(self._loop.now + delay, lambda: self.end("its connection was reset"))
+
+    def _block(self, is_blocked: bool) -> None:
+        self._is_blocked = is_blocked
+        if not is_blocked:
             for _ in range(self._overdue):
                 self._loop.post(self._loop.now + self._route.latency, self._arrive)
             self._overdue = 0
@@ -148,7 +165,9 @@ class SimulatedLink(FrameLink):
         self._loop.post(self._last_arrival, self._arrive)
 
     def _arrive(self) -> None:
-        if self._cut is not None:
+        if self._is_reset:
+            return
+        if self._is_blocked:
             self._overdue += 1
         elif data := self._in_flight.popleft().data:
             self.peer.deliver(data)

@@ -11,7 +11,7 @@ from support.chaos.seeds import PROCESSES, SIMULATED
 def test_simulated_chaos(batch):
     outcomes = SIMULATED.check(batch, lambda seed: simulated.play(program.for_simulation(seed)))
     if len(batch) == SIMULATED.batch:
-        expected = {"right", "shrink", "killed", "AbortedError", "MismatchError", "PeerLostError"}
+        expected = {"right", "shrink", "killed", "AbortedError", "MismatchError", "PeerLostError", "DataLostError"}
         assert outcomes.keys() >= expected, "the programs were too tame to show anything"
 
 
@@ -39,8 +39,10 @@ def test_the_default_seeds_have_every_call_fault_and_disaster(seeds, make):
     signals = {each.number for round_ in rounds for each in round_.signals}
     assert signals == {signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT}
     assert {round_.ending for round_ in rounds} >= {"shrink", "exclude"}
+    assert any(round_.resets for round_ in rounds)
+    assert any(round_.partition and round_.partition.deaf_to for round_ in rounds)
     if seeds is SIMULATED:
-        assert any(round_.partition for round_ in rounds)
+        assert any(round_.partition and not round_.partition.deaf_to for round_ in rounds)
     else:
         assert any(round_.ending == "grow" for round_ in rounds)
         assert {each.size for each in programs} == {3, 4, 5, 6}

@@ -48,7 +48,8 @@ NOTES = [
     notes.Reply(0, 7, (0, 1), "present"),
     notes.Ended(0, b"c#0", 0, 0, b"barrier()"),
     notes.Abort(0, b"c#0", 0, 0, FAILURE),
-    notes.Death(7, "is lost"),
+    notes.Death(7, "is lost", 0),
+    notes.InFlight(1 << 23, True),
     notes.Leave(0, "has left", FAILURE),
     notes.Bye(),
 ]

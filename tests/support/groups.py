@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import uvloop
 
+import aiocoll
 from aiocoll.testing import run_ranks
 
 LOOPS = {"asyncio": asyncio.new_event_loop, "uvloop": uvloop.new_event_loop}
@@ -63,3 +64,17 @@ def assert_same(actual, expected):
 
 async def assert_usable(ctx):
     assert_same(await ctx.allreduce(values(ctx.rank, 100)), total(ctx.size, 100))
+
+
+async def persist(ctx, count):
+    """An allreduce, repeated as the manual says until it has succeeded everywhere. Returns the errors."""
+    errors = []
+    while True:
+        result = None
+        try:
+            result = await ctx.allreduce(values(ctx.rank, count))
+            assert_same(result, total(ctx.size, count))
+        except (aiocoll.DataLostError, aiocoll.AbortedError) as error:
+            errors.append(error)
+        if await ctx.agree(result is not None):
+            return errors

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 from aiocoll._launch import pickling
 
@@ -98,6 +99,50 @@ class Cluster:
         batch = ["ip", "-n", self.namespace(host), "-batch", "-"]
         subprocess.run(batch, input="\n".join(commands), text=True, check=True)
 
+    def command(self, host):
+        """What to put before a command so that it runs on `host`."""
+        return ["ip", "netns", "exec", self.namespace(host)]
+
+    def delay(self, host, seconds):
+        """Delay all that `host` sends or receives on eth0."""
+        near, far, bridge = f"near{host}", f"far{host}", f"delay{host}"
+        script = Path(__file__).with_name("delay_line.py")
+        command = [*self.command("switch"), sys.executable, "-I", script, str(seconds), near, far]
+        process = self._undo.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+        self._undo.callback(process.kill)
+        assert process.stdout.readline(), "the delay line could not start"
+        self.configure(
+            "switch",
+            f"link add {bridge} up type bridge",
+            f"link set port{host}-0 master {bridge}",
+            f"link set {near} master {bridge} txqueuelen 10000 up",
+            f"link set {far} master bridge0 txqueuelen 10000 up",
+        )
+
+    def cap_flows(self, host, mbits, flow_mbits):
+        """As in a cloud: eth0 sends `mbits` a second, but no TCP connection more than `flow_mbits`.
+
+        A rule hashes each flow to one of 4,096 classes, so two flows seldom share a cap.
+        """
+        classes = range(0x1000, 0x2000)
+        limits = f"rate {mbits * 1000 // 32}kbit ceil {flow_mbits}mbit burst 128kb cburst 128kb quantum 65536"
+        commands = [
+            "qdisc add dev eth0 root handle 1: htb",
+            f"class add dev eth0 parent 1: classid 1:1 htb rate {mbits}mbit burst 128kb cburst 128kb quantum 65536",
+            *(f"class add dev eth0 parent 1:1 classid 1:{number:x} htb {limits}" for number in classes),
+        ]
+        batch = [*self.command(host), "tc", "-batch", "-"]
+        subprocess.run(batch, input="\n".join(commands), text=True, check=True)
+        choice = ", ".join(f"{number - classes[0]}: 1:{number:x}" for number in classes)
+        rule = f"meta priority set jhash tcp sport . tcp dport mod {len(classes)} map {{ {choice} }}"
+        self.filter(host, f"table ip cap {{ chain out {{ type filter hook output priority 0; {rule}; }}; }}")
+
+    def filter(self, host, rules):
+        """Load nftables rules on `host`."""
+        if not shutil.which("nft"):
+            _skip("filtering packets needs nftables")
+        subprocess.run([*self.command(host), "nft", "-f", "-"], input=rules, text=True, check=True)
+
     def add_docker_bridge(self, host):
         """As on a host with a running container: up, and with the address that it has everywhere."""
         self.configure(
@@ -110,15 +155,8 @@ class Cluster:
 
     def forward(self, host, rules):
         """Make `host` a router with these nftables rules."""
-        if not shutil.which("nft"):
-            _skip("a NAT needs nftables")
-        script = "echo 1 > /proc/sys/net/ipv4/ip_forward && nft -f -"
-        subprocess.run(
-            ["ip", "netns", "exec", self.namespace(host), "sh", "-c", script],
-            input=rules,
-            text=True,
-            check=True,
-        )
+        self.filter(host, rules)
+        subprocess.run([*self.command(host), "sh", "-c", "echo 1 > /proc/sys/net/ipv4/ip_forward"], check=True)
 
     def name(self, host, **addresses):
         """Give the processes that start on `host` an /etc/hosts of their own, with these names."""
@@ -134,13 +172,7 @@ class Cluster:
 
     def start(self, host, fn, *args):
         """Call `fn(*args)`, async or not, in a new process on `host`. Returns a way to wait for it."""
-        enter = [
-            "ip",
-            "netns",
-            "exec",
-            self.namespace(host),
-            *self._names.get(host, ()),
-        ]  # with private mounts
+        enter = [*self.command(host), *self._names.get(host, ())]  # with private mounts
         command = [*enter, sys.executable, "-c", _CALL, *sys.path]
         process = self._undo.enter_context(
             subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)

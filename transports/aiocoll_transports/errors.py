@@ -7,6 +7,7 @@ AiocollError                    something outside the caller's code, or between 
 ├── MismatchError
 ├── RendezvousError
 ├── TransportError
+│   └── DataLostError
 ├── DeviceError
 └── ClosedError
 TypeError, ValueError           the caller's mistake, raised by the call itself
@@ -60,6 +61,14 @@ class RendezvousError(AiocollError):
 
 class TransportError(AiocollError):
     """A transport cannot be used, or a peer broke the protocol or went past a limit."""
+
+
+class DataLostError(TransportError):
+    """A connection broke while it carried data of this call from `rank`. Nobody is gone: try again."""
+
+    def __init__(self, message: str, rank: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
 
 
 class DeviceError(AiocollError):

@@ -67,6 +67,10 @@ class Partitioned(NamedTuple):
     since: float
 
 
+class WasReset(NamedTuple):
+    since: float
+
+
 class Violation(NamedTuple):
     check: str
     """A key of `verdict.CHECKS`."""

@@ -193,7 +193,12 @@ class Part(calls.Rank):
 
         async def receive(index):
             out = self.out(self.nth(src, index))
-            received.append((await self.make("recv", out, asked, tag=self.case.seed), out))
+            try:
+                received.append((await self.make("recv", out, asked, tag=self.case.seed), out))
+            except CallError as failure:
+                if not isinstance(failure.error, aiocoll.DataLostError):
+                    raise
+                received.append((failure, out))  # in its place, so that the next must be the next
 
         async def receive_all():
             self.fault = fault
@@ -207,8 +212,12 @@ class Part(calls.Rank):
 
         ends = await asyncio.gather(*map(send, range(4)), receive_all(), return_exceptions=True)
         for index, (message, out) in enumerate(received):
-            assert message.src == src
-            self.expect(message.data, self.nth(src, index), out)
+            if isinstance(message, CallError):
+                assert message.error.rank == src
+                ends.append(message)
+            else:
+                assert message.src == src
+                self.expect(message.data, self.nth(src, index), out)
         for error in filter(None, ends):
             raise error
 

@@ -58,6 +58,16 @@ class Partition(NamedTuple):
     delay: float
     side: list[int]
     lasts: float | None
+    deaf_to: list[int] | None = None
+    """If given, only what these send to `side` is dropped."""
+
+
+class Reset(NamedTuple):
+    """Of the connections between one member and some others."""
+
+    delay: float
+    member: int
+    peers: list[int]
 
 
 @dataclass
@@ -66,6 +76,7 @@ class Round:
     """By tag. The steps of a lane start in order, all are in flight at once, and `agree` follows them."""
     signals: list[Signal] = field(default_factory=list)
     partition: Partition | None = None
+    resets: list[Reset] = field(default_factory=list)
     sweeps: bool = False
     ending: str | None = None
     """ "shrink", "exclude" or "grow". With None, the group shrinks only if a roll call fails."""
@@ -191,6 +202,12 @@ class _Author:
             ]
         return round_
 
+    def add_resets(self, rounds, rates):
+        for round_ in rounds if self.chance(0.4) else ():
+            for _ in range(self.rng.choice([0, 1, 3, 10])):
+                member, *peers = self.rng.sample(range(self.size), self.rng.randint(2, self.size))
+                round_.resets.append(Reset(self.rng.expovariate(self.rng.choice(rates)), member, peers))
+
     def rounds(self, count, most_lost):
         rounds = [self.round() for _ in range(count)]
         if "grow" in self.recovery and self.chance(0.4):
@@ -214,10 +231,13 @@ def for_simulation(seed):
     rounds = author.rounds(rng.randint(2, 5), size - 1)
     for round_ in rounds:
         round_.sweeps = author.chance(0.4)
-        if author.chance(0.05):
+        if author.chance(0.08):
             side = rng.sample(range(size), rng.randrange(1, size))
             lasts = rng.choice([None, 1.0, 4.999, 5.001, 20.0])
-            round_.partition = Partition(rng.expovariate(300), side, lasts)
+            others = [member for member in range(size) if member not in side]
+            deaf_to = rng.choice([None, others, rng.sample(others, rng.randint(1, len(others)))])
+            round_.partition = Partition(rng.expovariate(300), side, lasts, deaf_to)
+    author.add_resets(rounds, [1000, 300])
     return Program(size, rounds, seed, {"chunk_size": rng.choice([128, 1000, "256K"]), "liveness_timeout": 5})
 
 
@@ -227,11 +247,20 @@ def for_processes(seed):
     rng, size = author.rng, author.size
     rounds = author.rounds(rng.randint(6, 10), size - 2)
     transport = rng.choice(["shm", "tcp", "auto"])
+    settings = {"tcp_streams": rng.choice([1, 3])}
+    if transport != "shm":
+        author.add_resets(rounds, [300, 30])
+    if transport == "tcp" and author.chance(0.25) and all(round_.ending != "grow" for round_ in rounds):
+        deaf = rng.randrange(size)
+        others = [member for member in range(size) if member != deaf]
+        rng.choice(rounds).partition = Partition(rng.expovariate(100), [deaf], None, others)
+        settings["liveness_timeout"] = 2
     return Program(
         size,
         rounds,
         seed,
         {
+            **settings,
             "transport": transport,
             "single_copy": seed % 4 != 3,
             "chunk_size": rng.choice(["16K", "256K", "256K"]),

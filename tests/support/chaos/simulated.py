@@ -6,7 +6,7 @@ import signal
 import traceback
 
 from aiocoll.testing import DeadlockError, Network, kill, resume, stall
-from support.chaos.journal import Lost, Partitioned, Violation
+from support.chaos.journal import Lost, Partitioned, Violation, WasReset
 from support.chaos.player import Player
 from support.chaos.verdict import Verdict
 
@@ -29,7 +29,11 @@ def play(program):
 class _Stage:
     def __init__(self, program):
         self.program = program
-        self.network = Network(seed=program.seed, buffering=program.seed % 3 != 2)
+        self.network = Network(
+            seed=program.seed,
+            buffering=program.seed % 3 != 2,
+            bandwidth="1Tbit/s" if program.seed % 5 == 4 else "10Gbit/s",  # which deepens pipelines
+        )
         self.journal, self.players = [], {}
         self.begun, self.killed = set(), set()
 
@@ -63,9 +67,11 @@ class _Stage:
         later = asyncio.get_running_loop().call_later
         for delay, victim, signum in round_.signals:
             later(delay, self.strike, victim, signum)
+        for delay, member, peers in round_.resets:
+            later(delay, self.reset, member, peers)
         if round_.partition:
-            delay, side, lasts = round_.partition
-            later(delay, self.partition, side)
+            delay, side, lasts, deaf_to = round_.partition
+            later(delay, self.partition, side, deaf_to)
             if lasts is not None:
                 later(delay + lasts, self.network.heal)
 
@@ -79,6 +85,10 @@ class _Stage:
             self.players[victim].ctx
         )
 
-    def partition(self, side):
+    def partition(self, side, deaf_to):
         self.journal.append(Partitioned(self.now()))
-        self.network.partition(side)
+        self.network.block(deaf_to, side) if deaf_to else self.network.partition(side)
+
+    def reset(self, member, peers):
+        self.journal.append(WasReset(self.now()))
+        self.network.reset(member, peers)

@@ -13,6 +13,7 @@ from support.chaos.journal import (
     Regrouped,
     TurnedAway,
     Violation,
+    WasReset,
 )
 from support.chaos.part import SPOILERS
 from support.chaos.program import CANCELS, MISMATCHES
@@ -116,6 +117,9 @@ class Verdict:
                 fault, allowed = "bad tag", allowed | {"MismatchError", "AbortedError"}
             # Whoever fails to make a new context leaves it, and its ranks have numbers of their own.
             derives = step.case.call in ("split", "subgroup")
+            if any(reset.since <= call.ended for reset in self.entries[WasReset]):
+                # A rank that has lost data may go on to agree before the news of why has come round.
+                fault, allowed = fault or "reset", allowed | {"DataLostError", "AbortedError"}
             if gone or (derives and fault):
                 allowed |= {"PeerLostError", "AbortedError"}
             if call.outcome not in allowed:

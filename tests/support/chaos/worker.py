@@ -18,8 +18,9 @@ import uvloop
 import aiocoll
 import aiocoll.blocking
 from support.chaos.blocking import Blocking
-from support.chaos.journal import Violation
+from support.chaos.journal import Partitioned, Violation, WasReset
 from support.chaos.player import Player
+from support.sabotage import Saboteur
 
 # Asks a rank to print what it is waiting for.
 DUMP = signal.SIGUSR2
@@ -42,9 +43,24 @@ class Worker:
         self.folder, self.pipe = folder, pipe
         self.note = pipe.send
         self.player = None
+        self.saboteur = Saboteur()
 
     def begin(self, number, ctx):
         self.pipe.send(number)
+        round_, later = self.program.rounds[number], asyncio.get_running_loop().call_later
+        for reset in round_.resets:
+            if reset.member == self.member:
+                later(reset.delay, self.reset, len(reset.peers))
+        if round_.partition and self.member in round_.partition.side:
+            later(round_.partition.delay, self.stop_hearing)
+
+    def reset(self, count):
+        self.note(WasReset(self.now()))
+        self.saboteur.reset(count, self.player.rng)
+
+    def stop_hearing(self):
+        self.note(Partitioned(self.now()))
+        self.saboteur.stop_hearing()
 
     def run(self):
         os.setpgid(0, 0)
@@ -57,7 +73,7 @@ class Worker:
         faulthandler.enable()
         inherited = _links()
         loop_factory = None if self.member in self.program.stock_loop else uvloop.new_event_loop
-        with asyncio.Runner(loop_factory=loop_factory) as runner:
+        with self.saboteur, asyncio.Runner(loop_factory=loop_factory) as runner:
             runner.run(self.play())
         self.player.check_released()
         self.player.released.clear()  # buffers from `empty` keep their file open

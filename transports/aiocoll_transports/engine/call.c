@@ -88,6 +88,13 @@ static transfer_t *first_unfinished(call_t *call) {
     return NULL;
 }
 
+bool call_is_sending(call_t *call) {
+    list_for_each(transfer, &call->transfers, transfer_t, in_call) {
+        if (transfer_is_send(transfer)) return true;
+    }
+    return false;
+}
+
 void call_abandon(call_t *call) {
     step_state(call, ABANDON);
     if (call->state == CALL_FAILED) return;
@@ -211,6 +218,8 @@ void transfer_finish(transfer_t *transfer, channel_t *peer, size_t size) {
         transfer->channel->receives -= !is_send;
     }
     transfer->state = TRANSFER_OVER;
+    if (is_send && call->receipt.is_lost) /* Python has waited for this: see `on_data_lost` */
+        call_report(call, (trouble_t){.kind = DATA_LOST, .channel = call->receipt.channel});
     latch_release(call->engine, transfer->latch);
     if (!transfer->loans) free_transfer(transfer);
 }

@@ -114,6 +114,7 @@ typedef struct {
     uint64_t serial;
     const char *data;
     size_t size;
+    bool is_lost;
 } receipt_t;
 
 struct call {
@@ -146,6 +147,7 @@ typedef enum {
     MISFIT_TYPE, /* message `number` has the signature of `theirs`, not the expected one */
     MISFIT_SIZE, /* it has `their_size` bytes for a receive of `our_size` */
     WITHDRAWN,   /* the peer gave up a message that had met its receive */
+    DATA_LOST,   /* a message that has met its receive lost bytes with a connection */
     STRANDED,    /* the call needs a peer that has departed; with no channel, perhaps any */
     WAITING,     /* the call now waits for this peer, and wants to probe it */
 } trouble_kind;
@@ -166,6 +168,7 @@ call_t *call_new(ledger_t *ledger, lane_t *lane);
 void call_open(call_t *call, envelope_t *envelope, pool_t *pool, void *owner);
 static inline void call_hold(call_t *call) { call->holds++; }
 void call_release(call_t *call);
+bool call_is_sending(call_t *call);
 /* Sends and receives no more. A `recv` puts back a message that has begun to come. */
 void call_abandon(call_t *call);
 /* The caller takes over the reference in `receipt`. */

@@ -90,6 +90,10 @@ static bool write_urgent(channel_t *channel, urgent_t *urgent) {
     if (!is_linked(channel) || !router_lets_pass(channel, NULL)) return false;
     dequeue(channel, &urgent->queued);
     if (header.kind == GRANT && channel->link->stretch) grant_stretch(channel, &header);
+    if (header.kind == CREDIT) {
+        header.size = channel->wanted_window - channel->window;
+        channel->window = channel->wanted_window;
+    }
     if (is_linked(channel)) write_frame(channel, &header, urgent->payload, NULL);
     engine_free(channel->engine, urgent, sizeof *urgent + urgent->length);
     return true;
@@ -246,6 +250,12 @@ void channel_settle_offer(transfer_t *send) {
 
 /* Incoming */
 
+void channel_enlarge_window(channel_t *channel, size_t window) {
+    if (smaller(window, MAX_WINDOW) <= channel->wanted_window) return;
+    channel->wanted_window = smaller(window, MAX_WINDOW);
+    queue_urgent(channel, CREDIT, 0, NULL, 0);
+}
+
 void channel_grant(arrival_t *arrival) {
     arrival->awaits_grant = false;
     arrival->grant_is_queued = true;
@@ -309,7 +319,7 @@ static bool begin_arrival(channel_t *channel, const header_t *header, const char
     if (!envelope) return link_blame_peer(link, "a message whose slot holds no envelope");
     size_t cost = header->kind == EAGER ? cost_of(header->size, envelope) : 0;
     if (header->kind == EAGER) {
-        if (header->size > MAX_EAGER || channel->charged + cost > WINDOW)
+        if (header->size > MAX_EAGER || channel->charged + cost > channel->window)
             return link_blame_peer(link, "a message that it had no credit for");
         if (!part_fits(channel, header->length, header->size)) return false;
     }
@@ -346,7 +356,7 @@ static bool begin(sink_t *sink, const header_t *header, const char *envelope) {
     if (!is_linked(channel)) return false;
     channel->arriving_number = header->message;
     channel->link->is_bulk = header->length >= BULK_FRAME;
-    if ((channel->credit += header->credit) > WINDOW)
+    if ((channel->credit += header->credit) > channel->peer_window)
         return link_blame_peer(channel->link, "more credit than it was given");
     arrival_t *arrival;
     switch (header->kind) {
@@ -363,7 +373,13 @@ static bool begin(sink_t *sink, const header_t *header, const char *envelope) {
     case CANCEL:
         if ((arrival = find_arrival(channel, header->message))) arrival_withdraw(arrival);
         return true;
-    default: return true;
+    case CREDIT:
+        if (header->size > MAX_WINDOW - channel->peer_window)
+            return link_blame_peer(channel->link, "a window that is too large");
+        channel->peer_window += header->size;
+        channel->credit += header->size;
+        return true;
+    default: return link_blame_peer(channel->link, "a frame that is not for this kind of link");
     }
 }
 
@@ -433,8 +449,15 @@ static bool can_wait(sink_t *sink) {
     return is_early && !channel->receives && !channel->sending.count;
 }
 
+static void lose(sink_t *sink, size_t size) {
+    arrival_t *arrival = channel_of(sink)->arriving;
+    if (!arrival) return (void)link_blame_peer(channel_of(sink)->link, "the loss of a note");
+    arrival->received += size;
+    arrival_lose(arrival);
+}
+
 static const struct sink_ops SINK = {
-    begin, landing, landed, absorb, finish, resume, returned, ended, spoil, can_wait,
+    begin, landing, landed, absorb, finish, resume, returned, ended, spoil, can_wait, lose,
 };
 
 /* Beginning and end */
@@ -442,6 +465,7 @@ static const struct sink_ops SINK = {
 void channel_init(channel_t *channel, router_t *router, void *owner, bool is_loopback) {
     *channel = (channel_t){
         {&SINK}, router->engine, router, owner, .is_loopback = is_loopback, .flush.run = run_flush};
+    channel->window = channel->wanted_window = channel->peer_window = WINDOW;
     list_init(&channel->urgent);
     list_init(&channel->fresh);
     list_init(&channel->streaming);

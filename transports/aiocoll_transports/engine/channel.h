@@ -43,12 +43,13 @@ struct channel {
     bool stream_next, is_flushing;
     table_t sending; /* by number */
     uint32_t last_number;
-    size_t credit;
+    size_t credit, peer_window;
     envelope_t *told[ENVELOPE_SLOTS];
 
     /* Incoming */
     table_t receiving;
     size_t charged, owed;
+    size_t window, wanted_window;
     arrival_t *arriving; /* what the frame under way belongs to */
     uint32_t arriving_number;
     note_t *note;
@@ -78,6 +79,8 @@ transfer_t *channel_find_send(channel_t *channel, uint32_t number);
 /* The peer has fetched the bytes of an offer in some other way. */
 void channel_settle_offer(transfer_t *send);
 
+/* Lets the peer send this many bytes ahead of their receives, up to MAX_WINDOW. A window never shrinks. */
+void channel_enlarge_window(channel_t *channel, size_t window);
 void channel_grant(arrival_t *arrival);
 /* Returns an arrival's credit to its sender. */
 void channel_refund(arrival_t *arrival);

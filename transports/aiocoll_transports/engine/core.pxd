@@ -51,7 +51,7 @@ cdef extern from "pace.h" nogil:
 
 cdef extern from "frames.h" nogil:
     enum: EAGER, OFFER, GRANT, DATA, CANCEL, CREDIT, NOTE
-    enum: MAX_TAG, MAX_SIGNATURE, MAX_PAYLOAD, MAX_NOTE, PAYLOAD_UNIT, WINDOW, MAX_EAGER
+    enum: MAX_TAG, MAX_SIGNATURE, MAX_PAYLOAD, MAX_NOTE, PAYLOAD_UNIT, WINDOW, MAX_WINDOW, MAX_EAGER
     enum: TAG_OF_MESSAGE, TAG_OF_UPKEEP
     ctypedef struct header_t:
         uint8_t kind
@@ -74,7 +74,7 @@ cdef extern from "frames.h" nogil:
 cdef extern from "events.h" nogil:
     ctypedef enum event_kind:
         CALL_ENDED, CALL_IN_TROUBLE, CALL_STARVED, MESSAGE_CLAIMED, STEP_DONE
-        NOTE_ARRIVED, MESSAGE_STRAYED, LINK_WANTED, LINK_ENDED, ALLOWANCE_SPENT
+        NOTE_ARRIVED, MESSAGE_STRAYED, LINK_WANTED, LINK_BROKEN, LINK_ENDED, ALLOWANCE_SPENT
     ctypedef struct event_t:
         event_kind kind
         void* owner
@@ -173,7 +173,7 @@ cdef extern from "matching.h" nogil:
         engine_t* engine
         void* owner
         table_t ledgers
-        size_t max_unmatched
+        size_t max_unmatched, in_flight
         bint is_shut
         int64_t allowance
         event_t spent
@@ -185,7 +185,7 @@ cdef extern from "matching.h" nogil:
         void* owner
         link_t* link
         bint is_wanted
-        size_t expected, unmatched, backlog, credit, owed
+        size_t expected, unmatched, backlog, credit, owed, wanted_window
         ending_t ending
     void channel_init(channel_t* channel, router_t* router, void* owner, bint is_loopback)
     void channel_attach(channel_t* channel, link_t* link)
@@ -195,6 +195,7 @@ cdef extern from "matching.h" nogil:
     void channel_flush(channel_t* channel)
     bint channel_send_note(channel_t* channel, const char* bytes, size_t length)
     transfer_t* channel_find_send(channel_t* channel, uint32_t number)
+    void channel_enlarge_window(channel_t* channel, size_t window)
     void channel_settle_offer(transfer_t* send)
     void note_free(engine_t* engine, note_t* note)
 
@@ -212,6 +213,7 @@ cdef extern from "matching.h" nogil:
         uint64_t bytes_sent, bytes_received
     ctypedef struct ledger_t:
         entry_t in_router
+        router_t* router
         uint8_t epoch
         list_t lanes, peers
         size_t departed
@@ -240,6 +242,7 @@ cdef extern from "matching.h" nogil:
         channel_t* channel
         envelope_t* envelope
         const char* data
+        bint is_lost
     ctypedef struct call_t:
         call_state state
         uint64_t sequence, bytes_sent, bytes_received
@@ -254,7 +257,7 @@ cdef extern from "matching.h" nogil:
         void* owner
         event_t ended
     ctypedef enum trouble_kind:
-        MISMATCHED, MISFIT_TYPE, MISFIT_SIZE, WITHDRAWN, STRANDED, WAITING
+        MISMATCHED, MISFIT_TYPE, MISFIT_SIZE, WITHDRAWN, DATA_LOST, STRANDED, WAITING
     ctypedef struct trouble_t:
         trouble_kind kind
         channel_t* channel
@@ -263,6 +266,7 @@ cdef extern from "matching.h" nogil:
         size_t our_size, their_size
     void call_hold(call_t* call)
     void call_release(call_t* call)
+    bint call_is_sending(call_t* call)
     void call_abandon(call_t* call)
     void call_retire(call_t* call)
     call_t* call_next_unwatched(engine_t* engine)
@@ -333,7 +337,7 @@ cdef extern from "schedule.h" nogil:
         step_t step
         place_t src, dst, operand
         const item_t* items
-        size_t item_count, depth
+        size_t item_count, depth, chunk_size
     ctypedef struct routine_t:
         const instruction_t* code
         size_t length, inherited, parameters, scratch_size, latches
@@ -341,6 +345,7 @@ cdef extern from "schedule.h" nogil:
     ctypedef struct operands_t:
         char* parameters[2]
         size_t scale
+    size_t adapted_depth(size_t depth, size_t in_flight, size_t chunk_size, size_t item_scratch)
     void schedule_start(call_t* call, const routine_t* main, const operands_t*, uint64_t number, latch_t*)
 
 

@@ -17,6 +17,7 @@ typedef enum {
     NOTE_ARRIVED,     /* channel  see `note_t`                              decodes and heeds it            */
     MESSAGE_STRAYED,  /* channel  a message has no plain way to a mailbox   admits or refuses it            */
     LINK_WANTED,      /* channel  a transfer waits, and there is no link    dials                           */
+    LINK_BROKEN,      /* channel  a resumable link has lost its connection  dials again                     */
     LINK_ENDED,       /* channel  see `ending_t`                            gives up the peer, or leaves    */
     ALLOWANCE_SPENT,  /* router   an injected fault is due                  kills or stalls the rank        */
 } event_kind;

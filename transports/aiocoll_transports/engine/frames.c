@@ -9,13 +9,14 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "headers travel as the
 
 fault_t header_fault(const header_t *header) {
     bool starts_message = header->kind == EAGER || header->kind == OFFER;
-    if (header->kind < EAGER || header->kind > NOTE) return "a frame of unknown kind";
+    bool has_payload =
+        header->kind == EAGER || header->kind == DATA || header->kind == NOTE || header->kind == LOST;
+    if (header->kind < EAGER || header->kind > WIDTH) return "a frame of unknown kind";
     if (header->envelope_length > MAX_ENVELOPE) return "an envelope that is too long";
     if (header->envelope_length && !starts_message) return "an envelope where none belongs";
     if (header->slot >= ENVELOPE_SLOTS) return "a slot that there is not";
     if (header->length > (header->kind == NOTE ? MAX_NOTE : MAX_PAYLOAD)) return "a frame that is too long";
-    if (header->length && header->kind != EAGER && header->kind != DATA && header->kind != NOTE)
-        return "a payload where none belongs";
+    if (header->length && !has_payload) return "a payload where none belongs";
     return NULL;
 }
 

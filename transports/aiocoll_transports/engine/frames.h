@@ -7,8 +7,14 @@
  *   GRANT    none         the offered `message` has met its receive: send it
  *   DATA     next part    more of `message`
  *   CANCEL   none         no more of `message` will come
- *   CREDIT   none         nothing but the `credit` that every frame can return
+ *   CREDIT   none         the `credit` that every frame can return, and `size` more that enlarge the window
  *   NOTE     MessagePack  anything rare: aborts, probes, news of deaths, farewells
+ *
+ * Three more pass between the two ends of a link, and never reach its channel:
+ *
+ *   ACK      none         `sequence` frames have been read whole (resumable.h)
+ *   LOST     a head       the header and envelope of a frame whose payload was lost (resumable.h)
+ *   WIDTH    none         the sender has `size` stripes, and from now on uses `sequence` of them (stripes.h)
  *
  * An envelope says whose a message is: the context (8 bytes), the tag's length (2 bytes), the tag and the
  * signature. Each side of a channel remembers ENVELOPE_SLOTS of them. EAGER and OFFER name a slot, and carry
@@ -29,7 +35,7 @@
 #include <stdint.h>
 #include <string.h>
 
-enum { EAGER = 1, OFFER, GRANT, DATA, CANCEL, CREDIT, NOTE };
+enum { EAGER = 1, OFFER, GRANT, DATA, CANCEL, CREDIT, NOTE, ACK, LOST, WIDTH };
 
 typedef struct {
     uint8_t kind;
@@ -56,6 +62,7 @@ enum {
     /* The credit that each side starts with, and what a message costs beyond its bytes and its envelope. */
     WINDOW = 4 << 20,
     MESSAGE_COST = 256,
+    MAX_WINDOW = 64 << 20,
     MAX_EAGER = 1 << 20,
 };
 

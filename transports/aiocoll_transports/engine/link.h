@@ -55,6 +55,8 @@ struct sink {
         bool (*spoil)(sink_t *);
         /* After `begin`: whether the payload has no receive yet, and nothing behind it is waited for. */
         bool (*can_wait)(sink_t *);
+        /* Before `finish`, in a frame of a message: the last `size` bytes of its payload will never come. */
+        void (*lose)(sink_t *, size_t size);
     } *ops;
 };
 

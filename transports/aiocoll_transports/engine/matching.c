@@ -29,7 +29,7 @@ static void drop_stash(arrival_t *arrival) {
 
 /* For a message that must wait. Without memory its bytes are lost, and so is the link. */
 static bool make_stash(arrival_t *arrival) {
-    if (arrival->stash || arrival->awaits_grant) return true;
+    if (arrival->stash || arrival->awaits_grant || arrival->is_lost) return true;
     arrival->stash = engine_allocate(engine_of(arrival), arrival->size);
     return arrival->stash || link_out_of_memory(arrival->channel->link);
 }
@@ -91,16 +91,20 @@ uint32_t arrival_expose(arrival_t *arrival, size_t offset, size_t size) {
 
 /* Binding */
 
+static void write_receipt(const transfer_t *receive) {
+    arrival_t *arrival = receive->arrival;
+    call_t *call = receive->call;
+    if (!call->lane->is_for_messages) return;
+    envelope_release(call->receipt.envelope);
+    call->receipt = (receipt_t){arrival->channel, envelope_retain(arrival->envelope), arrival->serial,
+                                receive->data, arrival->size, arrival->is_lost};
+}
+
 static void conclude(transfer_t *receive, size_t counted) {
     arrival_t *arrival = receive->arrival;
     channel_t *channel = arrival->channel;
-    call_t *call = receive->call;
-    if (call->lane->is_for_messages) {
-        envelope_release(call->receipt.envelope);
-        call->receipt = (receipt_t){channel, envelope_retain(arrival->envelope), arrival->serial,
-                                    receive->data, arrival->size};
-    }
-    engine_withdraw(call->engine, &receive->claim);
+    write_receipt(receive);
+    engine_withdraw(receive->call->engine, &receive->claim);
     discard(arrival);
     transfer_finish(receive, channel, counted);
 }
@@ -140,6 +144,19 @@ static void misfit(transfer_t *receive, trouble_kind kind) {
     receive_reject(receive);
 }
 
+/* With a receipt, so that a `recv` that is cancelled puts the loss back like a message. */
+static void report_loss(transfer_t *receive) {
+    call_report(receive->call, (trouble_t){.kind = DATA_LOST, .channel = receive->arrival->channel});
+    write_receipt(receive);
+    receive_reject(receive);
+}
+
+void arrival_lose(arrival_t *arrival) {
+    arrival->is_lost = true;
+    drop_stash(arrival);
+    if (arrival->receive) report_loss(arrival->receive);
+}
+
 static void land(transfer_t *receive) {
     arrival_t *arrival = receive->arrival;
     if (receive->size != arrival->size) return misfit(receive, MISFIT_SIZE);
@@ -163,6 +180,7 @@ static void bind(arrival_t *arrival, transfer_t *receive) {
     arrival->state = ARRIVAL_BOUND;
     arrival->receive = receive;
     receive->arrival = arrival;
+    if (arrival->is_lost) return report_loss(receive);
     if (expected && !same_signature(expected, arrival->envelope)) return misfit(receive, MISFIT_TYPE);
     if (!receive->claims && !arrival->is_indirect) return land(receive);
     receive->state = RECEIVE_CLAIMED;
@@ -304,9 +322,12 @@ bool receipt_put_back(const receipt_t *receipt, ledger_t *ledger) {
     lane_t *lane = ledger_lane(ledger, receipt->envelope);
     arrival_t *arrival = lane ? arrival_new(receipt->channel, receipt->envelope, receipt->size) : NULL;
     if (!arrival) return false;
-    if (!(arrival->stash = engine_allocate(engine_of(arrival), arrival->size)))
-        return discard(arrival), false;
-    if ((arrival->received = receipt->size)) memcpy(arrival->stash, receipt->data, receipt->size);
+    arrival->is_lost = receipt->is_lost;
+    if (!arrival->is_lost) {
+        if (!(arrival->stash = engine_allocate(engine_of(arrival), arrival->size)))
+            return discard(arrival), false;
+        if ((arrival->received = receipt->size)) memcpy(arrival->stash, receipt->data, receipt->size);
+    }
     arrival->serial = receipt->serial;
     put_back(arrival, NULL, ledger, lane);
     return true;

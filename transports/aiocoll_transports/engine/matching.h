@@ -20,6 +20,7 @@ struct router {
     table_t ledgers;
     size_t max_unmatched;
     uint64_t arrivals;
+    size_t in_flight; /* the bytes that it takes to fill the job's longest link, or zero */
     /* For injecting faults. No frame leaves while `is_shut`, which it becomes once `allowance` bytes of
      * payload have left, unless that is negative. */
     bool is_shut;
@@ -39,7 +40,7 @@ struct arrival {
     uint8_t epoch;
     uint32_t number; /* zero if one frame has it all */
     size_t size, received, granted, cost;
-    bool is_indirect, is_expected, awaits_grant, grant_is_queued, is_spoilt, is_withdrawn;
+    bool is_indirect, is_expected, awaits_grant, grant_is_queued, is_spoilt, is_withdrawn, is_lost;
     char *stash;
     transfer_t *receive;
     /* While it is held */
@@ -70,6 +71,8 @@ bool arrival_is_complete(const arrival_t *arrival);
 void arrival_progress(arrival_t *arrival);
 /* Its sender has given it up. */
 void arrival_withdraw(arrival_t *arrival);
+/* Some of its bytes will never come. It keeps its place, and fails the receive that it meets. */
+void arrival_lose(arrival_t *arrival);
 /* Whether a frame may be written. May shorten the payload of `header`, which is null for an urgent frame. */
 bool router_lets_pass(channel_t *channel, header_t *header);
 

@@ -1,5 +1,7 @@
 #include "schedule.h"
 
+#include "matching.h"
+
 typedef struct strand {
     activity_t activity;
     const routine_t *routine;
@@ -9,7 +11,7 @@ typedef struct strand {
     /* The fork that this strand serves, and which of its items. The main strand has none. */
     struct strand *parent;
     const instruction_t *fork;
-    size_t item;
+    size_t item, stride;
     latch_t *joined; /* released at its end, unless it has a next item to do */
     latch_t *latches;
     char *buffers[];
@@ -32,7 +34,7 @@ static strand_t *new_strand(call_t *call, const routine_t *routine) {
     return strand;
 }
 
-static strand_t *begin_item(strand_t *parent, const instruction_t *fork, size_t index) {
+static strand_t *begin_item(strand_t *parent, const instruction_t *fork, size_t index, size_t stride) {
     const item_t *item = &fork->items[index];
     const routine_t *routine = item->routine;
     strand_t *strand = new_strand(parent->activity.call, routine);
@@ -41,6 +43,7 @@ static strand_t *begin_item(strand_t *parent, const instruction_t *fork, size_t 
     strand->parent = parent;
     strand->fork = fork;
     strand->item = index;
+    strand->stride = stride;
     strand->joined = &parent->latches[fork->latch];
     memcpy(strand->buffers, parent->buffers, routine->inherited * sizeof(char *));
     for (size_t parameter = 0; parameter < routine->parameters; parameter++)
@@ -60,10 +63,13 @@ static step_t locate(const instruction_t *instruction, char *const *buffers, siz
 }
 
 static void fork_items(strand_t *strand, const instruction_t *fork, latch_t *latch) {
-    size_t count = fork->depth < fork->item_count ? fork->depth : fork->item_count;
+    size_t depth = fork->depth, in_flight = strand->activity.call->ledger->router->in_flight;
+    if (fork->chunk_size && fork->item_count > depth)
+        depth = adapted_depth(depth, in_flight, fork->chunk_size, fork->items[0].routine->scratch_size);
+    size_t count = depth < fork->item_count ? depth : fork->item_count;
     latch->pending += count;
     for (size_t index = 0; index < count; index++) {
-        strand_t *child = begin_item(strand, fork, index);
+        strand_t *child = begin_item(strand, fork, index, depth);
         if (child) run_strand(&child->activity.job);
     }
 }
@@ -99,9 +105,9 @@ static void run_strand(job_t *job) {
         /* First, so that the next item gets its scratch, which is in cache. */
         activity_finish(&strand->activity);
         if (!ended.parent) return latch_release(engine, ended.joined);
-        size_t next = ended.item + ended.fork->depth;
+        size_t next = ended.item + ended.stride;
         if (next >= ended.fork->item_count) return latch_release(engine, ended.joined);
-        if (!(strand = begin_item(ended.parent, ended.fork, next))) return;
+        if (!(strand = begin_item(ended.parent, ended.fork, next, ended.stride))) return;
         engine->effort += EFFORT_PER_STEP;
         if (engine_is_spent(engine)) return engine_schedule(engine, &strand->activity.job);
     }

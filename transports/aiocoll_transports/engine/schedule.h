@@ -33,6 +33,7 @@ typedef struct {
     place_t src, dst, operand;
     const item_t *items; /* of FORK, which runs `depth` of them at a time */
     size_t item_count, depth;
+    size_t chunk_size; /* unless zero, that depth follows the links: see `adapted_depth` */
 } instruction_t;
 
 struct routine {
@@ -50,6 +51,16 @@ typedef struct {
      * forks nothing and works only on the whole of its parameters. */
     size_t scale;
 } operands_t;
+
+enum { MOST_DEPTH = 256, MOST_DEEPENED_SCRATCH = 64 << 20 };
+
+/* How many items of a pipeline fill the job's longest link, if each has a chunk in flight. */
+static inline size_t adapted_depth(size_t depth, size_t in_flight, size_t chunk_size, size_t item_scratch) {
+    size_t wanted = in_flight / chunk_size, most = MOST_DEEPENED_SCRATCH / (item_scratch ? item_scratch : 1);
+    if (wanted > most) wanted = most;
+    if (wanted > MOST_DEPTH) wanted = MOST_DEPTH;
+    return wanted > depth ? wanted : depth;
+}
 
 /* Runs `main` as strand `number`, up to its first wait. Until it ends it is pending in `latch`. */
 void schedule_start(call_t *call, const routine_t *main, const operands_t *operands, uint64_t number,

@@ -34,11 +34,26 @@ class InprocConnector:
     def dial(self, member: int) -> None:
         asyncio.get_running_loop().call_soon(self._link_to, member)
 
+    def can_redial(self, member: int) -> bool:
+        return False
+
+    def redial(self, member: int) -> None:
+        self.dial(member)
+
+    def forget(self, member: int) -> None:
+        pass
+
+    def knows(self, member: int) -> bool:
+        return True
+
     def route(self, member: int) -> str:
         return self.hub.transport
 
     async def has_exited(self, member: int) -> bool:
         return member not in self.hub.owners
+
+    async def can_reach(self, member: int) -> bool:
+        return True
 
     def close(self) -> None:
         self.hub.owners.pop(self.member, None)

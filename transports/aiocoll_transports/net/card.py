@@ -48,6 +48,16 @@ class Card(Record, frozen=True):
     def paths_to(self, other: "Card") -> list[Path]:
         return paths(self.addresses, other.addresses, self.machine == other.machine)
 
+    def paths_back_to(self, dialler: "Card") -> list[Path]:
+        """The dialler's paths to this member, in its order and with its speeds, but from this end."""
+        ours = self.paths_to(dialler)
+        by_source = {path.source: path for path in ours}
+        inner = {address.tcp: address.inner for address in self.addresses}
+        return [
+            by_source.get(inner.get(path.target), ours[0])._replace(speed=path.speed)
+            for path in dialler.paths_to(self)
+        ]
+
     def shares_host(self, other: "Card") -> bool:
         return self.host == other.host and self.machine == other.machine
 

@@ -6,38 +6,50 @@ hears so, which leaves no half-made link to undo.
 
 When both dial at once, the dial of the lower id wins. That member withholds its verdict until its own
 dial has ended; the other accepts at once and cancels its own.
+
+A TCP link that breaks is dialled again in the same way. An acceptor that has yet to notice the break withholds
+its verdict until it does, so a stale dial never replaces a working link.
 """
 
 import asyncio
 import contextlib
 import errno
+import logging
 import socket
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from aiocoll_transports.errors import TransportError
-from aiocoll_transports.net import descriptors, handshake, links
+from aiocoll_transports.net import descriptors, handshake, widening
 from aiocoll_transports.net.addresses import Path, advice
 from aiocoll_transports.net.bind_address import BindAddresses
 from aiocoll_transports.net.card import Card, meet_over_rdma, this_machine, this_process
 from aiocoll_transports.net.connection import Connection
 from aiocoll_transports.net.credentials import Credentials
 from aiocoll_transports.net.fabric import NoRdmaError, RdmaFabric, RdmaOptions, make_link
+from aiocoll_transports.net.flows import Flows
 from aiocoll_transports.net.handshake import DiallerHello, Purpose
 from aiocoll_transports.net.listener import Listener
 from aiocoll_transports.net.processors import these_processors
 from aiocoll_transports.net.sharing import Sharing
-from aiocoll_transports.net.sockets import EXHAUSTED, listen_on, reason_of, stop_keepalive
+from aiocoll_transports.net.sockets import EXHAUSTED, listen_on, reason_of
+from aiocoll_transports.net.supervisor import Supervisor
 from aiocoll_transports.protocol.connector import LinkOwner, ShortageError
-from aiocoll_transports.waiting import Tasks, deadline, race
+from aiocoll_transports.waiting import Backoff, Tasks, deadline, race
 
 if TYPE_CHECKING:
     from aiocoll_transports.protocol.wire.link import Link
 
+log = logging.getLogger("aiocoll")
+
 PROBE_TIMEOUT = 1.0
-STRIPE_SIZE = 64 * 1024
 
 _ACCEPTED, _REFUSED = b"A", b"R"
+
+
+class _NoVerdictError(ConnectionError):
+    """The acceptor has gone, or else the connection was reset."""
 
 
 class SocketConnector:
@@ -53,6 +65,7 @@ class SocketConnector:
         host: str | None = None,
         rdma: RdmaOptions | None = None,
         single_copy: bool = True,
+        tcp_streams: int | None = None,
     ) -> None:
         self._fabric = RdmaFabric(
             rdma or RdmaOptions(), transport, bool(credentials.tls_client), liveness_timeout
@@ -63,6 +76,10 @@ class SocketConnector:
         self._cards: dict[int, Card] = {}
         self._routes: dict[int, str] = {}
         self._dials: dict[int, asyncio.Task[None]] = {}
+        self._flows: dict[int, Flows] = {}
+        self._supervisor = Supervisor(tcp_streams, self._on_measured, self._widen)
+        self._widenings: dict[int, asyncio.Task[None]] = {}
+        self._redial_deadlines: dict[int, float] = {}
         self._sides: dict[tuple[int, int], Connection] = {}  # By member and ticket, until the last one comes.
         self._changed = asyncio.Event()
         self._tasks = Tasks()
@@ -112,6 +129,25 @@ class SocketConnector:
         if member not in self._dials and not self._closed:
             self._dials[member] = self._tasks.spawn(self._dial(self._cards[member]))
 
+    def can_redial(self, member: int) -> bool:
+        return self._routes[member] == "tcp"
+
+    def redial(self, member: int) -> None:
+        patience = self._liveness_timeout - self._flows.pop(member).abort()
+        self._redial_deadlines[member] = asyncio.get_running_loop().time() + patience
+        self.forget(member)
+        self.dial(member)
+
+    def forget(self, member: int) -> None:
+        for tasks in self._dials, self._widenings:
+            if task := tasks.pop(member, None):
+                task.cancel()
+        self._flows.pop(member, None)
+        self._notify()
+
+    def knows(self, member: int) -> bool:
+        return member in self._cards
+
     def route(self, member: int) -> str:
         if made := self._routes.get(member):
             return made
@@ -130,11 +166,19 @@ class SocketConnector:
             return isinstance(error, ConnectionRefusedError)
         return False
 
+    async def can_reach(self, member: int) -> bool:
+        try:
+            await self._touch(self._cards[member])
+        except (OSError, ShortageError) as error:
+            return isinstance(error, ConnectionError | ShortageError)  # a dial will tell
+        return True
+
     def close(self) -> None:
         self._closed = True
         self._listener.close()
         self._tasks.cancel()
         self._dials.clear()
+        self._supervisor.close()
         self._sharing.close()
 
     async def wait_closed(self) -> None:
@@ -161,15 +205,25 @@ class SocketConnector:
         self._notify()
         self._owner.attach(member, link)
 
+    def _attach_tcp(self, peer: Card, flows: Flows) -> None:
+        self._flows[peer.id] = flows
+        self._redial_deadlines.pop(peer.id, None)
+        self._attach(peer.id, "tcp", flows.link)
+        if not flows.link.closed:
+            self._supervisor.watch(peer.id, flows, peer.machine != self.card.machine)
+
+    def _on_measured(self, member: int, nbytes: float, is_in_use: bool) -> None:
+        assert self._owner is not None
+        self._owner.on_measured(member, nbytes, is_in_use)
+
     # The dialler's side.
 
     async def _dial(self, peer: Card) -> None:
         assert self._owner is not None
         try:
             route = self.route(peer.id)
-            link = await {"shm": self._dial_shm, "rdma": self._dial_rdma, "tcp": self._dial_tcp}[route](peer)
-            if link is None:
-                route, link = "tcp", await self._dial_tcp(peer)
+            link = None if route == "tcp" else await {"shm": self._dial_shm, "rdma": self._dial_rdma}[route](peer)
+            made = link or await self._dial_tcp(peer)
         except Exception as error:
             del self._dials[peer.id]
             self._notify()
@@ -180,7 +234,10 @@ class SocketConnector:
                 raise
             self._owner.dial_failed(peer.id, error)
         else:
-            self._attach(peer.id, route, link)
+            if isinstance(made, Flows):
+                self._attach_tcp(peer, made)
+            else:
+                self._attach(peer.id, route, made)
 
     async def _dial_shm(self, peer: Card) -> "Link | None":
         """None if TCP should be tried instead."""
@@ -224,7 +281,32 @@ class SocketConnector:
             undo.pop_all()
             return link
 
-    async def _dial_tcp(self, peer: Card) -> "Link":
+    async def _dial_tcp(self, peer: Card) -> Flows:
+        """A dial that is reset is repeated. So is any dial for a broken link, unless it is refused."""
+        loop, backoff = asyncio.get_running_loop(), Backoff()
+        is_redial = peer.id in self._redial_deadlines
+        last_try = self._redial_deadlines.get(peer.id, loop.time() + self._liveness_timeout)
+        while True:
+            try:
+                if is_redial:  # it may be too late to wait out a whole timeout
+                    await self._touch(peer)
+                    last_try = max(last_try, loop.time() + PROBE_TIMEOUT)
+                return await self._dial_tcp_once(peer)
+            except OSError as error:
+                is_hopeful = is_redial or isinstance(error, _NoVerdictError)
+                if isinstance(error, ConnectionRefusedError) or not is_hopeful or loop.time() >= last_try:
+                    raise
+            await backoff.pause()
+
+    async def _touch(self, peer: Card) -> None:
+        """Connect on every path, which needs only the peer's kernel."""
+        for path in self.card.paths_to(peer):
+            try:
+                (await Connection.connect(path.target, PROBE_TIMEOUT, path.source)).close()
+            except OSError as error:
+                raise self._explain(error, peer, path) from None
+
+    async def _dial_tcp_once(self, peer: Card) -> Flows:
         """Each path gets a side and a data connection. The acceptor keeps them all until the last comes."""
         ticket, paths = handshake.random_id(), self.card.paths_to(peer)
         *first, last = [path for path in paths for _ in ("side", "data")]
@@ -235,9 +317,22 @@ class SocketConnector:
                     connections.append(await self._open(peer, Purpose.TCP_SIDE, ticket + number, undo, path))
                 connections.append(await self._open(peer, Purpose.TCP_DATA, ticket, undo, path := last))
                 await self._hear_verdict(connections[-1])
-                return _tcp_link(connections, paths)
+                return Flows(connections, paths, ticket)
+            except _NoVerdictError:
+                raise
             except OSError as error:
                 raise self._explain(error, peer, path) from None
+
+    def _widen(self, member: int, flows: Flows, streams: int) -> None:
+        async def widen() -> None:
+            try:
+                await widening.dial(flows, streams, partial(self._open, self._cards[member]))
+            except OSError as error:
+                log.debug("the link to member %x keeps its %d streams: %s", member, flows.streams, error)
+            del self._widenings[member]
+
+        if member not in self._widenings:
+            self._widenings[member] = self._tasks.spawn(widen())
 
     def _explain(self, error: OSError, peer: Card, path: Path) -> Exception:
         problem = f"{path.target}: {reason_of(error)}"
@@ -272,7 +367,7 @@ class SocketConnector:
         try:
             verdict = await connection.read_raw(1)
         except ConnectionError:
-            raise ConnectionRefusedError(errno.ECONNREFUSED, "it has gone") from None
+            raise _NoVerdictError(errno.ECONNRESET, "it has gone") from None
         if verdict != _ACCEPTED:
             raise ConnectionRefusedError(errno.ECONNREFUSED, "it does not admit this process")
 
@@ -288,6 +383,8 @@ class SocketConnector:
                 self._sides.pop(key, None)
         elif hello.purpose == Purpose.TCP_DATA:
             await self._answer_tcp(connection, hello)
+        elif hello.purpose == Purpose.TCP_STREAMS:
+            await self._answer_streams(connection, hello)
         elif hello.purpose == Purpose.SHM and connection.sock.family == socket.AF_UNIX:
             await self._answer_shm(connection, hello)
         elif hello.purpose == Purpose.RDMA and await self._admit(connection, hello):
@@ -296,11 +393,23 @@ class SocketConnector:
     async def _answer_tcp(self, data: Connection, hello: DiallerHello) -> None:
         if not await self._admit(data, hello):
             return
-        paths = self._cards[hello.member].paths_to(self.card)
+        paths = self.card.paths_back_to(self._cards[hello.member])
         keys = [(hello.member, hello.ticket + number) for number in range(2 * len(paths) - 1)]
         if all(key in self._sides for key in keys):
             data.write_now(_ACCEPTED)
-            self._attach(hello.member, "tcp", _tcp_link([*(self._sides[key] for key in keys), data], paths))
+            connections = [*(self._sides[key] for key in keys), data]
+            self._attach_tcp(self._cards[hello.member], Flows(connections, paths, hello.ticket))
+
+    async def _answer_streams(self, last: Connection, hello: DiallerHello) -> None:
+        request, member = await widening.hear(last), hello.member
+        flows, ours_wins = self._flows.get(member), member in self._widenings and self.card.id < member
+        if flows is None or hello.run != self.run or ours_wins or not request.fits(flows):
+            return
+        others = (request.wanted - request.streams) * len(flows.paths) - 1
+        keys = [(member, ticket) for ticket in range(hello.ticket - others, hello.ticket)]
+        if all(key in self._sides for key in keys):
+            streams = self._supervisor.allowed_streams(flows, request.wanted)
+            widening.grant(flows, streams, [*(self._sides[key] for key in keys), last])
 
     async def _answer_shm(self, connection: Connection, hello: DiallerHello) -> None:
         with contextlib.ExitStack() as undo:
@@ -330,7 +439,8 @@ class SocketConnector:
 
         def can_decide() -> bool:
             ours_wins = member in self._dials and self.card.id < member
-            return self._owner is not None and member in self._cards and not ours_wins
+            is_known = self._owner is not None and member in self._cards
+            return is_known and not ours_wins and not (self._owner and self._owner.may_admit_later(member))
 
         while not connection.has_news():
             if can_decide():
@@ -344,19 +454,6 @@ class SocketConnector:
     async def _wait_until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             await self._changed.wait()
-
-
-def _tcp_link(connections: Sequence[Connection], paths: Sequence[Path]) -> "Link":
-    lanes = []
-    with contextlib.ExitStack() as undo:
-        for side, data in zip(connections[::2], connections[1::2], strict=True):
-            stop_keepalive(data.sock)
-            side.drop_tls()  # It has proved itself and will carry nothing.
-            lanes.append(links.TcpLink(undo.enter_context(data.detach()), undo.enter_context(side.detach())))
-        undo.pop_all()
-    if len(lanes) == 1:
-        return lanes[0]
-    return links.StripedLink(lanes, [path.speed for path in paths], STRIPE_SIZE)
 
 
 def _refused(address: object, error: OSError) -> ConnectionRefusedError:

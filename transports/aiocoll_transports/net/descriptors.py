@@ -13,6 +13,11 @@ def _in_use(limit: int) -> int:
         return limit
 
 
+def are_plentiful() -> bool:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return limit == resource.RLIM_INFINITY or 2 * _in_use(limit) < limit
+
+
 def shortage(more: int) -> str | None:
     """Why the process cannot open `more` descriptors, or None if it can."""
     limit, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)

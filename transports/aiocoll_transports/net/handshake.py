@@ -50,6 +50,7 @@ class Purpose(enum.IntEnum):
     TCP_DATA = 4
     TCP_SIDE = 5
     RDMA = 6
+    TCP_STREAMS = 7
 
 
 class DiallerHello(NamedTuple):
@@ -166,7 +167,7 @@ async def _reach(
         except BaseException as error:
             if connection:
                 connection.close()
-            if not isinstance(error, ConnectionResetError | BrokenPipeError):
+            if not isinstance(error, ConnectionResetError | ConnectionAbortedError | BrokenPipeError):
                 raise
         await backoff.pause()
     raise ConnectionResetError(errno.ECONNRESET, "whatever listens there hangs up without a word")

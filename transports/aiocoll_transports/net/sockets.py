@@ -10,6 +10,7 @@ from aiocoll_transports.fork import close_in_children
 
 # The kernel cuts this down to net.core.somaxconn. A whole job may dial one rank while its loop is busy.
 BACKLOG = 65535
+MOST_PROBES = 127  # that Linux allows
 
 # Errors that mean that this process or its host has run out of something.
 EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
@@ -140,7 +141,7 @@ def tune(sock: socket.socket, liveness_timeout: float) -> None:
     """Send without delay, and have the kernel fail `sock` once its peer's host has been silent too long.
 
     The peer's kernel answers the probes, so a busy process is not taken for dead. Probes are whole seconds
-    apart, which makes 2 s the shortest timeout. A socket that will carry bulk data needs `stop_keepalive`.
+    apart, which makes 2 s the shortest timeout. A socket that will carry bulk data needs `stop_timeout`.
     """
     if sock.family == socket.AF_UNIX:
         return
@@ -156,10 +157,13 @@ def tune(sock: socket.socket, liveness_timeout: float) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(patience * 1000))
 
 
-def stop_keepalive(sock: socket.socket) -> None:
-    """The user timeout also counts while the peer's window is full, and would kill a peer that is busy."""
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 0)
+def stop_timeout(sock: socket.socket) -> None:
+    """The timeout also counts while the peer's window is full, and would kill a peer that is busy.
+
+    The probes go on. They keep a firewall from forgetting an idle flow, and show when it has.
+    """
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, MOST_PROBES)
 
 
 def reason_of(error: BaseException) -> str:

@@ -209,17 +209,19 @@ class Communicator(Ledger):
 
     def withdrawn(self, call: Call, channel: Channel) -> None:
         """The sender gave up a message that had met its receive."""
-        if self.endpoint.deaths_in_hand:  # one of them may be why
-            self.reactor.loop.call_soon(self._blame_sender, call, channel)
-        else:
-            self._blame_sender(call, channel)
-
-    def _blame_sender(self, call: Call, channel: Channel) -> None:
         if channel in self.departed:
             self.stranded(call, channel)
+        elif not call.tag.startswith(MESSAGE) and (loss := self.endpoint.hearsay.loss_seen_by(channel, self)):
+            self.fail(call, loss)
         else:
             rank = self._rank_of(channel)
             self.fail(call, Failure("aborted", f"rank {rank} gave up sending", rank))
+
+    def data_lost(self, call: Call, channel: Channel) -> None:
+        rank = self._rank_of(channel)
+        text = f"data from rank {rank} to rank {self.rank} was lost when their connection broke and was replaced"
+        fix = "have it sent again" if call.tag.startswith(MESSAGE) else "call agree, and try again"
+        self.fail(call, Failure("data lost", f"{text}; {fix}", self.rank, (rank,)))
 
     # Members that go
 
@@ -248,6 +250,13 @@ class Communicator(Ledger):
                 self.stranded(call, channel)
             elif None in awaited:
                 self.stranded(call, None)
+
+    def break_up(self, failure: Failure) -> None:
+        """Fail all collectives, now and from now on, though no member is gone."""
+        self.broken = self.broken or failure
+        for call in self.live_calls():
+            if call.tag.startswith((COLLECTIVE, UPKEEP)):
+                self.fail(call, self.broken, announce=False)
 
     def stranded(self, call: Call, channel: Channel | None) -> None:
         """`call` needs a member that is gone. A `recv` from anyone hears of each death once."""
@@ -307,6 +316,8 @@ class Communicator(Ledger):
         if channel in self.departed:  # one of us was excluded, and the peer does not know yet
             if self.agreements.expelled:
                 self.agreements.say_expelled(channel)
+            elif isinstance(note, Expulsion):
+                self.agreements.on_counter_expulsion(channel, note)
         elif isinstance(note, Expulsion):
             self.agreements.on_expulsion()
         elif isinstance(note, Ballot):

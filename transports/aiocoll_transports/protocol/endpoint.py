@@ -1,6 +1,7 @@
 """One member of a job: its channels to the others, shared by all its contexts, and who has gone."""
 
 import asyncio
+import contextlib
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
@@ -10,6 +11,8 @@ from aiocoll_transports.errors import TransportError
 from aiocoll_transports.protocol.communicator import Communicator
 from aiocoll_transports.protocol.connector import Connector, ShortageError
 from aiocoll_transports.protocol.faults.departures import Departure
+from aiocoll_transports.protocol.faults.hearsay import Hearsay
+from aiocoll_transports.protocol.long_links import LongLinks
 from aiocoll_transports.protocol.matching.router import Router
 from aiocoll_transports.protocol.observe.wording import name_error, printable
 from aiocoll_transports.protocol.pulls import Pulls
@@ -23,6 +26,7 @@ from aiocoll_transports.protocol.wire.notes import (
     Expulsion,
     Failure,
     Hello,
+    InFlight,
     Leave,
     Ping,
     Pong,
@@ -32,6 +36,7 @@ from aiocoll_transports.protocol.wire.notes import (
     Reply,
 )
 from aiocoll_transports.protocol.wire.questions import QUESTIONS, Questions
+from aiocoll_transports.protocol.wire.resumable import ResumableLink
 
 log = logging.getLogger("aiocoll")
 
@@ -53,6 +58,7 @@ class Endpoint(Router):
         *,
         loopback: Callable[[], Link],
         max_unmatched: int,
+        liveness_timeout: float,
         after_close: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         super().__init__(reactor_for(asyncio.get_running_loop()), member, max_unmatched)
@@ -61,13 +67,15 @@ class Endpoint(Router):
         self.closing = False
         self.forked = False
         self.departures: dict[int, Departure] = {}
-        self.deaths_in_hand = 0
-        """Those that peers have told of, and that the loop's next turn will see to."""
+        self.hearsay = Hearsay(self, liveness_timeout)
+        self._long_links = LongLinks(self)
         self.wanted_channels: dict[Channel, None] = {}
         """The channels to others that have a link, or are getting one."""
         self._channels: dict[int, Channel] = {}
         self._required: set[Channel] = set()
         self._short_since: dict[Channel, float] = {}
+        self._broken: dict[Channel, str] = {}
+        """The links that are being dialled again, and what broke them."""
         self._greeted: set[Channel] = set()
         self._pings: dict[Channel, deque[asyncio.Future[Exception | None]]] = {}
         self._questions: dict[Channel, Questions] = {}
@@ -104,6 +112,12 @@ class Endpoint(Router):
                 raise error
         self.flush()  # our own answers, in case the caller blocks the loop next
 
+    async def ping_until_answered(self, channel: Channel) -> None:
+        """As `ping`, however long this process is short of descriptors."""
+        while True:
+            with contextlib.suppress(TransportError):
+                return await self.ping([channel])
+
     # Contexts
 
     def open_comm(self, context: int, members: Sequence[int], timeout: float) -> Communicator:
@@ -117,6 +131,7 @@ class Endpoint(Router):
             comm.depart(self.channel(member), departure)
         if comm.agreements.expelled:
             comm.agreements.on_expulsion()
+        self.hearsay.apply_to(comm)
         return comm
 
     def comm_for(self, context: int) -> Communicator | None:
@@ -147,7 +162,6 @@ class Endpoint(Router):
             del self._farewells[next(iter(self._farewells))]
         if not self.open_comms():
             self.closing = True
-            self.connector.close()
             for channel in self.wanted_channels:
                 channel.send_note(notes.encode(Bye()))
         self.flush()
@@ -179,6 +193,7 @@ class Endpoint(Router):
         if self._cleanup is None or self._cleanup.cancelled():
             self.closing = True
             self.connector.close()
+            self.hearsay.tasks.cancel()
             for channel in [*self.wanted_channels, self.channel(self.member)]:
                 self._close_channel(channel)
             self.leave_engine()
@@ -188,6 +203,7 @@ class Endpoint(Router):
 
     async def _clean_up(self) -> None:
         await self.connector.wait_closed()
+        await self.hearsay.tasks.wait()
         if self._after_close is not None:
             await self._after_close()
 
@@ -219,27 +235,63 @@ class Endpoint(Router):
 
     def admits(self, member: int) -> bool:
         channel = self.channel(member)
-        return not self.closing and channel.link is None and not channel.closed
+        return channel in self._broken or not (self.closing or channel.link or channel.closed)
+
+    def may_admit_later(self, member: int) -> bool:
+        channel = self.channel(member)
+        return isinstance(channel.link, ResumableLink) and not (channel.closed or channel in self._broken)
 
     def attach(self, member: int, link: Link) -> None:
+        channel = self.channel(member)
         if not self.admits(member):
             link.close()
-            return
-        channel = self.channel(member)
-        self.wanted_channels[channel] = None
-        self._forget_dial(channel)
-        channel.attach(link)
-        log.debug("member %x is linked to member %x by %s", self.member, member, link.transport)
-        news: list[notes.Note] = [Hello()]
-        news += [Death(lost, gone.story) for lost, gone in self.departures.items() if gone.kind == "died"]
+        elif isinstance(channel.link, ResumableLink):
+            self._forget_dial(channel)
+            log.info("member %x is linked to member %x again", self.member, member)
+            channel.link.resume(link)
+        else:
+            self.wanted_channels[channel] = None
+            self._forget_dial(channel)
+            channel.attach(ResumableLink(link) if self.connector.can_redial(member) else link)
+            log.debug("member %x is linked to member %x by %s", self.member, member, link.transport)
+            self._greet(channel)
+        channel.flush()
+
+    def _greet(self, channel: Channel) -> None:
+        died = {member: gone for member, gone in self.departures.items() if gone.kind == "died"}
+        news: list[notes.Note] = [Hello(), *self.hearsay.news(), *self._long_links.news()]
+        news += [Death(member, departure.story, self.member) for member, departure in died.items()]
         news += [leave for leave, members in self._farewells.values() if channel in members]
         for note in news:
             channel.send_note(notes.encode(note))
-        channel.flush()
+
+    def on_measured(self, member: int, nbytes: float, is_in_use: bool) -> None:
+        self._long_links.on_measured(self.channel(member), nbytes, is_in_use)
+
+    def on_link_broken(self, channel: Channel) -> None:
+        assert isinstance(channel.link, ResumableLink)
+        if (reason := channel.link.explain_break()) is not None:
+            log.info("member %x dials member %x again: %s", self.member, channel.member, reason)
+            self._broken[channel] = reason
+            self.connector.redial(channel.member)
+
+    def _redial_failed(self, channel: Channel, error: Exception) -> None:
+        if isinstance(error, ShortageError):
+            self._bear_shortage(channel, error)
+        elif isinstance(error, ConnectionRefusedError):
+            self.on_link_ended(channel, self._broken[channel])
+        else:
+            self.lose(channel.member, Departure("died", f"is lost: {self._broken[channel]}, and then {error}"))
 
     def dial_failed(self, member: int, error: Exception) -> None:
         channel = self.channel(member)
+        if channel in self._broken:
+            self._redial_failed(channel, error)
+            return
         if channel.link is not None or channel.closed:
+            return
+        if isinstance(error, OSError) and (story := self.hearsay.story_of(member)):
+            self.lose(member, Departure("died", story))
             return
         is_needed = channel.expected > 0 or channel in self._required
         if isinstance(error, ConnectionRefusedError):
@@ -271,14 +323,15 @@ class Endpoint(Router):
             for comm in self.open_comms():
                 if channel in comm.ranks:
                     comm.fail_unlinked(channel, f"has no link to rank {comm.ranks[channel]}: {error}")
-        loop.call_later(REDIAL_DELAY, self._redial, channel)
+        loop.call_later(REDIAL_DELAY, self._dial_again, channel)
 
-    def _redial(self, channel: Channel) -> None:
-        if channel in self.wanted_channels and channel.link is None:
+    def _dial_again(self, channel: Channel) -> None:
+        if channel in self.wanted_channels and (channel.link is None or channel in self._broken):
             self.connector.dial(channel.member)
 
     def _forget_dial(self, channel: Channel) -> None:
         self._required.discard(channel)
+        self._broken.pop(channel, None)
         self._short_since.pop(channel, None)
 
     def _lose_if_unlinked(self, member: int, departure: Departure) -> None:
@@ -309,6 +362,8 @@ class Endpoint(Router):
         """Give up a member for good, and fail what needs it."""
         if self._cleanup or self.forked or not departure.supersedes(self.departures.get(member)):
             return
+        if departure.kind == "gone" and (story := self.hearsay.story_of(member)):
+            departure = Departure("died", story)
         self.departures[member] = departure
         level = logging.DEBUG if departure.kind == "left" else logging.INFO
         log.log(level, "member %x %s", member, departure.story)
@@ -318,8 +373,10 @@ class Endpoint(Router):
         self.wanted_channels.pop(channel, None)
         if departure.kind == "died":
             for other in self.wanted_channels:
-                other.send_note(notes.encode(Death(member, departure.story)))
+                other.send_note(notes.encode(Death(member, departure.story, self.member)))
         self._close_channel(channel)
+        self.connector.forget(member)
+        self.hearsay.tidy()
         for comm in comms:
             comm.fail_stranded(channel)
 
@@ -362,9 +419,10 @@ class Endpoint(Router):
                 self._greeted.add(channel)
             case Bye():
                 self.lose(channel.member, Departure("left", "has closed its context"))
-            case Death() if note.member != self.member and len(self.departures) < self.max_unmatched:
-                self.deaths_in_hand += 1
-                self.reactor.loop.call_soon(self._on_death, note)
+            case Death():
+                self.hearsay.on_death(note, channel)
+            case InFlight():
+                self._long_links.on_note(channel, note)
             case Leave():
                 self._on_leave(channel, note)
             case Ping():
@@ -377,18 +435,12 @@ class Endpoint(Router):
                 if not pong.done():
                     pong.set_result(None)
 
-    def _on_death(self, note: Death) -> None:
-        self.deaths_in_hand -= 1
-        link = self.channel(note.member).link
-        if link is not None:
-            link.drain()  # its last messages may be here already
-        self.lose(note.member, Departure("died", printable(note.reason)))
-
     def _on_leave(self, channel: Channel, note: Leave) -> None:
         departure = Departure("left", printable(note.reason), note.cause)
         comm = self.comms.get(note.context)
         if comm is not None and comm.size:
             comm.depart(channel, departure)
+            comm.agreements.on_leave(channel, note)
             comm.fail_stranded(channel)
         elif note.context not in self._farewells:
             self._early_leaves[note.context, channel] = departure

@@ -34,7 +34,7 @@ cdef class TcpLink(Link):
     cdef object side
 
     def __init__(self, data, side):
-        tcp_init(&self.tcp, data.fileno(), side.fileno())
+        tcp_init(&self.tcp, data.fileno(), -1 if side is None else side.fileno())
         self.raw, self.transport, self.has_descriptors = &self.tcp.link, "tcp", True
         self.data, self.side = data, side
         if isinstance(data, ssl.SSLSocket):
@@ -48,7 +48,8 @@ cdef class TcpLink(Link):
             Link.close(self)
             tcp_destroy(&self.tcp)
             self.data.close()
-            self.side.close()
+            if self.side is not None:
+                self.side.close()
 
     cdef ssize_t attempt(self, bint writes, iovec* parts, int count) noexcept:
         try:

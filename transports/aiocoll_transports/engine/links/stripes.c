@@ -35,11 +35,11 @@ static void deal(striped_link_t *whole, rota_t *rota, const header_t *header) {
     if ((rota->dealt += frame_length(header)) < TURN) return;
     rota->load[rota->stripe] += rota->dealt * whole->stripes[rota->stripe].cost;
     rota->dealt = rota->stripe = 0;
-    for (int index = 0; index < whole->count; index++) {
+    for (int index = 0; index < rota->width; index++) {
         if (rota->load[index] < rota->load[rota->stripe]) rota->stripe = index;
     }
     uint64_t least = rota->load[rota->stripe];
-    for (int index = 0; index < whole->count; index++) rota->load[index] -= least;
+    for (int index = 0; index < rota->width; index++) rota->load[index] -= least;
 }
 
 static void hold(link_t *link, bool held) {
@@ -54,13 +54,27 @@ static void count_received(striped_link_t *whole, const header_t *header) {
     hold(due(whole)->link, false);
 }
 
+static void take_width(striped_link_t *whole, const header_t *header) {
+    if (header->size > MAX_STRIPES || header->sequence > (uint64_t)whole->announced_count ||
+        header->sequence < (uint64_t)whole->incoming.width) {
+        link_blame_peer(&whole->link, "a number of stripes that cannot be");
+        return;
+    }
+    whole->peer_count = header->size;
+    whole->incoming.width = header->sequence;
+}
+
 static void deliver_early(striped_link_t *whole) {
     for (early_frame_t *frame;
          !whole->link.has_ended && (frame = list_first(&due(whole)->early, early_frame_t, queued));) {
         list_remove(&frame->queued);
         whole->early_bytes -= frame_length(&frame->header);
-        link_hand_over(&whole->link, &frame->header, frame->bytes,
-                       frame->bytes + frame->header.envelope_length);
+        if (frame->header.kind == WIDTH) {
+            take_width(whole, &frame->header);
+        } else {
+            link_hand_over(&whole->link, &frame->header, frame->bytes,
+                           frame->bytes + frame->header.envelope_length);
+        }
         count_received(whole, &frame->header);
         free(frame);
     }
@@ -72,7 +86,11 @@ static bool begin(sink_t *sink, const header_t *header, const char *envelope) {
     stripe_t *stripe = stripe_of(sink);
     striped_link_t *whole = stripe->whole;
     stripe->header = *header;
-    if (stripe == due(whole)) return whole->link.sink->ops->begin(whole->link.sink, header, envelope);
+    if (stripe == due(whole) && header->kind != WIDTH) {
+        bool goes_on = whole->link.sink->ops->begin(whole->link.sink, header, envelope);
+        stripe->link->is_bulk = whole->link.is_bulk;
+        return goes_on;
+    }
     if ((whole->early_bytes += frame_length(header)) > MAX_EARLY)
         return link_blame_peer(&whole->link, "too many frames out of turn");
     early_frame_t *frame =
@@ -144,24 +162,48 @@ static const struct sink_ops STRIPE = {begin, landing, landed, absorb, finish, r
 
 /* The whole. The engine polls the links themselves. */
 
-static bool has_room(link_t *link, size_t size, bool urgent) {
-    link_t *next = whole_of(link)->stripes[whole_of(link)->outgoing.stripe].link;
-    return next->ops->has_room(next, size, urgent);
-}
+static link_t *next_out(striped_link_t *whole) { return whole->stripes[whole->outgoing.stripe].link; }
 
 static bool write_frame(link_t *link, const header_t *head, const char *payload, transfer_t *loan) {
     striped_link_t *whole = whole_of(link);
-    link_t *next = whole->stripes[whole->outgoing.stripe].link;
+    link_t *next = next_out(whole);
     deal(whole, &whole->outgoing, head);
     return next->ops->write(next, head, payload, loan);
 }
 
-static int start(link_t *link) {
+static void announce_width(striped_link_t *whole) {
+    int width = whole->count < whole->peer_count ? whole->count : whole->peer_count;
+    if (whole->announced_count == whole->count && width <= whole->outgoing.width) return;
+    if (!next_out(whole)->ops->has_room(next_out(whole), sizeof(header_t), true)) return;
+    if (width > whole->outgoing.width) whole->outgoing.width = width;
+    whole->announced_count = whole->count;
+    header_t header = {.kind = WIDTH, .size = whole->count, .sequence = whole->outgoing.width};
+    write_frame(&whole->link, &header, NULL, NULL);
+}
+
+static bool has_room(link_t *link, size_t size, bool urgent) {
     striped_link_t *whole = whole_of(link);
+    announce_width(whole);
+    return next_out(whole)->ops->has_room(next_out(whole), size, urgent);
+}
+
+static void open_new_stripes(striped_link_t *whole) {
     for_each_link(each, whole) {
-        link_open(each, link->engine, &stripe->sink, link->expected);
+        if (each->sink || whole->link.has_ended) continue;
+        link_open(each, whole->link.engine, &stripe->sink, whole->link.expected);
         hold(each, stripe != due(whole));
     }
+}
+
+void stripes_widen(striped_link_t *whole) {
+    open_new_stripes(whole);
+    if (!whole->link.has_ended) announce_width(whole);
+}
+
+static int start(link_t *link) {
+    striped_link_t *whole = whole_of(link);
+    whole->announced_count = whole->peer_count = whole->outgoing.width = whole->incoming.width = whole->count;
+    open_new_stripes(whole);
     return 0;
 }
 

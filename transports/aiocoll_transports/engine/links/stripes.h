@@ -1,9 +1,12 @@
-/* One link made of several, each over its own interface or adapter. It ends when any of them does.
+/* One link made of several, over several interfaces or as streams over one. It ends when any of them does.
  *
  * Frames are dealt out to the lanes by a rule that depends only on their lengths. The receiver follows the
  * same rule, so it knows which lane has the next frame, and nothing is added to the wire. It holds the other
  * lanes, whose frames wait where they are and later land in place. Only a link that cannot hold has its early
  * frames copied.
+ *
+ * Lanes can be added while frames flow. Each end says in a WIDTH how many it has, and uses those that both
+ * have, from the WIDTH on in which it says so. So neither ever waits for the other to add one.
  */
 #pragma once
 
@@ -12,7 +15,7 @@
 enum { MAX_STRIPES = 16 };
 
 typedef struct {
-    int stripe;
+    int stripe, width;
     uint64_t dealt;             /* bytes in this turn */
     uint64_t load[MAX_STRIPES]; /* beyond that of the stripe with the least */
 } rota_t;
@@ -33,7 +36,7 @@ typedef struct {
 
 struct striped_link {
     link_t link;
-    int count;
+    int count, announced_count, peer_count;
     stripe_t stripes[MAX_STRIPES];
     rota_t outgoing, incoming;
     size_t early_bytes;
@@ -43,3 +46,5 @@ struct striped_link {
 void stripes_init(striped_link_t *whole);
 void stripes_add(striped_link_t *whole, link_t *link, uint64_t speed, uint64_t top_speed);
 void stripes_destroy(striped_link_t *whole);
+/* Starts the links that have been added, under the lock, since the whole was started. */
+void stripes_widen(striped_link_t *whole);

@@ -15,6 +15,7 @@ enum {
      * of a few hundred bytes, which made large calls over loopback a fifth slower. */
     FRAME_SIZE = 160 << 10,
     FRAMES_PER_POLL = 16,
+    LAST_WORDS_MS = 6000,
 };
 
 static tcp_link_t *tcp_of(link_t *link) { return container_of(link, tcp_link_t, link); }
@@ -168,16 +169,17 @@ static void read_side(tcp_link_t *tcp) {
     int error = count < 0 ? errno : 0;
     tcp->side_has_news = count > 0 || error == EINTR;
     if (tcp->side_has_news || error == EAGAIN) return;
-    if (error && error != ECONNRESET) {
+    if (error) {
+        bool was_reset = error == ECONNRESET || error == ECONNABORTED;
         drain(&tcp->link);
-        return link_end(&tcp->link, (ending_t){PEER_UNREACHABLE, .error = error});
+        return link_end(&tcp->link, (ending_t){was_reset ? SOCKET_FAILED : PEER_UNREACHABLE, .error = error});
     }
     /* The peer has closed. Its last bytes and its close are on their way over the data connection, which must
      * now notice for itself if they never come. */
     engine_unwatch(tcp->link.engine, &tcp->side);
     setsockopt(tcp->data.fd, IPPROTO_TCP, TCP_KEEPIDLE, &(int){1}, sizeof(int));
     setsockopt(tcp->data.fd, IPPROTO_TCP, TCP_KEEPINTVL, &(int){1}, sizeof(int));
-    setsockopt(tcp->data.fd, IPPROTO_TCP, TCP_KEEPCNT, &(int){5}, sizeof(int));
+    setsockopt(tcp->data.fd, IPPROTO_TCP, TCP_USER_TIMEOUT, &(int){LAST_WORDS_MS}, sizeof(int));
     setsockopt(tcp->data.fd, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
 }
 
@@ -195,14 +197,15 @@ static void on_data_ready(descriptor_t *data) { tcp_of(data->link)->is_readable 
 static void on_side_ready(descriptor_t *side) { tcp_of(side->link)->side_has_news = true; }
 
 static int start(link_t *link) {
-    int error = engine_watch(link->engine, &tcp_of(link)->data, EPOLLIN | EPOLLOUT | EPOLLET);
-    return error ? error : engine_watch(link->engine, &tcp_of(link)->side, EPOLLIN | EPOLLET);
+    tcp_link_t *tcp = tcp_of(link);
+    int error = engine_watch(link->engine, &tcp->data, EPOLLIN | EPOLLOUT | EPOLLET);
+    return error || tcp->side.fd < 0 ? error : engine_watch(link->engine, &tcp->side, EPOLLIN | EPOLLET);
 }
 
 static void stop(link_t *link) {
     if (!link->engine) return;
     engine_unwatch(link->engine, &tcp_of(link)->data);
-    engine_unwatch(link->engine, &tcp_of(link)->side);
+    if (tcp_of(link)->side.fd >= 0) engine_unwatch(link->engine, &tcp_of(link)->side);
     give_back(tcp_of(link), false);
 }
 

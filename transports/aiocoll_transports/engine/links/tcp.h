@@ -1,7 +1,8 @@
 /* Frames travel over a non-blocking socket, straight from and to the callers' buffers.
  *
  * A second connection stays idle, with keepalive on. The peer's kernel answers for it whatever the peer's
- * process is doing, so a timeout there means that the host is out of reach.
+ * process is doing, so a timeout there means that the host is out of reach. A further stream of the same
+ * path has none, and -1 in its place.
  */
 #pragma once
 

@@ -7,6 +7,10 @@ again. A rank that has finished answers any latecomer with the outcome.
 
 This is safe because a rank that is held to be gone is never listened to again, alive or not. Ranks
 that a partition has cut apart come to outcomes of their own; `shrink` lets only a majority go on.
+No ballot is heeded while two members may have lost each other, until one of them is out: see `hearsay.py`.
+
+Two ranks may exclude each other at the same moment. Each then gets an `Expulsion` from a rank that it has shut
+out. The weaker side gives way, and says so. Until then it is a *rival*, and the other side does not go on.
 """
 
 import asyncio
@@ -28,6 +32,7 @@ Decide: TypeAlias = Callable[[Mapping[int, bytes]], Awaitable[bytes]]
 
 OUTCOMES_KEPT = 4096
 _NOT_ACCEPTED = -1
+_WAS_EXCLUDED = "was excluded"
 
 
 class _Over(Exception):
@@ -43,6 +48,11 @@ class Agreements:
         self.excluded: list[int] = []
         self.expelled = False
         """Whether the others have shut this rank out."""
+        self.rivals: set[Channel] = set()
+        self.conceded: set[Channel] = set()
+        """The members that have said that they are out."""
+        self._strengths: dict[Channel, tuple[int, int]] = {}
+        """What each excluded member was told, until this rank has had a part in going on without it."""
 
     def __bool__(self) -> bool:
         return bool(self._all) or self.expelled
@@ -58,7 +68,7 @@ class Agreements:
 
     def exclude(self, ranks: Iterable[int]) -> None:
         """Shut these ranks out of the context for good, and tell them if they still listen."""
-        comm = self._comm
+        comm, shut_out = self._comm, []
         for rank in ranks:
             if not 0 <= rank < comm.size:
                 raise TransportError(f"the exclusion of a rank {rank}, which there is not")
@@ -66,19 +76,50 @@ class Agreements:
                 self.on_expulsion()
             elif rank not in self.excluded:
                 self.excluded.append(rank)
-                channel = comm.channels[rank]
+                shut_out.append(comm.channels[rank])
+                comm.depart(shut_out[-1], Departure("died", _WAS_EXCLUDED))
+        for channel in shut_out:
+            if not self.expelled:
+                survivors = self.survivors()
+                strength = self._strengths[channel] = len(survivors), -survivors[0]
                 comm.endpoint.require(channel)
-                channel.send_note(notes.encode(Expulsion(comm.context)))
-                comm.depart(channel, Departure("died", "was excluded"))
-                comm.fail_stranded(channel)
+                channel.send_note(notes.encode(Expulsion(comm.context, strength)))
+            comm.fail_stranded(channel)
+
+    def survivors(self) -> list[int]:
+        return [rank for rank, channel in enumerate(self._comm.channels) if channel not in self._comm.departed]
+
+    def settle_disputes(self) -> bool:
+        """Exclude one of any two members that have lost each other. False while that cannot be told yet."""
+        comm, hearsay = self._comm, self._comm.endpoint.hearsay
+        if hearsay.is_undecided(comm):
+            return False
+        self.exclude(hearsay.outcasts(comm))
+        return True
+
+    def on_counter_expulsion(self, channel: Channel, note: Expulsion) -> None:
+        if channel in self._strengths and note.strength > self._strengths[channel]:
+            self.on_expulsion()
+        elif channel not in self.conceded:
+            self.rivals.add(channel)
+
+    def on_leave(self, channel: Channel, note: Leave) -> None:
+        if note.reason == _WAS_EXCLUDED:
+            self.rivals.discard(channel)
+            self.conceded.add(channel)
+
+    def stand_firm(self) -> None:
+        """Others may go on with this rank from now on, so it gives way to nobody that it has excluded."""
+        self._strengths.clear()
 
     def on_expulsion(self) -> None:
         comm = self._comm
         self.expelled = True
         if not comm.size:  # the context is not made here yet; `open_comm` comes back to this
             return
-        for channel in comm.linked_channels():
-            self.say_expelled(channel)
+        for channel in list(comm.endpoint.wanted_channels):
+            if channel in comm.ranks:
+                self.say_expelled(channel)
         others = [channel for rank, channel in enumerate(comm.channels) if rank != comm.rank]
         for channel in others:
             comm.depart(channel, Departure("died", "went on without this rank, which was excluded"))
@@ -88,7 +129,7 @@ class Agreements:
 
     def say_expelled(self, channel: Channel) -> None:
         """Nobody else may tell this peer: the rank that excluded us may have died, or be ourselves."""
-        channel.send_note(notes.encode(Leave(self._comm.context, "was excluded")))
+        channel.send_note(notes.encode(Leave(self._comm.context, _WAS_EXCLUDED)))
 
     def on_ballot(self, channel: Channel, ballot: Ballot) -> None:
         sequence = self._comm.renumber(ballot.tag, ballot.epoch, ballot.sequence)
@@ -102,7 +143,7 @@ class Agreements:
         self._find(ballot.tag, sequence).receive(channel, ballot)
 
     def wake(self) -> None:
-        """A member has gone, or the context has closed."""
+        """A member has gone, a dispute has come to light, or the context has closed."""
         for agreement in self._all.values():
             agreement.changed.set()
 
@@ -129,17 +170,17 @@ class Agreement:
         self.tag, self.sequence = tag, sequence
         self.outcome: bytes | None = None
         self.changed = asyncio.Event()
-        self._early: dict[tuple[Channel, BallotStep], Ballot] | None = {}
+        self._is_running = False
+        self._held: dict[tuple[Channel, BallotStep], Ballot] = {}
         self._votes: dict[int, Ballot] = {}
         self._acceptors: set[int] = set()
         self._accepted, self._accepted_from = b"", _NOT_ACCEPTED
 
     async def run(self, vote: bytes, decide: Decide) -> bytes | None:
         """Cast a vote, and give the outcome: None if this rank was excluded or closed its context first."""
-        early, self._early = self._early or {}, None
+        self._is_running = True
         try:
-            for (channel, _), ballot in early.items():
-                self.receive(channel, ballot)
+            await self._until(lambda: True)
             while (coordinator := self._survivors()[0]) != self._comm.rank:
                 await self._follow(coordinator, vote)
             await self._coordinate(vote, decide)
@@ -157,9 +198,20 @@ class Agreement:
             await self._until(lambda: False)
 
     def receive(self, channel: Channel, ballot: Ballot) -> None:
-        if self._early is not None:
-            self._early[channel, ballot.step] = ballot
-            return
+        self._held[channel, ballot.step] = ballot
+        if self._is_running:
+            self._heed_ballots()
+
+    def _heed_ballots(self) -> bool:
+        """False if they must wait."""
+        while self.outcome is not None or self._comm.agreements.settle_disputes():
+            if not self._held:
+                return True
+            channel, _ = key = next(iter(self._held))
+            self._heed(channel, self._held.pop(key))
+        return False
+
+    def _heed(self, channel: Channel, ballot: Ballot) -> None:
         comm = self._comm
         if channel not in comm.ranks or channel in comm.departed:
             return
@@ -172,6 +224,7 @@ class Agreement:
             self._votes[sender] = ballot
         elif ballot.step == "propose":
             self._accepted, self._accepted_from = ballot.value, sender
+            comm.agreements.stand_firm()
             self._send([sender], "accept")
         elif ballot.step == "accept":
             self._acceptors.add(sender)
@@ -196,25 +249,27 @@ class Agreement:
         else:
             proposal = latest.accepted
         self._check_undecided()
+        self._comm.agreements.stand_firm()
         self._acceptors.add(rank)
         self._send(self._survivors(), "propose", proposal)
         await self._until(lambda: self._acceptors.issuperset(self._survivors()))
         self.outcome = proposal
 
     async def _until(self, condition: Callable[[], bool]) -> None:
-        self._check_undecided()
-        while not condition():
+        while True:
+            is_clear = self._heed_ballots()
+            self._check_undecided()
+            if is_clear and condition():
+                return
             self.changed.clear()
             await self.changed.wait()
-            self._check_undecided()
 
     def _check_undecided(self) -> None:
         if self.outcome is not None or self._comm.closed or self._comm.agreements.expelled:
             raise _Over
 
     def _survivors(self) -> list[int]:
-        comm = self._comm
-        return [rank for rank, channel in enumerate(comm.channels) if channel not in comm.departed]
+        return self._comm.agreements.survivors()
 
     def _ballot(self, step: BallotStep, value: bytes) -> Ballot:
         comm = self._comm

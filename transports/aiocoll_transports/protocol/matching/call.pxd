@@ -32,6 +32,7 @@ cdef class CallOwner:
     cpdef mismatched(self, Call call, Channel channel, bytes theirs)
     cpdef misfit(self, Call call, Channel channel, uint32_t number, ours, theirs)
     cpdef withdrawn(self, Call call, Channel channel)
+    cpdef data_lost(self, Call call, Channel channel)
     cpdef stranded(self, Call call, Channel channel)
     cpdef waits_on(self, Call call, Channel channel)
     cpdef fetch(self, Claim claim)
@@ -106,6 +107,7 @@ cdef class Call(Waitable):
     cdef void forget_receipt(self) noexcept
     cpdef abandon(self, error)
     cdef int on_trouble(self, trouble_t* trouble) except -1
+    cdef int on_data_lost(self, Channel channel) except -1
     cdef int on_claim(self, transfer_t* receive) except -1
 
 

@@ -77,6 +77,10 @@ cdef class CallOwner:
         """The sender gave up a message that had met its receive."""
         raise NotImplementedError
 
+    cpdef data_lost(self, Call call, Channel channel):
+        """A message that has met its receive lost bytes when a connection broke."""
+        raise NotImplementedError
+
     cpdef stranded(self, Call call, Channel channel):
         """It needs a member that is gone; with no channel, it receives from anyone and some are."""
         raise NotImplementedError
@@ -369,10 +373,28 @@ cdef class Call(Waitable):
             self.owner.misfit(self, channel, trouble.number, trouble.our_size, trouble.their_size)
         elif trouble.kind == WITHDRAWN:
             self.owner.withdrawn(self, channel)
+        elif trouble.kind == DATA_LOST:
+            self.on_data_lost(channel)
         elif trouble.kind == STRANDED:
             self.owner.stranded(self, channel)
         else:
             self.owner.waits_on(self, channel)
+        return 0
+
+    cdef int on_data_lost(self, Channel channel) except -1:
+        """The error stands for the message, so only a caller who never sees it puts the loss back.
+
+        A `sendrecv` first finishes its send, which would otherwise vanish.
+        """
+        self.reactor.lock()
+        cdef receipt_t receipt = self.raw.receipt
+        cdef bint must_wait = receipt.is_lost and call_is_sending(self.raw)
+        if not must_wait:
+            self.raw.receipt.envelope = NULL
+        self.reactor.release()
+        if not must_wait:
+            self.owner.data_lost(self, channel)
+            self.receipt = receipt
         return 0
 
     cdef int on_claim(self, transfer_t* receive) except -1:

@@ -7,6 +7,7 @@ from aiocoll_transports.protocol.matching.ledger import Ledger
 from aiocoll_transports.protocol.wire.channel import Channel, ChannelOwner
 
 class Router(ChannelOwner):
+    in_flight: int
     on_allowance_spent: Callable[[], None] | None
     def __init__(self, reactor: Reactor, member: int, max_unmatched: int) -> None: ...
     @property

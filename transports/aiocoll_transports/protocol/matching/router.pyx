@@ -23,6 +23,16 @@ cdef class Router(ChannelOwner):
     def max_unmatched(self):
         return self.raw.max_unmatched
 
+    @property
+    def in_flight(self):
+        return self.raw.in_flight
+
+    @in_flight.setter
+    def in_flight(self, size_t nbytes):
+        self.reactor.lock()
+        self.raw.in_flight = nbytes
+        self.reactor.release()
+
     cpdef comm_for(self, context):
         """Where frames for `context` go; None if it has been closed."""
         raise NotImplementedError

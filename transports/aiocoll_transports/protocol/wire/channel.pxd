@@ -15,6 +15,7 @@ cdef class ChannelOwner(EventOwner):
 
     cpdef dial(self, Channel channel)
     cpdef on_note(self, Channel channel, bytes note)
+    cpdef on_link_broken(self, Channel channel)
     cpdef on_link_ended(self, Channel channel, str reason)
     cpdef on_link_failed(self, Channel channel, error)
     cdef int on_stray(self, Channel channel, arrival_t* stray) except -1

@@ -11,6 +11,7 @@ from aiocoll_transports.errors import InternalError, TransportError
 
 SIGNATURE_LIMIT = MAX_SIGNATURE
 LARGEST_EAGER = MAX_EAGER
+FIRST_WINDOW, LARGEST_WINDOW = WINDOW, MAX_WINDOW
 
 
 cdef class ChannelOwner(EventOwner):
@@ -21,6 +22,10 @@ cdef class ChannelOwner(EventOwner):
 
     cpdef on_note(self, Channel channel, bytes note):
         """A TransportError means that the peer broke the protocol."""
+        raise NotImplementedError
+
+    cpdef on_link_broken(self, Channel channel):
+        """A resumable link has lost its connection."""
         raise NotImplementedError
 
     cpdef on_link_ended(self, Channel channel, str reason):
@@ -161,9 +166,23 @@ cdef class Channel(EventOwner):
     def owed(self):
         return self.counters().owed
 
+    @property
+    def window(self):
+        """How many bytes the peer may send ahead of their receives. It can only be raised."""
+        return self.counters().wanted_window or WINDOW
+
+    @window.setter
+    def window(self, size_t nbytes):
+        cdef channel_t* raw = self.raw()
+        self.owner.reactor.lock()
+        channel_enlarge_window(raw, nbytes)
+        self.owner.reactor.unlock()
+
     cdef int on_event(self, event_t* event) except -1:
         if event.kind == LINK_WANTED:
             self.want()
+        elif event.kind == LINK_BROKEN:
+            self.owner.on_link_broken(self)
         elif event.kind == LINK_ENDED:
             self._on_end(explain(self.storage.ending))
         else:

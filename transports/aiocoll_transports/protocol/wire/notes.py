@@ -15,12 +15,12 @@ Signature: TypeAlias = Annotated[bytes, msgspec.Meta(max_length=4096)]
 class Failure(msgspec.Struct, frozen=True, array_like=True):
     """Why a call failed, in a form that can travel. Ranks are those of the call's context."""
 
-    kind: Literal["aborted", "timeout", "mismatch", "lost", "transport"]
+    kind: Literal["aborted", "timeout", "mismatch", "lost", "transport", "data lost"]
     text: Text
     origin: int
     """The rank that came to this verdict."""
     ranks: tuple[int, ...] = ()
-    """Who was missing, or is lost."""
+    """Who was missing or is lost, or whose data is."""
     timeout: float = 0.0
 
     def error(self, call: str) -> errors.AiocollError:
@@ -34,6 +34,8 @@ class Failure(msgspec.Struct, frozen=True, array_like=True):
                 return errors.PeerLostError(message, self.ranks)
             case "transport":
                 return errors.TransportError(message)
+            case "data lost":
+                return errors.DataLostError(message, min(self.ranks, default=None))
 
 
 class _Note(msgspec.Struct, frozen=True, array_like=True, tag=True):
@@ -49,10 +51,11 @@ class Bye(_Note, frozen=True):
 
 
 class Death(_Note, frozen=True):
-    """A member died or is out of reach. Everyone passes this on, once."""
+    """`witness` has given up a member that died or is out of its reach. `faults/hearsay.py` weighs that."""
 
     member: Id
     reason: Text
+    witness: Id
 
 
 class Leave(_Note, frozen=True):
@@ -71,6 +74,13 @@ class Ping(_Note, frozen=True):
 
 class Pong(_Note, frozen=True):
     nonce: Id = 0
+
+
+class InFlight(_Note, frozen=True):
+    """It takes this many bytes to fill a link of the job: see `long_links.py`."""
+
+    nbytes: Id
+    is_of_this_link: bool = False
 
 
 class Refusal(_Note, frozen=True):
@@ -153,6 +163,8 @@ class Expulsion(_Note, frozen=True):
     """The receiver has been excluded from a context."""
 
     context: Id
+    strength: tuple[int, int] = (0, 0)
+    """Of the sender's side. Of two that exclude each other at once, the weaker gives way."""
 
 
 Note: TypeAlias = (
@@ -162,6 +174,7 @@ Note: TypeAlias = (
     | Leave
     | Ping
     | Pong
+    | InFlight
     | Refusal
     | Pull
     | Pulled

@@ -15,6 +15,7 @@ cdef extern from "links/stripes.h":
     void stripes_init(striped_link_t* whole)
     void stripes_add(striped_link_t* whole, link_t* link, uint64_t speed, uint64_t top_speed)
     void stripes_destroy(striped_link_t* whole)
+    void stripes_widen(striped_link_t* whole)
 
 
 LANE_LIMIT = MAX_STRIPES
@@ -30,6 +31,7 @@ cdef class StripedLink(Link):
 
     cdef striped_link_t whole
     cdef readonly list links
+    cdef uint64_t top_speed
 
     def __cinit__(self):
         stripes_init(&self.whole)
@@ -40,9 +42,10 @@ cdef class StripedLink(Link):
         speeds = [1] * len(self.links) if speeds is None else list(speeds)
         if not 0 < len(self.links) <= MAX_STRIPES or len(speeds) != len(self.links) or min(speeds) <= 0:
             raise ValueError(f"give 1 to {MAX_STRIPES} links and a positive speed for each, not {speeds}")
-        self.transport = self.links[0].transport
+        self.transport, self.top_speed = self.links[0].transport, max(speeds)
+        self.has_descriptors = (<Link?>self.links[0]).has_descriptors
         for link, speed in zip(self.links, speeds):
-            stripes_add(&self.whole, (<Link?>link).raw, speed, max(speeds))
+            stripes_add(&self.whole, (<Link?>link).raw, speed, self.top_speed)
         self.raw.frame_size = min(self.raw.frame_size, frame_size or self.raw.frame_size)
 
     def __dealloc__(self):
@@ -56,6 +59,21 @@ cdef class StripedLink(Link):
 
     def start(self):
         for link in self.links:
+            link.start()
+
+    def widen(self, list links, list speeds):
+        """Add links like the first ones, while frames flow. The peer must add their other ends."""
+        cdef Link link
+        cdef uint64_t speed
+        if len(self.links) + len(links) > MAX_STRIPES:
+            raise ValueError(f"a link has at most {MAX_STRIPES} stripes")
+        self.links += links
+        for link, speed in zip(links, speeds):
+            link.prepare(self.reactor, self.channel)
+            self.reactor.lock()
+            stripes_add(&self.whole, link.raw, speed, self.top_speed)
+            stripes_widen(&self.whole)
+            self.reactor.unlock()
             link.start()
 
     def close(self):

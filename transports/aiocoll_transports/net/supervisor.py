@@ -1,0 +1,77 @@
+"""Looks at a member's TCP links from time to time: for forgotten flows, for their load, and for more streams."""
+
+import asyncio
+from collections.abc import Callable
+
+from aiocoll_transports.net import descriptors
+from aiocoll_transports.net.flows import Flows
+
+BUSY_PERIOD, IDLE_PERIOD = 0.25, 1.0
+# Until a link has carried anything, it is taken to do a gigabit a second.
+ASSUMED_RATE = 125e6
+# What is in flight limits the rate that is measured, so the allowance runs ahead of it.
+HEADROOM = 4
+
+
+class Supervisor:
+    """`streams` is the setting: so many on each path, or None for as many as each link needs.
+
+    `on_measured` is a `LinkOwner`'s. `widen(member, flows, streams)` begins to give a link more streams.
+    """
+
+    def __init__(
+        self,
+        streams: int | None,
+        on_measured: Callable[[int, float, bool], None],
+        widen: Callable[[int, Flows, int], None],
+    ) -> None:
+        self._streams = streams
+        self._on_measured, self._begin_widening = on_measured, widen
+        self._watched: dict[int, Flows] = {}
+        self._asked_for: dict[int, int] = {}
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def watch(self, member: int, flows: Flows, is_remote: bool) -> None:
+        """Nothing comes between two processes of one machine, and their link holds next to nothing."""
+        self._asked_for.pop(member, None)
+        if self._streams is not None:
+            self._widen(member, flows, self._streams)
+        if is_remote:
+            self._watched[member] = flows
+            self._on_measured(member, 2 * ASSUMED_RATE * flows.round_trip, False)
+            if self._timer is None:
+                self._look_after(BUSY_PERIOD)
+
+    def allowed_streams(self, flows: Flows, wanted: int) -> int:
+        """Streams that nobody has asked for leave half of the process's descriptors to others."""
+        streams = min(wanted, self._streams or wanted, flows.most_streams)
+        if self._streams is None and not descriptors.are_plentiful():
+            return flows.streams
+        return max(streams, flows.streams)
+
+    def close(self) -> None:
+        self._watched.clear()
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _look_after(self, period: float) -> None:
+        self._timer = self._loop.call_later(period, self._look, self._loop.time())
+
+    def _look(self, last_look: float) -> None:
+        self._timer, period = None, IDLE_PERIOD
+        for member, flows in list(self._watched.items()):
+            if flows.link.closed:
+                self._watched.pop(member, None)
+            elif load := flows.look(self._loop.time() - last_look):
+                period = BUSY_PERIOD
+                self._on_measured(member, HEADROOM * load.in_flight, True)
+                self._widen(member, flows, self._streams or flows.streams_for(load))
+        if self._watched:
+            self._look_after(period)
+
+    def _widen(self, member: int, flows: Flows, wanted: int) -> None:
+        if wanted > self._asked_for.get(member, flows.streams):
+            self._asked_for[member] = wanted
+            if (streams := self.allowed_streams(flows, wanted)) > flows.streams:
+                self._begin_widening(member, flows, streams)
