@@ -6,6 +6,7 @@ from aiocoll import cuda
 from aiocoll._collectives.messages import Message
 from aiocoll._collectives.ragged import Ragged
 from aiocoll._collectives.replicas import Replicas
+from aiocoll._collectives.residual import Residual
 from aiocoll._collectives.stream import Stream
 from aiocoll._connect import connect, local_group
 from aiocoll._context import Context
@@ -59,6 +60,7 @@ __all__ = [
     "Ragged",
     "RendezvousError",
     "Replicas",
+    "Residual",
     "Stats",
     "Store",
     "StoreServer",
@@ -76,6 +78,6 @@ __all__ = [
 # Tracebacks and users' pickles must not name private modules, which may move.
 for _public in list(globals().values()):
     if isinstance(_public, type) and (
-        issubclass(_public, Exception | tuple | Traffic) or _public is Replicas
+        issubclass(_public, Exception | tuple | Traffic) or _public in (Replicas, Residual)
     ):
         _public.__module__ = __name__

@@ -18,6 +18,7 @@ from aiocoll._collectives.planner import Planner
 from aiocoll._collectives.ragged import Ragged
 from aiocoll._collectives.refusals import collective, refused_by
 from aiocoll._collectives.regroup import Regrouper
+from aiocoll._collectives.residual import Residual
 from aiocoll._collectives.split import Splitter
 from aiocoll._collectives.stream import Stream, broadcast_stream
 from aiocoll._collectives.sweep import Sweeper
@@ -149,6 +150,8 @@ class Context:
         *,
         out: None = None,
         accumulate: Any = ...,
+        compress: str | None = ...,
+        residual: Residual | None = ...,
         stream: object = ...,
         tag: Tag = ...,
         timeout: Timeout = ...,
@@ -164,6 +167,8 @@ class Context:
         *,
         out: Out,
         accumulate: Any = ...,
+        compress: str | None = ...,
+        residual: Residual | None = ...,
         stream: object = ...,
         tag: Tag = ...,
         timeout: Timeout = ...,
@@ -180,6 +185,8 @@ class Context:
         *,
         out: object = None,
         accumulate: Any = None,
+        compress: str | None = None,
+        residual: Residual | None = None,
         stream: object = None,
         tag: Tag = 0,
         timeout: Timeout = None,
@@ -190,10 +197,11 @@ class Context:
 
         The result replaces `buf`, or goes to `out` and leaves `buf` as it was; that buffer is returned.
         `accumulate="float32"` keeps 16-bit floats in float32 until the end. `base` is for "bcube".
+        `compress="bfloat16"` or `"int8"` rounds what leaves a host, for a sum or mean of floats. A `residual`
+        carries the rounding error into the next call.
         """
-        return self._collective(
-            reduce.allreduce, tag, timeout, buf, op, out, accumulate, algorithm, base, stream=stream
-        )
+        options = accumulate, algorithm, base, compress, residual
+        return self._collective(reduce.allreduce, tag, timeout, buf, op, out, *options, stream=stream)
 
     @cached_collective
     @collective
@@ -262,6 +270,8 @@ class Context:
         op: Op = "sum",
         *,
         accumulate: Any = None,
+        compress: str | None = None,
+        residual: Residual | None = None,
         stream: object = None,
         tag: Tag = 0,
         timeout: Timeout = None,
@@ -269,9 +279,8 @@ class Context:
         base: int | None = None,
     ) -> Operation[Any]:
         """`allreduce` each array of a list, or of a dict by key, in place, in one call. Returns `arrays`."""
-        return self._collective(
-            fused.allreduce_many, tag, timeout, arrays, op, accumulate, algorithm, base, stream=stream
-        )
+        options = accumulate, algorithm, base, compress, residual
+        return self._collective(fused.allreduce_many, tag, timeout, arrays, op, *options, stream=stream)
 
     # Collectives that only move data. Pieces are cut along the first axis, and counts are in rows.
 

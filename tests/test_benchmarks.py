@@ -136,3 +136,13 @@ def test_hosts_compares_two_interfaces_with_one(tmp_path):
     (ratio,) = ratios.values()
     assert ratio == pytest.approx(seconds["2-hosts"]["aiocoll"] / seconds["2-interfaces"]["aiocoll"])
     assert f"{ratio:.2f}×" in output
+
+
+@pytest.mark.slow
+def test_compression_reports_speed_and_error(tmp_path):
+    with Cluster(0):  # or skip
+        flags = "--hosts 2 --size 256K --mbits 200 --rounds 1 --no-gloo --json"
+        output = run_benchmark("compression.py", *flags.split(), tmp_path / "compression.json")
+    figures = json.loads((tmp_path / "compression.json").read_text())["200"]
+    assert figures["uncompressed"]["error"] == 0 < figures["bfloat16"]["error"] < figures["int8"]["error"]
+    assert f"{figures['uncompressed']['seconds'] / figures['int8']['seconds']:.2f}×" in output

@@ -1,9 +1,12 @@
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
 from support.commands import ROOT, aiocoll_command
+from support.hosts import Cluster
 
 
 def run_example(name, ranks, *args):
@@ -49,6 +52,19 @@ def test_elastic_training_ends_where_undisturbed_training_does(tmp_path):
     assert "Traceback" not in done.stderr
     assert re.findall(r"going on with (\d) ranks", done.stdout) == ["2", "3"]
     assert load_weights(elastic) == pytest.approx(load_weights(calm), abs=1e-9)
+
+
+@pytest.mark.slow
+def test_int8_trains_to_the_same_accuracy_on_fewer_bytes():
+    flags = "--mbits 1000 --hidden 128 --epochs 10"
+    with Cluster(0):  # or skip
+        output = subprocess.check_output(
+            [sys.executable, ROOT / "examples/train_compressed.py", *flags.split()], text=True
+        )
+    exact, int8 = np.array(re.findall(r"accuracy (.*)% in .* s, (.*) MB sent", output), float)
+    assert exact[0] > 94
+    assert abs(exact[0] - int8[0]) <= 0.5
+    assert exact[1] > 3.5 * int8[1]
 
 
 def test_the_readme_shows_the_first_example_and_every_page():

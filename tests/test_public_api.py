@@ -26,7 +26,7 @@ INTERNAL = {"cli"}
 INTEGRATIONS = {"dask", "ray", "torch", "torchft"}
 # make test-torch has this library.
 CHECKED_ELSEWHERE = "aiocoll.torchft"
-MADE_BY_USERS = {"Network", "ProcessGroupAiocoll", "Replicas"}
+MADE_BY_USERS = {"CompressionState", "Network", "ProcessGroupAiocoll", "Replicas", "Residual"}
 
 
 def public_modules():

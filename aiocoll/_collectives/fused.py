@@ -11,12 +11,14 @@ import numpy as np
 
 from aiocoll._buffers import check_lasting, describe, view
 from aiocoll._collectives.arguments import Array, check_apart, check_rank
+from aiocoll._collectives.compression import check_compression
 from aiocoll._collectives.operators import check_mixed_reduction, check_reduction
 from aiocoll._collectives.overlaps import suspects
 from aiocoll._collectives.packing import Layout, pack, unpack, views
 from aiocoll._collectives.planner import Planner
 from aiocoll._collectives.reduce import reduce_in_place
 from aiocoll._collectives.replicas import Replicas
+from aiocoll._collectives.residual import Feedback
 from aiocoll._collectives.spread import broadcast_array
 from aiocoll._collectives.staging import copy, on_gpu, steps
 from aiocoll._engine.plans import Invocation
@@ -32,11 +34,19 @@ _ARRAYS_SHOWN = 4
 _PAIRS_AT_ONCE = 64
 _PLAIN_CONTAINERS = (list, tuple, dict, OrderedDict)
 
-_Transfer: TypeAlias = Callable[[Group, Array], Awaitable[None]]
+# The int is where the array starts among the elements of all buckets.
+_Transfer: TypeAlias = Callable[[Group, Array, int], Awaitable[None]]
 
 
 def allreduce_many(
-    planner: Planner, arrays: object, op: object, accumulate: object, algorithm: object, base: object
+    planner: Planner,
+    arrays: object,
+    op: object,
+    accumulate: object,
+    algorithm: object,
+    base: object,
+    compress: object,
+    residual: object,
 ) -> Invocation:
     bundle = _Bundle(planner, arrays, sends=True, receives=True)
     bundle.check_apart()
@@ -44,22 +54,37 @@ def allreduce_many(
     # Without arrays, `op` is checked on a type that has it.
     any_type = np.dtype(np.float32 if str(op).strip().lower() == "avg" else np.int32)
     name = next(iter(reductions.values())).name if reductions else check_reduction(op, any_type).name
+    compression = feedback = None
+    if compress is not None or residual is not None:
+        compression = check_compression(planner, compress, name, algorithm, base)
+        compression.check_arrays(bundle.arrays, bundle.name)
+        if compression.crosses_hosts:
+            # Buckets that do not follow the number of ranks let a residual outlast a `shrink`.
+            bundle.lay_out(_LARGEST_BUCKET, compression.alignment)
+        if residual is not None:
+            count = sum(count for _, count, _ in bundle.layout.buckets)
+            feedback = Feedback(residual, bundle.summary(), compression.name, count)
     signature = planner.signature(
         "allreduce_many",
         bundle.summary(),
         op=name,
         accumulate=[each.accumulate for each in reductions.values() if each.accumulate] or None,
         algorithm=planner.asked_for("allreduce", algorithm, base),
+        compress=compression and compression.name,
     )
 
-    def transfer(group: Group, array: Array) -> Awaitable[None]:
-        reduction = reductions[array.dtype]
-        chosen = planner.choose("allreduce", algorithm, array.size * reduction.dtype.itemsize, base)
+    def transfer(group: Group, array: Array, start: int) -> Awaitable[None]:
+        if compression and compression.crosses_hosts:
+            chosen, reduction = compression.prepare(array.dtype, 1, feedback, start)
+        else:
+            reduction = reductions[array.dtype]
+            chosen = planner.choose("allreduce", algorithm, array.size * reduction.dtype.itemsize, base)
         return reduce_in_place(
             group._reducing(reduction.reducer), chosen, reduction, [array], [array], group.size
         )
 
-    return Invocation(signature, bundle.run, transfer, result=bundle.result)
+    invoke = Invocation if feedback is None else feedback.invoke
+    return invoke(signature, bundle.run, transfer, result=bundle.result)
 
 
 def broadcast_many(planner: Planner, arrays: object, root: object, algorithm: object) -> Invocation:
@@ -69,7 +94,7 @@ def broadcast_many(planner: Planner, arrays: object, root: object, algorithm: ob
         "broadcast_many", bundle.summary(), root=root, algorithm=planner.asked_for("broadcast", algorithm)
     )
 
-    def transfer(group: Group, array: Array) -> Awaitable[None]:
+    def transfer(group: Group, array: Array, start: int) -> Awaitable[None]:
         return broadcast_array(group, planner.choose("broadcast", algorithm, array.nbytes), array, root)
 
     return Invocation(signature, bundle.run, transfer, result=bundle.result)
@@ -97,7 +122,10 @@ class _Bundle:
         self.arrays = views(buffers, receives, lambda at: view(buffers[at], self.name(at), writable=receives))
         if receives and type(given) not in _PLAIN_CONTAINERS:
             check_lasting(self.arrays, self._look_up_again(given), self.name)
-        self.layout = Layout(self.arrays, min(planner.chunk_size * max(planner.size, 2), _LARGEST_BUCKET))
+        self.lay_out(min(planner.chunk_size * max(planner.size, 2), _LARGEST_BUCKET), alignment=1)
+
+    def lay_out(self, bucket_bytes: int, alignment: int) -> None:
+        self.layout, self.alignment = Layout(self.arrays, bucket_bytes, alignment), alignment
 
     def _look_up_again(self, given: Iterable[object]) -> Iterable[object]:
         if isinstance(given, Mapping):
@@ -127,32 +155,34 @@ class _Bundle:
         return f"[{', '.join(shown)}] with digest {digest.hexdigest()}"
 
     async def run(self, group: Group, transfer: _Transfer) -> None:
-        async def carry(bucket: tuple[np.dtype[Any], int, list[Array]]) -> None:
-            dtype, count, arrays = bucket
+        async def carry(placed: tuple[tuple[np.dtype[Any], int, list[Array]], int]) -> None:
+            (dtype, count, arrays), start = placed
             if len(arrays) == 1:
                 for (part,) in steps(arrays[0], nbytes=_LARGEST_PART):
-                    await transfer(group, part)
+                    await transfer(group, part, start)
+                    start += part.size
                 return
             if on_gpu(*arrays):
-                await self._carry_on_gpu(DeviceWork(group), transfer, count, arrays)
+                await self._carry_on_gpu(DeviceWork(group), transfer, count, arrays, start)
                 return
             packed = group.scratch(Span.of(np.empty(0, dtype)), count)
             if self.sends:
-                pack(packed, arrays)
-            await transfer(group, packed._elements)
+                pack(packed, arrays, self.alignment)
+            await transfer(group, packed._elements, start)
             if self.receives:
-                unpack(packed, arrays)
+                unpack(packed, arrays, self.alignment)
 
         while self.suspects:
             await group._breathe()
             self.check_apart()
         if self.arrays:
-            await group.pipeline(self.layout.buckets, carry, adaptive=True)
+            starts = accumulate((count for _, count, _ in self.layout.buckets), initial=0)
+            await group.pipeline(zip(self.layout.buckets, starts, strict=False), carry, adaptive=True)
         else:  # still meet the others, who may have some
             await self.planner.choose("barrier", "auto", 0).run(group)
 
     async def _carry_on_gpu(
-        self, work: DeviceWork, transfer: _Transfer, count: int, arrays: list[Array]
+        self, work: DeviceWork, transfer: _Transfer, count: int, arrays: list[Array], start: int
     ) -> None:
         packed = work.scratch(next(filter(on_gpu, arrays)), count=count)
         ends = accumulate(array.size for array in arrays)
@@ -164,7 +194,7 @@ class _Bundle:
 
         if self.sends:
             await copy_each(slots, arrays)
-        await transfer(work.group, packed)
+        await transfer(work.group, packed, start)
         if self.receives:
             await copy_each(arrays, slots)
 

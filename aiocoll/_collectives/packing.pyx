@@ -5,7 +5,7 @@ import numpy as np
 cimport numpy as cnp
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from aiocoll_transports.devices.span cimport Span
 
@@ -18,6 +18,11 @@ cdef inline Py_ssize_t size_of(cnp.ndarray array) noexcept:
     for axis in range(cnp.PyArray_NDIM(array)):
         size *= cnp.PyArray_DIM(array, axis)
     return size
+
+
+cdef inline Py_ssize_t round_up(Py_ssize_t size, Py_ssize_t alignment) noexcept:
+    """To a power of two."""
+    return (size + alignment - 1) & -alignment
 
 
 def views(list buffers, bint writable, check):
@@ -40,7 +45,7 @@ cdef class Layout:
     """The types and shapes of some arrays, and the buckets that follow from those alone.
 
     A bucket is (dtype, count, arrays): arrays of one type that together have at most `bucket_bytes`,
-    or one array of at least half as much.
+    or one array of at least half as much. Those of several are padded to multiples of `alignment` elements.
     """
 
     cdef readonly list types
@@ -49,7 +54,7 @@ cdef class Layout:
     """For each array, as 64-bit words: its type's index, its number of axes, their lengths."""
     cdef readonly list buckets
 
-    def __init__(self, list arrays, Py_ssize_t bucket_bytes):
+    def __init__(self, list arrays, Py_ssize_t bucket_bytes, Py_ssize_t alignment):
         cdef cnp.ndarray array
         cdef Py_ssize_t words = 0, size, axis
         cdef Filling filling = None
@@ -74,6 +79,7 @@ cdef class Layout:
             if 2 * size * cnp.PyArray_ITEMSIZE(array) >= bucket_bytes:
                 self.buckets.append((dtype, size, [array]))
                 continue
+            size = round_up(size, alignment)
             if (filling.count + size) * cnp.PyArray_ITEMSIZE(array) > bucket_bytes:
                 filling.pour(self.buckets)
             filling.arrays.append(array)
@@ -100,22 +106,23 @@ cdef class Filling:
         return 0
 
 
-def pack(Span bucket not None, list arrays):
-    """Copy the elements of `arrays`, end to end, into `bucket`."""
-    move(bucket, arrays, True)
+def pack(Span bucket not None, list arrays, Py_ssize_t alignment):
+    """Copy the elements of `arrays` into `bucket`, each padded with zeros to a multiple of `alignment`."""
+    move(bucket, arrays, alignment, True)
 
 
-def unpack(Span bucket not None, list arrays):
-    move(bucket, arrays, False)
+def unpack(Span bucket not None, list arrays, Py_ssize_t alignment):
+    move(bucket, arrays, alignment, False)
 
 
-cdef int move(Span bucket, list arrays, bint inwards) except -1:
+cdef int move(Span bucket, list arrays, Py_ssize_t alignment, bint inwards) except -1:
     cdef cnp.ndarray array
-    cdef Py_ssize_t start = 0, size
+    cdef Py_ssize_t start = 0, size, padded
     cdef char* slot
     for array in arrays:
         size = size_of(array)
-        if cnp.PyArray_ITEMSIZE(array) != bucket.itemsize or size > bucket.count - start:
+        padded = round_up(size, alignment)
+        if cnp.PyArray_ITEMSIZE(array) != bucket.itemsize or padded > bucket.count - start:
             raise ValueError("an array changed its size or type while the call owned it")
         slot = bucket.data + start * bucket.itemsize
         if not cnp.PyArray_IS_C_CONTIGUOUS(array):
@@ -125,7 +132,9 @@ cdef int move(Span bucket, list arrays, bint inwards) except -1:
             memcpy(slot, cnp.PyArray_DATA(array), size * bucket.itemsize)
         else:
             memcpy(cnp.PyArray_DATA(array), slot, size * bucket.itemsize)
-        start += size
+        if inwards and padded > size:
+            memset(slot + size * bucket.itemsize, 0, (padded - size) * bucket.itemsize)
+        start += padded
     return 0
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from aiocoll._buffers import Unmade, kind_of, made, view
+from aiocoll._buffers import Unmade, describe, kind_of, made, view
 from aiocoll._collectives.arguments import (
     Array,
     check_counts,
@@ -17,10 +17,12 @@ from aiocoll._collectives.arguments import (
     same_elements,
     view_of_rows,
 )
+from aiocoll._collectives.compression import Compression, check_compression
 from aiocoll._collectives.operators import Reduction, check_reduction
 from aiocoll._collectives.planner import Choice, Planner
 from aiocoll._collectives.plans import Shape, are_plain, filling
 from aiocoll._collectives.replicas import Replicas, replica_views
+from aiocoll._collectives.residual import Feedback
 from aiocoll._collectives.staging import contiguous, copy, copy_to_all, on_gpu, steps, workspace
 from aiocoll._engine.plans import Invocation
 from aiocoll._gpu import nccl
@@ -41,12 +43,46 @@ def allreduce(
     accumulate: object,
     algorithm: object,
     base: object,
+    compress: object,
+    residual: object,
 ) -> Invocation:
     sources = replica_views(buf, "buf", writable=out is None)
     targets = _targets(sources, out)
     reduction = check_reduction(op, sources[0].dtype, accumulate)
+    result = buf if out is None else out
+    if compress is not None or residual is not None:
+        compression = check_compression(planner, compress, reduction.name, algorithm, base)
+        return _compressed(planner, compression, residual, reduction, sources, targets, result)
     choice = _prepare(planner, "allreduce", algorithm, reduction, sources, base)
-    return _in_place(choice, reduction, sources, targets, planner.size, buf if out is None else out)
+    return _in_place(choice, reduction, sources, targets, planner.size, result)
+
+
+def _compressed(
+    planner: Planner,
+    compression: Compression,
+    residual: object,
+    reduction: Reduction,
+    sources: list[Array],
+    targets: list[Array],
+    result: object,
+) -> Invocation:
+    compression.check_arrays(sources, lambda _: "buf")
+    compression.check_arrays(targets, lambda _: "out")
+    first, operand = sources[0], describe(sources[0].dtype, sources[0].shape)
+    feedback = None if residual is None else Feedback(residual, operand, compression.name, first.size)
+    if compression.crosses_hosts:
+        replicas = _replicas(reduction, sources)
+        signature = planner.signature(
+            "allreduce", operand, op=reduction.name, replicas=replicas, compress=compression.name
+        )
+        chosen, reduction = compression.prepare(first.dtype, len(sources), feedback)
+        choice = Choice(chosen, signature, "allreduce", first, first.itemsize, planner.chunk_size)
+    else:
+        choice = _prepare(planner, "allreduce", "auto", reduction, sources, compress=compression.name)
+    if feedback is None:
+        return _in_place(choice, reduction, sources, targets, planner.size, result)
+    args = choice.algorithm, reduction, sources, targets, planner.size
+    return feedback.invoke(choice.signature, reduce_in_place, *args, reducer=reduction.reducer, result=result)
 
 
 def scan(
@@ -179,6 +215,7 @@ def _prepare(
     base: object = None,
     root: int | None = None,
     counts: tuple[int, ...] | None = None,
+    **settings: str,
 ) -> Choice:
     return planner.prepare(
         collective,
@@ -190,9 +227,14 @@ def _prepare(
         op=reduction.name,
         accumulate=reduction.accumulate,
         counts=counts,
-        # Only a mean depends on how many replicas the other ranks have.
-        replicas=len(sources) if reduction.averages and len(sources) > 1 else None,
+        replicas=_replicas(reduction, sources),
+        **settings,
     )
+
+
+def _replicas(reduction: Reduction, sources: list[Array]) -> int | None:
+    """For the signature. Only a mean depends on how many replicas the other ranks have."""
+    return len(sources) if reduction.averages and len(sources) > 1 else None
 
 
 def _outputs(out: object, source: Array, shape: tuple[int, ...]) -> list[Array]:

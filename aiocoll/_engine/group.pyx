@@ -9,7 +9,7 @@ cimport cython
 from cpython.ref cimport Py_DECREF, PyObject
 from libc.string cimport memset
 
-from aiocoll_transports.devices.kernels cimport Kernel
+from aiocoll_transports.devices.kernels cimport Kernel, Quantiser
 from aiocoll_transports.engine.core cimport *
 from aiocoll_transports.engine.reactor cimport Reactor
 from aiocoll_transports.protocol.matching.call cimport Claim, Step
@@ -204,6 +204,24 @@ cdef class Group:
         step.kernel, step.divisor = kernel.function, divisor
         return self.post(&step, dst, src, None)
 
+    def _encode(self, Quantiser quantiser not None, Span blocks not None, Span values not None):
+        """Compress float32 `values` into `blocks`. This and the next two run in one go: keep them short."""
+        check_coding(quantiser, blocks, values, None)
+        return post_coding(self, quantiser.encode, values.count, blocks, values, None)
+
+    def _decode(self, Quantiser quantiser not None, Span dst not None, Span blocks not None, Span plus=None):
+        """Set `dst` to the values of `blocks`, or to their sum with `plus`, which may be `dst`."""
+        check_coding(quantiser, blocks, dst, plus)
+        kernel = quantiser.decode if plus is None else quantiser.add
+        return post_coding(self, kernel, dst.count, dst, blocks, plus)
+
+    def _rounding_error(
+        self, Quantiser quantiser not None, Span dst not None, Span blocks not None, Span values not None
+    ):
+        """Set `dst` to what `blocks` lack of `values`, or to 0 where that is not finite."""
+        check_coding(quantiser, blocks, dst, values)
+        return post_coding(self, quantiser.error, dst.count, dst, blocks, values)
+
     cpdef _breathe(self):
         """Awaited between the steps of long work in Python, to let the loop turn when that is due."""
         self.check_live()
@@ -356,6 +374,22 @@ cdef inline step_t new_step(step_kind kind) noexcept:
     memset(&step, 0, sizeof(step))
     step.kind = kind
     return step
+
+
+cdef int check_coding(Quantiser quantiser, Span blocks, Span values, Span operand) except -1:
+    if values.itemsize != sizeof(float) or blocks.nbytes != quantiser.encoded_bytes(values.count):
+        raise ValueError(f"{blocks!r} is not the {quantiser.name} form of {values!r}")
+    if operand is not None and operand.nbytes != values.nbytes:
+        raise ValueError(f"the algorithm would combine spans of unequal sizes: {values!r}, {operand!r}")
+    return 0
+
+
+cdef Waitable post_coding(Group group, kernel_t kernel, size_t count, Span dst, Span src, Span operand):
+    cdef step_t step = new_step(STEP_CODE)
+    group.check_live()
+    step.dst, step.dst_size, step.src, step.src_size = dst.data, dst.nbytes, src.data, src.nbytes
+    step.kernel, step.count, step.operand = kernel, count, NULL if operand is None else operand.data
+    return group.post(&step, dst, src, operand)
 
 
 cdef Waitable spawn(Call call, coroutine, uint64_t number):

@@ -40,6 +40,19 @@ def test_out_may_contain_the_input_or_be_elsewhere():
     run(rank, 3)
 
 
+def test_compression_is_refused():
+    async def rank(ctx):
+        host, gpu = values(0, 9), to_gpu(values(0, 9))
+        with pytest.raises(TypeError, match="but buf is on a GPU; copy it to the host"):
+            ctx.allreduce(gpu, compress="int8")
+        with pytest.raises(TypeError, match="but out is on a GPU"):
+            ctx.allreduce(host, out=gpu, compress="int8")
+        with pytest.raises(TypeError, match=r"but arrays\[1\] is on a GPU"):
+            ctx.allreduce_many([host, gpu], compress="int8")
+
+    run(rank, 1)
+
+
 def test_broadcast_stream():
     arrays = {"small": values(0, 7), "large": values(1, LONG), "empty": values(0, 0)}
 

@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from aiocoll import blocking
 from aiocoll._engine.finalizers import in_collector
@@ -200,3 +201,13 @@ def calls_of(group: Any, devices: Iterable[Any] = ()) -> Calls | None:
     backends = (group._get_backend(device) for device in devices or group._device_types)
     unwrapped = (getattr(backend, "wrapped_pg", backend) for backend in backends)  # in torch's debug mode
     return next((backend for backend in unwrapped if isinstance(backend, Calls)), None)
+
+
+def check_group(group: Any) -> Calls:
+    """`calls_of` a group that a user has named. None is the default group."""
+    group = dist.distributed_c10d._get_default_group() if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group={group!r:.80} is not a process group of which this rank is a member")
+    if (calls := calls_of(group)) is None:
+        raise ValueError(f"the group's backend is {group.name()!r}; make it with the backend 'aiocoll'")
+    return calls

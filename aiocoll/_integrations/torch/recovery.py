@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from aiocoll import blocking
-from aiocoll._integrations.torch.calls import NAME, Calls, calls_of, in_seconds
+from aiocoll._integrations.torch.calls import NAME, Calls, check_group, in_seconds
 from aiocoll._integrations.torch.creation import adopting
 from aiocoll._integrations.torch.meeting import connect
 from aiocoll._integrations.torch.reconfigure import ReconfigurableBackend
@@ -32,7 +32,7 @@ def agree(flag: object = True, group: Group = None, *, timeout: Timeout = None) 
     some ranks only, so agree before you use its result or try again.
     """
     with torchs_errors():
-        return _calls(group)._agree(flag, timeout)
+        return check_group(group)._agree(flag, timeout)
 
 
 def shrink(
@@ -102,20 +102,11 @@ def join(
 
 def parent_ranks(group: Group = None) -> tuple[int | None, ...] | None:
     """For a group from `shrink` or `grow`: each rank's rank before, or None for a newcomer. Else None."""
-    return _calls(group)._blocking.parent_ranks
-
-
-def _calls(group: Group) -> Calls:
-    group = distributed_c10d._get_default_group() if group is None else group
-    if not isinstance(group, dist.ProcessGroup):
-        raise TypeError(f"group={group!r:.80} is not a process group of which this rank is a member")
-    if (calls := calls_of(group)) is None:
-        raise ValueError(f"the group's backend is {group.name()!r}; make it with the backend 'aiocoll'")
-    return calls
+    return check_group(group)._blocking.parent_ranks
 
 
 def _regroupable(group: Group) -> Calls:
-    if isinstance(calls := _calls(group), ReconfigurableBackend):
+    if isinstance(calls := check_group(group), ReconfigurableBackend):
         raise ValueError("the group was made with enable_reconfigure=True; use dist._reconfigure")
     dist.get_backend(group)  # raises for a group that torch does not know, before any rank is told
     return calls

@@ -24,6 +24,18 @@ typedef struct {
     kernel_t function;
 } kernel_entry;
 
+enum { QUANTISED_BLOCK = 128 };
+
+/* One format of compression. Its kernels count float32 values. A table of these ends with a null name. */
+typedef struct {
+    const char *name;
+    size_t block_bytes;
+    kernel_t encode; /* out = the blocks of the values a */
+    kernel_t decode; /* out = the values of the blocks a */
+    kernel_t add;    /* out = b + the values of a */
+    kernel_t error;  /* out = b - the values of a, or 0 where that is not finite */
+} quantiser_entry;
+
 /* A library built with -ffast-math, or torch.set_flush_denormal, makes a thread flush tiny numbers to zero.
  * Kernels run in the default mode, and then put the caller's back. */
 #ifdef __x86_64__
@@ -98,6 +110,7 @@ static const kernel_entry *usable_avx512_kernels(void) {
     return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") ? kernels_avx512 : NULL;
 }
 #else
+static const quantiser_entry *const quantisers_avx2 = NULL;
 static const kernel_entry *usable_avx2_kernels(void) { return NULL; }
 static const kernel_entry *usable_avx512_kernels(void) { return NULL; }
 #endif

@@ -7,4 +7,12 @@ cdef class Kernel:
     cdef object dtype
 
 
+cdef class Quantiser:
+    cdef readonly str name
+    cdef Py_ssize_t block_bytes
+    cdef kernel_t encode, decode, add, error  # as in kernels.h
+
+    cpdef Py_ssize_t encoded_bytes(self, Py_ssize_t count)
+
+
 cdef Kernel kernel_at(kernel_t function)

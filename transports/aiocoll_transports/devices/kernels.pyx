@@ -1,5 +1,5 @@
-# distutils: depends = transports/aiocoll_transports/devices/kernels_variant.h
-"""Reductions, division and 16-bit conversions on host arrays, in the widest instructions that run here.
+# distutils: depends = transports/aiocoll_transports/devices/kernels_variant.h transports/aiocoll_transports/devices/kernels_quantise.h
+"""Reductions, division, casts and quantisation on host arrays, in the widest instructions that run here.
 
 The bits of a result depend on its operands alone; `kernels.h` says how.
 """
@@ -19,11 +19,21 @@ cdef extern from "kernels.h":
         const char* op
         kernel_t function
 
+    ctypedef struct quantiser_entry:
+        const char* name
+        size_t block_bytes
+        kernel_t encode, decode, add, error
+
+    enum: BLOCK "QUANTISED_BLOCK"
+
+    const quantiser_entry* quantisers_portable
+    const quantiser_entry* quantisers_avx2
     const kernel_entry* kernels_portable
     const kernel_entry* usable_avx2_kernels()
     const kernel_entry* usable_avx512_kernels()
 
 OPS = ("sum", "prod", "min", "max", "avg", "band", "bor", "bxor")
+QUANTISED_BLOCK = BLOCK
 
 cdef object FLOAT32 = np.dtype(np.float32)
 cdef dict by_function = {}
@@ -50,12 +60,24 @@ cdef class Kernel:
 
 
 @cython.final
+cdef class Quantiser:
+    """The kernels of one format of compression, which a `Group` applies. See `kernels_quantise.h`."""
+
+    def __init__(self):
+        raise TypeError("a Quantiser cannot be made directly; take one from quantisers")
+
+    cpdef Py_ssize_t encoded_bytes(self, Py_ssize_t count):
+        return (count + BLOCK - 1) // BLOCK * self.block_bytes
+
+
+@cython.final
 cdef class Variant:
     """The kernels of one instruction set, and of a `narrower` one for the types that its table lacks."""
 
     cdef const kernel_entry* table
     cdef Variant narrower
     cdef dict found
+    cdef readonly dict quantisers
 
     def __init__(self):
         raise TypeError("a Variant cannot be made directly")
@@ -81,12 +103,10 @@ cdef class Variant:
         return kernel
 
     def find_cast(self, to, source):
-        kernel = self.lookup(source, "widen") if to == FLOAT32 else None
-        kernel = self.lookup(to, "narrow") if source == FLOAT32 else kernel
+        kernel = self.lookup(source, "to_float32") if to == FLOAT32 else None
+        kernel = self.lookup(to, "from_float32") if source == FLOAT32 else kernel
         if kernel is None:
-            raise TypeError(
-                f"cannot convert {source} to {to}; one must be float32, and the other float16 or bfloat16"
-            )
+            raise TypeError(f"cannot convert {source} to {to}; cast between float32 and another float")
         return kernel
 
     def divide(self, cnp.ndarray array not None, n):
@@ -99,7 +119,7 @@ cdef class Variant:
         run(kernel, array, array, &divisor)
 
     def convert(self, cnp.ndarray dst not None, cnp.ndarray src not None):
-        """Copies float16 or bfloat16 to float32, or back, rounding to nearest with ties to even."""
+        """Copies another type of float to float32, or back, rounding to nearest with ties to even."""
         kernel = self.find_cast(dst.dtype, src.dtype)
         check_output(dst, "dst", dst.dtype)
         check_input(src, "src", src.dtype, dst)
@@ -182,20 +202,29 @@ cdef void run(Kernel kernel, cnp.ndarray out, cnp.ndarray a, const void* b) noex
     kernel.function(cnp.PyArray_DATA(out), cnp.PyArray_DATA(a), b, cnp.PyArray_SIZE(out))
 
 
-cdef Variant variant(const kernel_entry* table, Variant narrower=None):
+cdef Variant variant(const kernel_entry* table, const quantiser_entry* formats, Variant narrower=None):
+    cdef Quantiser quantiser
     cdef Variant made = Variant.__new__(Variant)
     made.table = table
     made.narrower = narrower
     made.found = {}
+    made.quantisers = {}
+    while formats.name != NULL:
+        quantiser = Quantiser.__new__(Quantiser)
+        quantiser.name, quantiser.block_bytes = formats.name.decode(), formats.block_bytes
+        quantiser.encode, quantiser.decode = formats.encode, formats.decode
+        quantiser.add, quantiser.error = formats.add, formats.error
+        made.quantisers[quantiser.name] = quantiser
+        formats += 1
     return made
 
 
 # Those that this processor can run, the best last.
-_variants = {"portable": variant(kernels_portable)}
+_variants = {"portable": variant(kernels_portable, quantisers_portable)}
 if usable_avx2_kernels() != NULL:
-    _variants["avx2"] = variant(usable_avx2_kernels())
+    _variants["avx2"] = variant(usable_avx2_kernels(), quantisers_avx2)
     if usable_avx512_kernels() != NULL:
-        _variants["avx512"] = variant(usable_avx512_kernels(), _variants["avx2"])
+        _variants["avx512"] = variant(usable_avx512_kernels(), quantisers_avx2, _variants["avx2"])
 
 
 def instruction_set():
@@ -205,5 +234,7 @@ def instruction_set():
 
 find = _variants[instruction_set()].find
 find_division = _variants[instruction_set()].find_division
+find_cast = _variants[instruction_set()].find_cast
+quantisers = _variants[instruction_set()].quantisers
 divide = _variants[instruction_set()].divide
 convert = _variants[instruction_set()].convert

@@ -17,7 +17,10 @@
 #define f64s VECTOR(double)
 /* As many 16-bit floats as f32s has lanes. */
 #define halves __typeof__(uint16_t __attribute__((vector_size(WIDTH / 2))))
+/* As many float32s as f64s has lanes. */
+#define singles __typeof__(float __attribute__((vector_size(WIDTH / 2))))
 
+#define INFINITY32 0x7f800000
 #define NAN32 0x7fc00000
 #define NAN64 0x7ff8000000000000
 
@@ -128,6 +131,8 @@ INTEGER_KERNELS(64)
 
 FLOAT_KERNELS(32, 64, float, f32s, i32s, NAN32)
 FLOAT_KERNELS(64, 128, double, f64s, i64s, NAN64)
+FLOAT_KERNEL(from_float64, 1, f64s, 8, singles, __builtin_convertvector(VARIANT(canonical64)(a), singles))
+FLOAT_KERNEL(to_float64, 1, singles, 4, f64s, VARIANT(canonical64)(__builtin_convertvector(a, f64s)))
 
 #endif
 
@@ -221,6 +226,10 @@ FLOAT16_KERNELS(bfloat16, 0x7f80, 0x7fc0)
 ARITHMETIC16_KERNELS(sum, +)
 ARITHMETIC16_KERNELS(prod, *)
 
+#if WIDTH < 64
+#include "kernels_quantise.h"
+#endif
+
 #define ENTRY(type, op, function) {#type, #op, VARIANT(function)}
 #define OWN_ENTRY(type, op) ENTRY(type, op, op##_##type)
 #define INTEGER_ENTRIES(type, bits)                                                                          \
@@ -228,11 +237,10 @@ ARITHMETIC16_KERNELS(prod, *)
     ENTRY(type, bor, bor_##bits), ENTRY(type, bxor, bxor_##bits), OWN_ENTRY(type, min), OWN_ENTRY(type, max)
 #define COMPLEX_ENTRIES(type) OWN_ENTRY(type, sum), OWN_ENTRY(type, prod), OWN_ENTRY(type, divide)
 #define FLOAT_ENTRIES(type) COMPLEX_ENTRIES(type), OWN_ENTRY(type, min), OWN_ENTRY(type, max)
-#define FLOAT16_ENTRIES(type)                                                                                \
-    FLOAT_ENTRIES(type), ENTRY(type, widen, from_##type), ENTRY(type, narrow, to_##type)
+#define CAST_ENTRIES(type) ENTRY(type, to_float32, from_##type), ENTRY(type, from_float32, to_##type)
 
 static const kernel_entry VARIANT(kernels)[] = {
-    FLOAT16_ENTRIES(float16), FLOAT16_ENTRIES(bfloat16),
+    FLOAT_ENTRIES(float16), CAST_ENTRIES(float16), FLOAT_ENTRIES(bfloat16), CAST_ENTRIES(bfloat16),
 #if WIDTH < 64
     ENTRY(bool, sum, or_bool), ENTRY(bool, max, or_bool), ENTRY(bool, bor, or_bool),
     ENTRY(bool, prod, and_bool), ENTRY(bool, min, and_bool), ENTRY(bool, band, and_bool),
@@ -241,7 +249,7 @@ static const kernel_entry VARIANT(kernels)[] = {
     INTEGER_ENTRIES(int16, 16), INTEGER_ENTRIES(uint16, 16),
     INTEGER_ENTRIES(int32, 32), INTEGER_ENTRIES(uint32, 32),
     INTEGER_ENTRIES(int64, 64), INTEGER_ENTRIES(uint64, 64),
-    FLOAT_ENTRIES(float32), FLOAT_ENTRIES(float64),
+    FLOAT_ENTRIES(float32), FLOAT_ENTRIES(float64), CAST_ENTRIES(float64),
     COMPLEX_ENTRIES(complex64), COMPLEX_ENTRIES(complex128),
 #endif
     {NULL, NULL, NULL},

@@ -306,7 +306,7 @@ cdef extern from "matching.h" nogil:
 
 cdef extern from "schedule.h" nogil:
     ctypedef enum step_kind:
-        STEP_SEND, STEP_RECEIVE, STEP_EXCHANGE, STEP_CLAIM, STEP_COPY, STEP_REDUCE, STEP_CONVERT
+        STEP_SEND, STEP_RECEIVE, STEP_EXCHANGE, STEP_CLAIM, STEP_COPY, STEP_REDUCE, STEP_CONVERT, STEP_CODE
     ctypedef struct step_t:
         step_kind kind
         bint incoming_first, is_indirect, is_multicast, begins_multicast
@@ -319,6 +319,7 @@ cdef extern from "schedule.h" nogil:
         kernel_t kernel
         uint32_t src_itemsize, dst_itemsize
         double divisor
+        size_t count
     void step_post(call_t* call, const step_t* step, uint64_t strand, latch_t* latch)
     uint64_t nesting_of(uint64_t strand)
     uint64_t strand_of_item(uint64_t parent, uint64_t item)

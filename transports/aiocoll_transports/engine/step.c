@@ -19,6 +19,11 @@ static bool overlap(const char *a, size_t a_size, const char *b, size_t b_size) 
 
 /* Does the next part of a local step, of which `done` bytes of `dst` are. Returns the new count. */
 static size_t work(engine_t *engine, const step_t *step, size_t done) {
+    if (step->kind == STEP_CODE) {
+        engine->effort += step->count * sizeof(float) + EFFORT_PER_STEP;
+        step->kernel(step->dst, step->src, step->operand, step->count);
+        return step->dst_size;
+    }
     size_t size = step->dst_size - done < LOCAL_PART_BYTES ? step->dst_size - done : LOCAL_PART_BYTES;
     engine->effort += size + EFFORT_PER_STEP;
     if (step->kind == STEP_COPY && !overlap(step->dst, step->dst_size, step->src, step->dst_size)) {

@@ -11,6 +11,7 @@ typedef enum {
     STEP_COPY,     /* `src` to `dst`, which may overlap */
     STEP_REDUCE,   /* dst = kernel(src, operand) */
     STEP_CONVERT,  /* dst = kernel(src, divisor): scaling, or a cast to elements of another size */
+    STEP_CODE,     /* dst = kernel(src, operand) on `count` values, in one go: to or from compressed blocks */
 } step_kind;
 
 typedef struct {
@@ -23,7 +24,10 @@ typedef struct {
     size_t src_size, dst_size;
     kernel_t kernel;
     uint32_t src_itemsize, dst_itemsize;
-    double divisor;
+    union {
+        double divisor;
+        size_t count;
+    };
 } step_t;
 
 /* Starts `step`. Whatever is not done on return is pending in `latch`. */
