@@ -5,7 +5,6 @@ Each timed call first rewrites its float32 buffer with new numbers, as a backwar
 """
 
 import contextlib
-import importlib.util
 import json
 import os
 import secrets
@@ -17,7 +16,7 @@ from pathlib import Path
 
 import click
 import numpy as np
-from hosts import Cluster, can_make_hosts
+from hosts import Cluster, check_needs
 
 import aiocoll
 from aiocoll.cli._types import SIZE
@@ -103,10 +102,7 @@ def measure(hosts, size, rate, rounds, gloo):
 @click.option("--gloo/--no-gloo", default=True)
 @click.option("--json", "report", type=click.File("w", lazy=False), help="Also write the figures here.")
 def main(hosts, size, rates, rounds, gloo, report):
-    if size < 4 or not can_make_hosts():
-        raise click.UsageError("give a --size of at least 4, and run as root with iproute2 installed")
-    if gloo and not importlib.util.find_spec("torch"):
-        raise click.UsageError("Gloo needs torch; install it, or pass --no-gloo")
+    check_needs(size, gloo)
     by_rate = {}
     for rate in rates:
         print(f"allreduce of {size:,} bytes on {hosts} hosts, {rate} Mbit/s, median of {rounds}", flush=True)

@@ -33,6 +33,9 @@ class Layout(NamedTuple):
     """Numbered round-robin over the hosts."""
     interfaces: int = 1
     gloo: bool = False
+    collective: str = "allreduce"
+    streams: tuple[int, ...] = ()
+    """Further contenders: aiocoll with each of these as `tcp_streams`."""
 
 
 LAYOUTS = {
@@ -47,54 +50,60 @@ def can_make_hosts():
     return os.geteuid() == 0 and shutil.which("tc") is not None
 
 
-async def be_rank(rank, layout, store, token, gloo_store, nbytes, rounds):
-    """The seconds of each round, by contender. They take turns, after a round that is not counted."""
+def gloo_contender(stack, store, rank, layout):
+    import torch
+    import torch.distributed as dist
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store, rank=rank, world_size=layout.ranks)
+    stack.callback(dist.destroy_process_group)
+
+    async def run(buf):
+        tensor = torch.from_numpy(buf)
+        dist.broadcast(tensor, 0) if layout.collective == "broadcast" else dist.all_reduce(tensor)
+
+    return run
+
+
+async def be_rank(rank, layout, host, token, gloo_store, nbytes, rounds):
+    """Each round's start and end, by contender. They take turns, after a round that is not counted."""
     async with contextlib.AsyncExitStack() as stack:
-        interface = "eth" if layout.interfaces > 1 else None
-        joining = aiocoll.connect(store, rank=rank, size=layout.ranks, token=token, interface=interface)
-        ctx = await stack.enter_async_context(joining)
-        contenders = {"aiocoll": ctx.allreduce}
+        options = {"rank": rank, "size": layout.ranks, "token": token}
+        options["interface"] = "eth" if layout.interfaces > 1 else None
+        contenders = {}
+        for streams in *layout.streams, None:
+            joining = aiocoll.connect(
+                f"tcp://{host}:{29500 + (streams or 0)}", tcp_streams=streams, **options
+            )
+            ctx = await stack.enter_async_context(joining)
+            contenders[f"tcp_streams={streams}" if streams else "aiocoll"] = getattr(ctx, layout.collective)
         if gloo_store:
-            import torch
-            import torch.distributed as dist
-
-            os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
-            dist.init_process_group("gloo", gloo_store, rank=rank, world_size=layout.ranks)
-            stack.callback(dist.destroy_process_group)
-
-            async def gloo(buf):
-                dist.all_reduce(torch.from_numpy(buf))
-
-            contenders["gloo"] = gloo
+            contenders["gloo"] = gloo_contender(stack, gloo_store, rank, layout)
 
         pattern = np.arange(nbytes // 4, dtype=np.float32) % 251
         fresh, buf = pattern + rank, pattern.copy()
+        total = pattern * layout.ranks + sum(range(layout.ranks))
         times = {name: [] for name in contenders}
         for _ in range(1 + rounds):
-            for name, allreduce in contenders.items():
+            for name, run in contenders.items():
                 await ctx.barrier()
                 began = time.monotonic()
                 buf[...] = fresh
-                await allreduce(buf)
+                await run(buf)
                 times[name].append((began, time.monotonic()))
                 await ctx.barrier()
-                if not np.array_equal(buf, pattern * layout.ranks + sum(range(layout.ranks))):
+                if not np.array_equal(buf, pattern if layout.collective == "broadcast" else total):
                     raise SystemExit(f"{name} returned a wrong result")
         return {name: spans[1:] for name, spans in times.items()}
 
 
-def measure(layout, size, rate, rounds, gloo):
+def race(cluster, layout, size, rounds, gloo):
     """Median seconds by contender, from the first rank's start to the last one's end: they share a clock."""
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Cluster(layout.hosts, layout.interfaces, f"{rate}mbit") as cluster,
-    ):
+    with tempfile.TemporaryDirectory() as folder:
         gloo_store = Path(folder, "store").as_uri() if layout.gloo and gloo else None
-        shared = layout, f"tcp://{cluster.address(0)}:29500", secrets.token_hex(), gloo_store
-        started = [
-            cluster.start(rank % layout.hosts, be_rank, rank, *shared, size, rounds)
-            for rank in range(layout.ranks)
-        ]
+        shared = layout, cluster.address(0), secrets.token_hex(), gloo_store, size, rounds
+        started = [cluster.start(rank % layout.hosts, be_rank, rank, *shared) for rank in range(layout.ranks)]
         results = [result() for result in started]
     return {
         name: statistics.median(
@@ -105,6 +114,15 @@ def measure(layout, size, rate, rounds, gloo):
     }
 
 
+def check_needs(size, gloo):
+    if size < 4:
+        raise click.UsageError("--size must be at least 4")
+    if not can_make_hosts():
+        raise click.UsageError("network namespaces need root and iproute2")
+    if gloo and not importlib.util.find_spec("torch"):
+        raise click.UsageError("Gloo needs torch; install it, or pass --no-gloo")
+
+
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.argument("layouts", nargs=-1, type=click.Choice(list(LAYOUTS)))
 @click.option("--size", type=SIZE, default="16MiB")
@@ -113,17 +131,13 @@ def measure(layout, size, rate, rounds, gloo):
 @click.option("--gloo/--no-gloo", default=True)
 @click.option("--json", "report", type=click.File("w", lazy=False), help="Also write the figures here.")
 def main(layouts, size, rate, rounds, gloo, report):
-    if size < 4:
-        raise click.UsageError("--size must be at least 4")
-    if not can_make_hosts():
-        raise click.UsageError("network namespaces need root and iproute2")
-    if gloo and not importlib.util.find_spec("torch"):
-        raise click.UsageError("Gloo needs torch; install it, or pass --no-gloo")
+    check_needs(size, gloo)
     print(f"allreduce of {size:,} bytes, {rate} Mbit/s an interface, median of {rounds}")
     seconds, bus = {}, {}
     for name in layouts or LAYOUTS:
         layout = LAYOUTS[name]
-        seconds[name] = measure(layout, size, rate, rounds, gloo)
+        with Cluster(layout.hosts, layout.interfaces, f"{rate}mbit") as cluster:
+            seconds[name] = race(cluster, layout, size, rounds, gloo)
         for contender, took in seconds[name].items():
             mbits = bus[name, contender] = 2 * (layout.ranks - 1) / layout.ranks * size * 8e-6 / took
             share = f"{mbits / rate:6.1%} of one link"

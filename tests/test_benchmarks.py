@@ -146,3 +146,12 @@ def test_compression_reports_speed_and_error(tmp_path):
     figures = json.loads((tmp_path / "compression.json").read_text())["200"]
     assert figures["uncompressed"]["error"] == 0 < figures["bfloat16"]["error"] < figures["int8"]["error"]
     assert f"{figures['uncompressed']['seconds'] / figures['int8']['seconds']:.2f}×" in output
+
+
+@pytest.mark.slow
+def test_long_links_compares_streams_under_a_cap(tmp_path):
+    with Cluster(0):  # or skip
+        flags = "capped --size 256K --rounds 1 --no-gloo --json"
+        output = run_benchmark("long_links.py", *flags.split(), tmp_path / "long.json")
+    seconds = json.loads((tmp_path / "long.json").read_text())["capped broadcast"]
+    assert f"{seconds['tcp_streams=1'] / seconds['aiocoll']:.2f}×" in output

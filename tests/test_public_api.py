@@ -98,6 +98,7 @@ def test_public_names_and_signatures(section):
         aiocoll.CallStats(bytes_sent=1, bytes_received=2, calls=3, failures=0),
         aiocoll.Replicas([b"a"]),
         aiocoll.PeerLostError("lost", [1]),
+        aiocoll.DataLostError("lost", 1),
         aiocoll.InternalError("broken"),
         aiocoll.testing.Traffic(1, 2),
     ],

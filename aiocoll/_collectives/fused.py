@@ -176,8 +176,13 @@ class _Bundle:
             await group._breathe()
             self.check_apart()
         if self.arrays:
-            starts = accumulate((count for _, count, _ in self.layout.buckets), initial=0)
-            await group.pipeline(zip(self.layout.buckets, starts, strict=False), carry, adaptive=True)
+            buckets = self.layout.buckets
+            starts = accumulate((count for _, count, _ in buckets), initial=0)
+            largest = min(
+                max((count * dtype.itemsize for dtype, count, _ in buckets), default=0), _LARGEST_PART
+            )
+            # A bucket is packed, and its algorithm may take as much again.
+            await group._pipeline_large(list(zip(buckets, starts, strict=False)), carry, 2 * largest)
         else:  # still meet the others, who may have some
             await self.planner.choose("barrier", "auto", 0).run(group)
 

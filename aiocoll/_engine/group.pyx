@@ -154,8 +154,14 @@ cdef class Group:
         cdef list items = (<Span>work).segments(self.chunk_size) if type(work) is Span else list(work)
         if len(items) == 1:
             return body(items[0])
-        spans_hosts = adaptive and self.hosts.count(self.hosts[0]) < self.size
-        return self.fork(items, body, depth, self.chunk_size if spans_hosts else 0)
+        return self.fork(items, body, depth, self.chunk_size if adaptive and spans_hosts(self) else 0)
+
+    def _pipeline_large(self, list items, body, size_t item_scratch):
+        """An adaptive `pipeline`, never recorded, whose items may each take this much scratch."""
+        if len(items) == 1:
+            return body(items[0])
+        cdef size_t in_flight = self.call.owner.raw.router.in_flight if spans_hosts(self) else 0
+        return self.fork(items, body, adapted_depth(2, in_flight, self.chunk_size, item_scratch), 0)
 
     def together(self, *coroutines):
         """Run coroutines side by side. Each talks to the one in the same position on other ranks."""
@@ -339,8 +345,9 @@ cdef class Group:
         """Each item is an argument for `body`, or with no `body` a coroutine. See `instruction_t`."""
         if self.recording is not None:
             return self.recording.fork(items, body, depth, chunk_size)
-        if chunk_size:  # nobody knows an item's scratch here, but it is seldom more than a chunk a rank
-            depth = adapted_depth(depth, self.call.owner.raw.router.in_flight, chunk_size, chunk_size * self.size)
+        if chunk_size:  # nobody knows an item's scratch here, but it is at most two chunks a rank
+            in_flight = self.call.owner.raw.router.in_flight
+            depth = adapted_depth(depth, in_flight, chunk_size, 2 * chunk_size * self.size)
         cdef Waitable joined = Waitable.__new__(Waitable)
         cdef Strand strand
         cdef Py_ssize_t index, count = min(depth, len(items))
@@ -374,6 +381,10 @@ cdef inline step_t new_step(step_kind kind) noexcept:
     memset(&step, 0, sizeof(step))
     step.kind = kind
     return step
+
+
+cdef bint spans_hosts(Group group) except -1:
+    return group.hosts.count(group.hosts[0]) < group.size
 
 
 cdef int check_coding(Quantiser quantiser, Span blocks, Span values, Span operand) except -1:

@@ -42,7 +42,9 @@ async def fetch(work: DeviceWork, peer: int, claim: Claim, dst: Array, combine: 
 
     def on_end() -> None:
         error = side.error if isinstance(side.error, DataLostError) else _own_error(work, side)
-        if isinstance(error, DeviceError | DataLostError) and not principal.over:  # its sender must not wait for ever
+        if (
+            isinstance(error, DeviceError | DataLostError) and not principal.over
+        ):  # its sender must not wait for ever
             work.group._refuse(claim, error)
         elif error:
             comm.failed_here(principal, error)

@@ -30,7 +30,9 @@ def abreast(
     if rounds <= 1:
         return body(spans)
 
-    return group.pipeline(map(list, zip(*[span.split(rounds) for span in spans], strict=True)), body, adaptive=True)
+    return group.pipeline(
+        map(list, zip(*[span.split(rounds) for span in spans], strict=True)), body, adaptive=True
+    )
 
 
 def gather_abreast(

@@ -14,7 +14,9 @@ from aiocoll_transports.devices.span import Span
 async def allreduce(group: Group, buf: Span) -> None:
     """2 steps, 2S(P−1)/P bytes. Each rank reduces one piece of everyone's buffer, and hands it to all."""
     if buf.nbytes > group.chunk_size * group.size and len(buf) > 1:
-        await group.pipeline(buf.segments(group.chunk_size * group.size), partial(allreduce, group), adaptive=True)
+        await group.pipeline(
+            buf.segments(group.chunk_size * group.size), partial(allreduce, group), adaptive=True
+        )
     else:
         pieces = buf.split(group.size)
         await reduce_pieces(group, pieces, pieces[group.rank])

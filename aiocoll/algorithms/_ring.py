@@ -29,7 +29,9 @@ async def allreduce(group: Group, buf: Span) -> None:
 
 async def allreduce_chunked(group: Group, buf: Span) -> None:
     """2(P−1) steps, 2S(P−1)/P bytes: the least that an allreduce can send."""
-    await group.pipeline(buf.segments(group.chunk_size * group.size), partial(allreduce_block, group), adaptive=True)
+    await group.pipeline(
+        buf.segments(group.chunk_size * group.size), partial(allreduce_block, group), adaptive=True
+    )
 
 
 async def reduce_scatter(group: Group, src: Span, counts: Sequence[int], dst: Span) -> None:

@@ -49,7 +49,11 @@ class Fabric(Hub):
 
     def in_flight(self, src: int, dst: int) -> float:
         route = self._route(src, dst)
-        return route.bandwidth * round_trip if (round_trip := route.latency + self._route(dst, src).latency) else 0
+        return (
+            route.bandwidth * round_trip
+            if (round_trip := route.latency + self._route(dst, src).latency)
+            else 0
+        )
 
     def reset(self, a: int, b: int) -> None:
         for way in (a, b), (b, a):
@@ -136,7 +140,10 @@ class _FabricConnector(InprocConnector):
         if fabric.separates(self.member, member):
             deadline = self._redial_deadlines.get(member, fabric.loop.now + fabric.liveness_timeout)
             self.forget(member)
-            fabric.blocked_dials[self.member, member] = fabric.loop.call_at(deadline, self._give_up, member), self
+            fabric.blocked_dials[self.member, member] = (
+                fabric.loop.call_at(deadline, self._give_up, member),
+                self,
+            )
         elif peer is not None and peer.may_admit_later(self.member):  # it has yet to hear of the break
             fabric.latest[member, self.member].reset()
             self.dial(member)

@@ -11,7 +11,15 @@ from support.chaos.seeds import PROCESSES, SIMULATED
 def test_simulated_chaos(batch):
     outcomes = SIMULATED.check(batch, lambda seed: simulated.play(program.for_simulation(seed)))
     if len(batch) == SIMULATED.batch:
-        expected = {"right", "shrink", "killed", "AbortedError", "MismatchError", "PeerLostError", "DataLostError"}
+        expected = {
+            "right",
+            "shrink",
+            "killed",
+            "AbortedError",
+            "MismatchError",
+            "PeerLostError",
+            "DataLostError",
+        }
         assert outcomes.keys() >= expected, "the programs were too tame to show anything"
 
 

@@ -13,9 +13,9 @@ from hypothesis.extra import numpy as hnp
 import aiocoll
 import aiocoll.blocking
 from aiocoll._collectives import reduce
-from aiocoll.testing import Network, run_ranks
+from aiocoll.testing import Network
 from support.compression import assert_within_bound, in_each_format, noise, simulate
-from support.groups import PATIENCE, assert_usable, run_strictly
+from support.groups import PATIENCE, assert_usable
 
 FLOATS = [np.dtype(each) for each in (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)]
 
@@ -262,15 +262,17 @@ def test_a_refused_call_says_why_and_takes_its_place(dtype, options, error, mess
     simulate(rank, hosts)
 
 
-def test_real_links_within_and_between_hosts():
-    inputs = [noise(rank, 700_000) for rank in range(4)]
+async def test_real_links_within_and_between_hosts(tmp_path):
+    inputs, store = [noise(rank, 700_000) for rank in range(4)], (tmp_path / "store").as_uri()
+    options = {"size": 4, "advertise": "127.0.0.1", "token": "test", "timeout": PATIENCE}
 
-    async def rank(ctx):
-        calls = [ctx.allreduce(inputs[ctx.rank].copy(), compress=each) for each in ("int8", "bfloat16")]
-        assert {ctx.transport_to(peer) for peer in range(4) if peer != ctx.rank} == {"shm", "tcp"}
-        return await asyncio.gather(*calls)
+    async def be_rank(rank):
+        async with aiocoll.connect(store, rank=rank, host="abab"[rank], **options) as ctx:
+            assert {ctx.transport_to(peer) for peer in range(4) if peer != rank} == {"shm", "tcp"}
+            calls = [ctx.allreduce(inputs[rank].copy(), compress=each) for each in ("int8", "bfloat16")]
+            return await asyncio.gather(*calls)
 
-    results = run_strictly(run_ranks(rank, 4, hosts="abab", transport="auto", timeout=PATIENCE))
+    results = await asyncio.gather(*map(be_rank, range(4)))
     for compress, each in zip(["int8", "bfloat16"], zip(*results, strict=True), strict=True):
         assert_within_bound(each, inputs, compress)
 

@@ -133,7 +133,8 @@ def test_what_was_sent_before_a_close_is_accounted_for():
             await ctx.send(np.arange(3), 1)
             await ctx.send(np.arange(0), 1)
             network.reset()
-            return await ctx.close()
+            await ctx.close()
+            return
         assert isinstance(await outcome_of(ctx.recv()), aiocoll.DataLostError)
         assert len(await outcome_of(ctx.recv())) == 0
         with pytest.raises(aiocoll.PeerLostError, match="closed its context"):
@@ -165,7 +166,8 @@ def test_a_refused_redial_is_a_death_at_once():
         await ctx.barrier()
         if ctx.rank == 1:
             network.reset()
-            return kill(ctx)
+            kill(ctx)
+            return
         with pytest.raises(aiocoll.PeerLostError, match="rank 1 is lost: its connection was reset"):
             await ctx.barrier()
         assert network.elapsed < 0.02

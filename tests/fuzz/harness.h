@@ -1,5 +1,5 @@
-/* A coverage-guided fuzzer for all that a peer's bytes reach in the engine: the deframer, stripes, channels
- * and the matcher. `make fuzz` runs it.
+/* A coverage-guided fuzzer for all that a peer's bytes reach in the engine: the deframer, stripes, resumable
+ * links, channels and the matcher. `make fuzz` runs it.
  *
  * An input is a script (script.c) that feeds bytes to a rank through its links (port.c), and meanwhile has
  * the rank make and cancel calls. Python's part, the handling of events, is played by rank.c. An input fails
@@ -17,8 +17,9 @@
 #include "matching.h"
 #include "step.h"
 
-/* Peer 0 has a plain link, peer 1 one that grants in stretches, and peer 2 one of two stripes. */
-enum { PEERS = 3, PORTS = 4, CONTEXTS = 2, CALLS = 8, MOST_LOANS = 16 };
+/* The first four are also the numbers of the peers whose links they are, or begin. */
+enum { PLAIN_PORT, STRETCHED_PORT, STRIPED_PORT, RESUMABLE_PORT, SECOND_STRIPE, LATE_STRIPE, PORTS };
+enum { PEERS = 4, CONTEXTS = 2, CALLS = 8, MOST_LOANS = 16 };
 
 /* A link whose incoming bytes come from the script, and whose outgoing frames are checked and dropped. */
 typedef struct {
@@ -49,6 +50,10 @@ port_t *rank_port(int index);
 channel_t *rank_channel(int peer);
 ledger_t *rank_ledger(int context);
 void rank_feed(int port, const char *bytes, size_t size);
+/* Gives the resumable link a new connection, if it needs one. */
+void rank_redial(void);
+/* Adds the late stripe. Until then its number stands for the second. */
+void rank_widen(void);
 /* A round of the engine's, and then its events. */
 void rank_turn(void);
 

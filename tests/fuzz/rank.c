@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "harness.h"
+#include "links/resumable.h"
 #include "links/stripes.h"
 
 enum { STEPS = 8, STRETCH = 64, MAX_UNMATCHED = 4, LARGEST_CLAIM = 2 * MAX_EAGER, MOST_TURNS = 1000 };
@@ -27,12 +28,17 @@ static struct {
     channel_t channels[PEERS];
     port_t ports[PORTS];
     striped_link_t stripes;
+    resumable_link_t resumable;
     operation_t operations[CALLS];
     size_t bytes_fed, bytes_received;
     int allocations_left; /* negative if none is to fail */
 } rank;
 
-port_t *rank_port(int index) { return &rank.ports[index]; }
+static bool is_widened(void) { return rank.stripes.count > 2; }
+
+port_t *rank_port(int index) {
+    return &rank.ports[index == LATE_STRIPE && !is_widened() ? SECOND_STRIPE : index];
+}
 
 channel_t *rank_channel(int peer) { return &rank.channels[peer]; }
 
@@ -42,7 +48,8 @@ void fail_allocation_after(int successes) { rank.allocations_left = successes; }
 
 /* The linker puts this in the place of `reserve_realloc`, whose work depends on the clock. */
 void *__wrap_reserve_realloc(reserve_t *reserve, void *memory, size_t size) {
-    assert(size <= 2 * MAX_PAYLOAD); /* no peer can make us ask for more */
+    bool is_journal = memory && memory == rank.resumable.journal.storage;
+    assert(is_journal || size <= 2 * MAX_PAYLOAD); /* no peer can make us ask for more */
     return rank.allocations_left-- ? realloc(memory, size ? size : 1) : NULL;
 }
 
@@ -181,6 +188,7 @@ static void handle(event_t *event) {
     case STEP_DONE: return assert(!((work_t *)event->owner)->latch.pending);
     case NOTE_ARRIVED: return on_note(event->owner, container_of(event, note_t, event));
     case MESSAGE_STRAYED: return on_stray(container_of(event, arrival_t, strayed));
+    case LINK_BROKEN: return; /* the script may redial */
     case LINK_ENDED: return lose(event->owner);
     default: assert(!"an event that nothing here can cause");
     }
@@ -192,13 +200,28 @@ void rank_turn(void) {
 }
 
 void rank_feed(int index, const char *bytes, size_t size) {
-    port_t *port = &rank.ports[index];
+    port_t *port = rank_port(index);
     rank.bytes_fed += size;
     deframer_feed(&port->deframer, &port->link, bytes, size);
     for (channel_t *channel = rank.channels; channel < rank.channels + PEERS; channel++) {
-        assert(channel->charged <= WINDOW && channel->owed <= channel->charged);
-        assert(channel->credit <= WINDOW || channel->link->has_ended);
+        assert(channel->charged <= channel->window && channel->owed <= channel->charged);
+        assert(channel->credit <= channel->peer_window || channel->link->has_ended);
+        assert(channel->window <= MAX_WINDOW && channel->peer_window <= MAX_WINDOW);
     }
+}
+
+void rank_redial(void) {
+    port_t *port = &rank.ports[RESUMABLE_PORT];
+    if (rank.resumable.state != IS_BROKEN || rank.resumable.link.has_ended) return;
+    deframer_clear(&port->deframer);
+    port_init(port, 0);
+    resumable_resume(&rank.resumable, &port->link);
+}
+
+void rank_widen(void) {
+    if (is_widened() || rank.stripes.link.has_ended) return;
+    stripes_add(&rank.stripes, &rank.ports[LATE_STRIPE].link, 1, 1);
+    stripes_widen(&rank.stripes);
 }
 
 /* Beginning and end */
@@ -214,14 +237,17 @@ void rank_begin(void) {
         ledger_init(&rank.ledgers[context], &rank.router, context);
         table_add(&rank.router.ledgers, &rank.ledgers[context].in_router, context);
     }
+    for (int index = 0; index < PORTS; index++)
+        port_init(&rank.ports[index], index == STRETCHED_PORT ? STRETCH : 0);
     stripes_init(&rank.stripes);
-    for (int index = 0; index < PORTS; index++) {
-        port_init(&rank.ports[index], index == 1 ? STRETCH : 0);
-        if (index >= 2) stripes_add(&rank.stripes, &rank.ports[index].link, 1, 1);
-    }
+    stripes_add(&rank.stripes, &rank.ports[STRIPED_PORT].link, 1, 1);
+    stripes_add(&rank.stripes, &rank.ports[SECOND_STRIPE].link, 1, 1);
+    resumable_init(&rank.resumable, &rank.ports[RESUMABLE_PORT].link);
+    link_t *links[PEERS] = {&rank.ports[PLAIN_PORT].link, &rank.ports[STRETCHED_PORT].link, &rank.stripes.link,
+                            &rank.resumable.link};
     for (int peer = 0; peer < PEERS; peer++) {
         channel_init(&rank.channels[peer], &rank.router, &rank.channels[peer], false);
-        channel_attach(&rank.channels[peer], peer < 2 ? &rank.ports[peer].link : &rank.stripes.link);
+        channel_attach(&rank.channels[peer], links[peer]);
     }
 }
 
@@ -243,6 +269,7 @@ void rank_end(void) {
     }
     table_take_all(&rank.router.ledgers);
     stripes_destroy(&rank.stripes);
+    resumable_destroy(&rank.resumable);
     for (int index = 0; index < PORTS; index++) deframer_clear(&rank.ports[index].deframer);
     engine_unlock(&rank.engine);
     engine_destroy(&rank.engine);

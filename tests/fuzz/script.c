@@ -11,6 +11,9 @@
  *   S  port                             it is stuck
  *   U  port                             it catches up
  *   X  port                             it is cut
+ *   N                                   the resumable link gets a new connection
+ *   W                                   the striped link gets a third stripe
+ *   E  peer                             its window doubles
  *   G  context, tag                     a lane starts its next generation
  *   R  context                          the context enters its next epoch
  *   Q  context                          it is closed
@@ -99,6 +102,8 @@ static void fence(script_t *script) {
     envelope_release(name);
 }
 
+static void enlarge(channel_t *channel) { channel_enlarge_window(channel, 2 * channel->window); }
+
 static void act(script_t *script) {
     switch (take(script, 256)) {
     case 'F': feed(script, false); break;
@@ -112,6 +117,9 @@ static void act(script_t *script) {
     case 'S': rank_port(take(script, PORTS))->is_full = true; break;
     case 'U': port_catch_up(rank_port(take(script, PORTS))); break;
     case 'X': link_end(&rank_port(take(script, PORTS))->link, (ending_t){PEER_GONE, "it was cut"}); break;
+    case 'N': rank_redial(); break;
+    case 'W': rank_widen(); break;
+    case 'E': enlarge(rank_channel(take(script, PEERS))); break;
     case 'G': fence(script); break;
     case 'R': ledger_renumber(rank_ledger(take(script, CONTEXTS))); break;
     case 'Q': ledger_close(rank_ledger(take(script, CONTEXTS))); break;

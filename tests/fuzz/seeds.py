@@ -5,12 +5,12 @@ import struct
 import sys
 from pathlib import Path
 
-from support.frames import CANCEL, CREDIT, DATA, EAGER, GRANT, NOTE, OFFER, frame
+from support.frames import ACK, CANCEL, CREDIT, DATA, EAGER, GRANT, LOST, NOTE, OFFER, WIDTH, frame
 
 TAGS = [b"m#0", b"m#1", b"c#0", b"c#1", b"u#0"]
 SEND, RECEIVE, EXCHANGE, CLAIM = range(4)
 REDUCES, IN_PLACE, INDIRECT, LARGE = 1, 2, 4, 8
-PLAIN, STRETCHED, STRIPED, OTHER_STRIPE = range(4)
+PLAIN, STRETCHED, STRIPED, RESUMABLE, OTHER_STRIPE, LATE_STRIPE = range(6)
 MiB = 1 << 20
 TURN, LEAVE, CANCEL_CALL = b"T", b"L\0", b"C\0"
 
@@ -55,7 +55,7 @@ def receiving():
 
 
 def sending():
-    for port, flags in itertools.product([PLAIN, STRETCHED, STRIPED], [LARGE, LARGE | INDIRECT]):
+    for port, flags in itertools.product([PLAIN, STRETCHED, STRIPED, RESUMABLE], [LARGE, LARGE | INDIRECT]):
         grants = feed(port, frame(GRANT, number=1, size=64, strand=1) * 2)
         yield (
             b"B%c" % port
@@ -67,6 +67,25 @@ def sending():
             + TURN
         )
     yield b"S\0" + call(TAGS[0], SEND, PLAIN, 8) + b"U\0" + TURN + feed(PLAIN, frame(CREDIT, credit=8))
+
+
+def healing():
+    redial = b"X%c" % RESUMABLE + TURN + b"N" + feed(RESUMABLE, frame(ACK)) + TURN
+    for tag, kind in (TAGS[0], RECEIVE), (TAGS[0], CLAIM), (TAGS[2], EXCHANGE):
+        post = b"B%c" % RESUMABLE + call(tag, kind, RESUMABLE, 96)
+        whole = frame(EAGER, bytes(96), tag, b"a", size=96, number=1)
+        for again, cut in itertools.product([whole, frame(LOST, whole[:-96])], [0, -8]):
+            broken = feed(RESUMABLE, whole[:cut]) + redial + feed(RESUMABLE, again) + TURN
+            yield post + broken + LEAVE + TURN
+            yield broken + post + CANCEL_CALL + TURN + post + LEAVE + TURN
+    yield feed(RESUMABLE, frame(NOTE, b"note")) + TURN + redial + feed(RESUMABLE, frame(ACK, sequence=1))
+
+
+def growing():
+    yield b"E\0" + TURN + feed(PLAIN, frame(CREDIT, size=4 * MiB)) + call(TAGS[0], SEND, PLAIN, 8) + TURN
+    turn = frame(EAGER, b"", TAGS[0], length=32 << 10, size=32 << 10)
+    turns = [feed(port, turn) + zeros(port, 32 << 10) for port in (STRIPED, OTHER_STRIPE, LATE_STRIPE)]
+    yield b"W" + feed(STRIPED, frame(WIDTH, size=3, sequence=3)) + b"".join(turns) + TURN
 
 
 def limits():
@@ -87,5 +106,5 @@ def limits():
 
 
 if __name__ == "__main__":
-    for number, seed in enumerate(itertools.chain(receiving(), sending(), limits())):
+    for number, seed in enumerate(itertools.chain(receiving(), sending(), healing(), growing(), limits())):
         Path(sys.argv[1], str(number)).write_bytes(seed)

@@ -99,6 +99,7 @@ async def test_each_link_is_of_the_kind_that_its_name_says(link):
         "tls": "tcp",
         "tiny": "tcp",
         "striped": "tcp",
+        "streams": "tcp",
         "mixed_stripes": "late",
         "rdma_striped": "rdma",
     }
@@ -106,7 +107,7 @@ async def test_each_link_is_of_the_kind_that_its_name_says(link):
         assert a.transport_to(1) == expected.get(link, link)
         await check_delivery(a, b, 64)
     on_the_wire = any(pattern(64, 64).tobytes() in data for _, data in recordings)
-    assert on_the_wire == (link in ("tcp", "tiny", "striped"))
+    assert on_the_wire == (link in ("tcp", "tiny", "striped", "streams"))
 
 
 class WatchedSelector(selectors.DefaultSelector):

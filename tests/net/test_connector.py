@@ -39,6 +39,9 @@ class Member:
     def admits(self, member):
         return member not in self.links and member not in self.banned
 
+    def may_admit_later(self, member):
+        return False
+
     def attach(self, member, link):
         assert member not in self.links
         self.links[member] = link
@@ -139,12 +142,12 @@ async def test_everybody_dials_everybody():
 
 
 @on_both_loops
-async def test_only_the_side_socket_has_keepalive():
+async def test_only_the_side_socket_times_out():
     async with members(*[{"transport": "tcp", "liveness_timeout": 10}] * 2) as (a, b):
         await a.reach(b)
         for link in (a.links[b.id], b.links[a.id]):
             assert link.data.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
-            assert not link.data.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+            assert link.data.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT) == 127
             assert not link.data.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT)
             assert link.other.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
             assert 5000 < link.other.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) < 10000

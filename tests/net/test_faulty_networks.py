@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import aiocoll
+from aiocoll.testing import kill
 from support.groups import PATIENCE, assert_same, assert_usable, persist, values
 from support.hosts import Cluster
 from support.net import make_tls, until
@@ -129,13 +130,47 @@ def test_a_peer_that_reads_nothing_for_long_keeps_its_connection():
             else:
                 message = ctx.recv(np.empty(4_000_000), 0)
                 await asyncio.sleep(0.05)
-                time.sleep(4 * LIVENESS)  # noqa: ASYNC251
+                time.sleep(4 * LIVENESS)
                 assert_same((await message).data, np.concatenate(arrays))
             await ctx.barrier()
             return list(found)
 
     with Cluster(2, rate="500mbit") as cluster:
         assert run(cluster, block, liveness_timeout=LIVENESS, progress="loop") == [[], []]
+
+
+async def forward(here, there):
+    """As docker-proxy does: it accepts a connection first, and then finds out whether anyone listens."""
+
+    async def pump(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(OSError):
+            while data := await reader.read(1 << 16):
+                writer.write(data)
+
+    async def serve(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(OSError):
+            far_reader, far_writer = await asyncio.open_connection(there, 20000)
+            await asyncio.gather(pump(reader, far_writer), pump(far_reader, writer))
+
+    await (await asyncio.start_server(serve, here, 20000)).serve_forever()
+
+
+def test_a_death_behind_a_port_forwarder_is_noticed():
+    async def be_rank(store, rank, options):
+        async with aiocoll.connect(store, rank=rank, size=2, token="test", **options) as ctx:
+            await ctx.agree()
+            if rank == 1:
+                kill(ctx)
+                return
+            with pytest.raises(aiocoll.PeerLostError):
+                await ctx.recv(src=1, timeout=PATIENCE)
+
+    with Cluster(3) as cluster:
+        store, hidden = f"tcp://{cluster.address(0)}:29500", {"advertise": cluster.address(2), "ports": 20000}
+        cluster.start(2, forward, cluster.address(2), cluster.address(1))
+        options = [{"liveness_timeout": LIVENESS}, hidden]
+        for result in [cluster.start(rank, be_rank, store, rank, options[rank]) for rank in (0, 1)]:
+            result()
 
 
 async def outlast(ctx, addresses, deaf, unheard):
@@ -171,7 +206,9 @@ def test_what_cannot_heal_ends_and_a_majority_goes_on(hosts, variant, deaf, unhe
         options = options_for(variant, tmp_path)
         results = run(cluster, outlast, deaf, unheard, liveness_timeout=LIVENESS, **options)
     print("noticed after", [f"{seconds:.1f} s" for seconds, _ in results])
-    assert [group for _, group in results] == [survivors if rank in survivors else None for rank in range(hosts)]
+    assert [group for _, group in results] == [
+        survivors if rank in survivors else None for rank in range(hosts)
+    ]
 
 
 @pytest.mark.parametrize("variant", ["plain", "tls"])
@@ -181,7 +218,9 @@ def test_a_long_link_gets_streams_and_a_window_and_deepens_every_ranks_pipelines
         for _ in range(100):
             buf[:] = values(0, len(buf)) if ctx.rank == 0 else 0
             assert_same(await ctx.broadcast(buf, 0, algorithm="one_to_all"), values(0, len(buf)))
-            is_ready = ctx.rank != 2 or (len(streams_to(ctx, 0)) >= 4 and ctx._comm.channels[0].window > 4 << 20)
+            is_ready = ctx.rank != 2 or (
+                len(streams_to(ctx, 0)) >= 4 and ctx._comm.channels[0].window > 4 << 20
+            )
             if await ctx.agree(is_ready):
                 return endpoint.in_flight
         raise AssertionError("the link never grew")

@@ -27,6 +27,7 @@ from support.frames import (
     GRANT,
     NOTE,
     OFFER,
+    WIDTH,
     MuteLink,
     frame,
     message,
@@ -195,7 +196,9 @@ def test_hostile_frames_do_no_harm(run, frames, lengths):
 
 FULL_WINDOW = [frame(EAGER, bytes(16), b"m#1", number=n, size=MAX_EAGER) for n in range(1, 5)]
 OFFENCES = {
-    "unknown kind": [frame(8)],
+    "unknown kind": [frame(WIDTH + 1)],
+    "not for this kind of link": [frame(WIDTH)],
+    "a window that is too large": [frame(CREDIT, size=61 << 20)],
     "a tag or signature that is too long": [frame(EAGER, b"", b"m" * 261)],
     "signature that is too long": [frame(EAGER, b"", b"m#0", bytes(4097))],
     "an envelope that is too long": [frame(EAGER, b"", b"m" * 260, bytes(4097))],

@@ -15,7 +15,6 @@ from aiocoll.torch import CompressionState, compression_hook  # noqa: E402
 
 pytestmark = pytest.mark.slow
 checks = Checks(2)
-outcomes, test = checks.as_tests()
 
 STEPS = 12
 
@@ -91,6 +90,9 @@ def ranks_that_differ_fail_in_backward():
 def a_copy_of_a_state_starts_afresh():
     group = apart()
     gradients(group, state := CompressionState("bfloat16", group))
+    with pytest.raises(ValueError, match="is a copy, which lost its group"):
+        gradients(group, copy.deepcopy(state))
+    gradients(None, state := CompressionState("bfloat16", dist.group.WORLD))
     assert vars(copy.deepcopy(state)) == vars(CompressionState("bfloat16"))
 
 
@@ -103,3 +105,6 @@ def bad_arguments_are_named():
     gloo = dist.new_group(backend="gloo")
     with pytest.raises(ValueError, match="make it with the backend 'aiocoll'"):
         gradients(gloo, CompressionState("int8", gloo))
+
+
+outcomes, test = checks.as_tests()

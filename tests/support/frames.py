@@ -14,7 +14,7 @@ from aiocoll_transports.inproc.connector import Hub, InprocConnector
 from aiocoll_transports.protocol.wire import notes
 from aiocoll_transports.protocol.wire.link import FrameLink
 
-EAGER, OFFER, GRANT, DATA, CANCEL, CREDIT, NOTE = range(1, 8)
+EAGER, OFFER, GRANT, DATA, CANCEL, CREDIT, NOTE, ACK, LOST, WIDTH = range(1, 11)
 # As `engine/frames.h` has them.
 HEADER, ENVELOPE_PREFIX = struct.Struct("<BBHIIIQQQ"), struct.Struct("<QH")
 

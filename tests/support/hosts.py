@@ -125,10 +125,11 @@ class Cluster:
         A rule hashes each flow to one of 4,096 classes, so two flows seldom share a cap.
         """
         classes = range(0x1000, 0x2000)
-        limits = f"rate {mbits * 1000 // 32}kbit ceil {flow_mbits}mbit burst 128kb cburst 128kb quantum 65536"
+        bursts = "burst 128kb cburst 128kb quantum 65536"
+        limits = f"rate {mbits * 1000 // 32}kbit ceil {flow_mbits}mbit {bursts}"
         commands = [
             "qdisc add dev eth0 root handle 1: htb",
-            f"class add dev eth0 parent 1: classid 1:1 htb rate {mbits}mbit burst 128kb cburst 128kb quantum 65536",
+            f"class add dev eth0 parent 1: classid 1:1 htb rate {mbits}mbit {bursts}",
             *(f"class add dev eth0 parent 1:1 classid 1:{number:x} htb {limits}" for number in classes),
         ]
         batch = [*self.command(host), "tc", "-batch", "-"]
@@ -156,7 +157,9 @@ class Cluster:
     def forward(self, host, rules):
         """Make `host` a router with these nftables rules."""
         self.filter(host, rules)
-        subprocess.run([*self.command(host), "sh", "-c", "echo 1 > /proc/sys/net/ipv4/ip_forward"], check=True)
+        subprocess.run(
+            [*self.command(host), "sh", "-c", "echo 1 > /proc/sys/net/ipv4/ip_forward"], check=True
+        )
 
     def name(self, host, **addresses):
         """Give the processes that start on `host` an /etc/hosts of their own, with these names."""

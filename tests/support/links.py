@@ -24,7 +24,7 @@ from aiocoll_transports.protocol.wire.link import FrameLink
 from aiocoll_transports.protocol.wire.stripes import StripedLink
 from aiocoll_transports.rdma.memory import registrations
 from aiocoll_transports.tcp.link import TcpLink
-from support.net import interface, make_tls, on_both_loops, with_interfaces
+from support.net import interface, make_tls, on_both_loops, until, with_interfaces
 from support.rdma import ON_VERBS, PATIENCE, two_adapters
 
 KiB, MiB = 1 << 10, 1 << 20
@@ -116,8 +116,15 @@ async def _tiny_buffers(**options):
 async def _striped(**options):
     with with_interfaces(*(interface(f"lane{n}", f"127.0.{n}.1/24", speed=n * 1000) for n in (1, 2, 3))):
         async with local_group(2, transport="tcp", interface="lane", **options) as contexts:
-            assert len(channel_of(contexts[0]).link.links) == 3
+            assert stripes_of(contexts[0]) == 3
             yield contexts
+
+
+@contextlib.asynccontextmanager
+async def _streams(**options):
+    async with local_group(2, transport="tcp", tcp_streams=3, **options) as contexts:
+        await until(lambda: [stripes_of(ctx) for ctx in contexts] == [3, 3])
+        yield contexts
 
 
 @contextlib.asynccontextmanager
@@ -155,6 +162,7 @@ LINKS = {
     "inproc": functools.partial(local_group, 2, transport="inproc"),
     "late": functools.partial(linked_by, LateLink.pair),
     "striped": _striped,
+    "streams": _streams,
     "mixed_stripes": functools.partial(linked_by, _mixed_stripes),
 }
 if ON_VERBS:
@@ -190,6 +198,11 @@ def mappings():
 def channel_of(ctx):
     """The channel to the other of two ranks."""
     return ctx._comm.channels[1 - ctx.rank]
+
+
+def stripes_of(ctx):
+    """The data connections of its TCP link."""
+    return len(channel_of(ctx).link.connection.links)
 
 
 def mailboxes(ctx):

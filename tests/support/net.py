@@ -99,6 +99,8 @@ def make_tls(directory, name="rank.invalid"):
 
 
 class FakeLink:
+    closed = False
+
     def __init__(self, data, other, *segments):
         self.data, self.other = data, other
 
@@ -110,3 +112,4 @@ class FakeLink:
 def use_fake_links(monkeypatch):
     monkeypatch.setattr(links, "ShmLink", FakeLink)
     monkeypatch.setattr(links, "TcpLink", FakeLink)
+    monkeypatch.setattr(links, "StripedLink", lambda lanes, *_: lanes[0])

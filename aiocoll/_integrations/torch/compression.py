@@ -19,12 +19,17 @@ class CompressionState:
 
     def __init__(self, compress: str = "int8", group: Any = None, *, error_feedback: bool = True) -> None:
         self._compress, self._group = check_format(compress).name, group
-        self._error_feedback = error_feedback
+        self._error_feedback, self._lost_group = error_feedback, False
         self._residuals: dict[_Parameters, Residual] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         """DDP copies its hooks' states with itself. The copy has other parameters, and the default group."""
-        return vars(self) | {"_group": None, "_residuals": {}}
+        is_default = self._group is None or self._group is dist.group.WORLD
+        return vars(self) | {
+            "_group": None,
+            "_lost_group": self._lost_group or not is_default,
+            "_residuals": {},
+        }
 
     def _residual(self, bucket: dist.GradBucket) -> Residual:
         """By the bucket's parameters, not its index: DDP regroups and reorders them after the first step."""
@@ -43,6 +48,8 @@ def compression_hook(state: CompressionState, bucket: dist.GradBucket) -> torch.
         raise TypeError(
             f"the hook's state is {state!r:.80}; register it with aiocoll.torch.CompressionState()"
         )
+    if state._lost_group:
+        raise ValueError("this CompressionState is a copy, which lost its group; make a new one with group=")
     calls, gradients = check_group(state._group), bucket.buffer()
 
     def average(request: Request, tensor: Any) -> list[Any]:

@@ -7,8 +7,8 @@ hears so, which leaves no half-made link to undo.
 When both dial at once, the dial of the lower id wins. That member withholds its verdict until its own
 dial has ended; the other accepts at once and cancels its own.
 
-A TCP link that breaks is dialled again in the same way. An acceptor that has yet to notice the break withholds
-its verdict until it does, so a stale dial never replaces a working link.
+A TCP link that breaks is dialled again in the same way. An acceptor that has yet to notice the break
+withholds its verdict until it does, so a stale dial never replaces a working link.
 """
 
 import asyncio
@@ -44,6 +44,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("aiocoll")
 
 PROBE_TIMEOUT = 1.0
+# Long enough for the kernel to repeat a lost SYN.
+REACH_TIMEOUT = 2.5
 
 _ACCEPTED, _REFUSED = b"A", b"R"
 
@@ -168,7 +170,7 @@ class SocketConnector:
 
     async def can_reach(self, member: int) -> bool:
         try:
-            await self._touch(self._cards[member])
+            await self._touch(self._cards[member], REACH_TIMEOUT)
         except (OSError, ShortageError) as error:
             return isinstance(error, ConnectionError | ShortageError)  # a dial will tell
         return True
@@ -222,7 +224,11 @@ class SocketConnector:
         assert self._owner is not None
         try:
             route = self.route(peer.id)
-            link = None if route == "tcp" else await {"shm": self._dial_shm, "rdma": self._dial_rdma}[route](peer)
+            link = (
+                None
+                if route == "tcp"
+                else await {"shm": self._dial_shm, "rdma": self._dial_rdma}[route](peer)
+            )
             made = link or await self._dial_tcp(peer)
         except Exception as error:
             del self._dials[peer.id]
@@ -286,11 +292,13 @@ class SocketConnector:
         loop, backoff = asyncio.get_running_loop(), Backoff()
         is_redial = peer.id in self._redial_deadlines
         last_try = self._redial_deadlines.get(peer.id, loop.time() + self._liveness_timeout)
+        was_touched = False
         while True:
             try:
                 if is_redial:  # it may be too late to wait out a whole timeout
-                    await self._touch(peer)
-                    last_try = max(last_try, loop.time() + PROBE_TIMEOUT)
+                    await self._touch(peer, PROBE_TIMEOUT)
+                    if not was_touched:  # only once, for a port forwarder answers for a dead peer too
+                        was_touched, last_try = True, max(last_try, loop.time() + PROBE_TIMEOUT)
                 return await self._dial_tcp_once(peer)
             except OSError as error:
                 is_hopeful = is_redial or isinstance(error, _NoVerdictError)
@@ -298,11 +306,11 @@ class SocketConnector:
                     raise
             await backoff.pause()
 
-    async def _touch(self, peer: Card) -> None:
+    async def _touch(self, peer: Card, patience: float) -> None:
         """Connect on every path, which needs only the peer's kernel."""
         for path in self.card.paths_to(peer):
             try:
-                (await Connection.connect(path.target, PROBE_TIMEOUT, path.source)).close()
+                (await Connection.connect(path.target, patience, path.source)).close()
             except OSError as error:
                 raise self._explain(error, peer, path) from None
 

@@ -1,9 +1,9 @@
 """The TCP connections of one link, and what the kernel's counters say of them.
 
-Each path has an idle *side* connection, on which the kernel gives up a silent host, and one or more *streams*.
-A stream has no such timeout, for it would also run while a busy peer's window is full. But that peer's kernel
-answers the probes of its window. So a stream that gets no answers, while its side connection does, has been
-forgotten by a firewall or a NAT.
+Each path has an idle *side* connection, on which the kernel gives up a silent host, and one or more
+*streams*. A stream has no such timeout, for it would also run while a busy peer's window is full. But that
+peer's kernel answers the probes of its window. So a stream that gets no answers, while its side connection
+does, has been forgotten by a firewall or a NAT.
 """
 
 import socket

@@ -30,7 +30,7 @@ from aiocoll_transports.net.credentials import Credentials
 from aiocoll_transports.net.sockets import Address, reason_of
 from aiocoll_transports.waiting import Backoff
 
-VERSION = 3  # Of all that travels: this handshake, cards, frames and notes.
+VERSION = 4  # Of all that travels: this handshake, cards, frames and notes.
 
 _MAGIC = b"aiocoll"
 _BANNER = struct.Struct("!7sB?4s")  # Ends in a blank line, which makes text servers answer at once.
@@ -40,6 +40,7 @@ _PROOF_SIZE = 32
 _NO_PROOF = bytes(_PROOF_SIZE)
 _WRONG_TOKEN = "wrong token; give every process the same token= (or AIOCOLL_TOKEN)"
 # A listener that dies resets its backlog once and then refuses. One that keeps hanging up is not ours.
+_QUICK_HANGUP = 1.0
 _MAX_WORDLESS_HANGUPS = 5
 
 
@@ -86,14 +87,17 @@ async def dial(
     """Connect to the listener whose id is `acceptor`, and prove the token both ways. Raises OSError."""
     backoff = Backoff()
     while True:
+        began = backoff.elapsed
         connection, heard = await _reach(address, acceptor, credentials, liveness_timeout, source)
         try:
             await _prove(connection, heard, hello, credentials)
         except BaseException as error:
             connection.close()
-            if not isinstance(error, ConnectionError):
+            if backoff.elapsed - began > _QUICK_HANGUP:  # our blocked loop may have been too slow for it
+                backoff = Backoff()
+            if not isinstance(error, ConnectionError) or backoff.elapsed > liveness_timeout:
                 raise
-            await backoff.pause()  # We were too slow; if instead it died, the next dial is refused.
+            await backoff.pause()  # If it has died, the next dial is refused.
         else:
             return connection
 

@@ -1,4 +1,4 @@
-"""Looks at a member's TCP links from time to time: for forgotten flows, for their load, and for more streams."""
+"""Looks at a member's TCP links from time to time: for forgotten flows, their load, and more streams."""
 
 import asyncio
 from collections.abc import Callable

@@ -36,6 +36,8 @@ class Request(NamedTuple):
 async def dial(flows: Flows, wanted: int, open_connection: Open) -> None:
     """Raises OSError, and then leaves the link as it was."""
     request, ticket = Request(flows.ticket, flows.streams, wanted), handshake.random_id()
+    if not request.fits(flows):  # the peer was quicker
+        return
     paths = [*flows.paths] * (wanted - flows.streams)
     purposes = [Purpose.TCP_SIDE] * (len(paths) - 1) + [Purpose.TCP_STREAMS]
     with contextlib.ExitStack() as undo:

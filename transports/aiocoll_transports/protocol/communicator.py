@@ -219,7 +219,9 @@ class Communicator(Ledger):
 
     def data_lost(self, call: Call, channel: Channel) -> None:
         rank = self._rank_of(channel)
-        text = f"data from rank {rank} to rank {self.rank} was lost when their connection broke and was replaced"
+        text = (
+            f"data from rank {rank} to rank {self.rank} was lost when their connection broke and was replaced"
+        )
         fix = "have it sent again" if call.tag.startswith(MESSAGE) else "call agree, and try again"
         self.fail(call, Failure("data lost", f"{text}; {fix}", self.rank, (rank,)))
 

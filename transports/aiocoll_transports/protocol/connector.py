@@ -65,7 +65,7 @@ class Connector(Protocol):
         """Whether `member` is known to be gone for good, rather than merely out of reach."""
 
     async def can_reach(self, member: int) -> bool:
-        """Whether its host answers within a second or so, whatever its process is doing."""
+        """Whether its host answers within a few seconds, whatever its process is doing."""
 
     def close(self) -> None:
         """Stop listening and dialling, at once. Links already attached are their owner's."""

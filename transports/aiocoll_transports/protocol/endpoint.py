@@ -281,7 +281,9 @@ class Endpoint(Router):
         elif isinstance(error, ConnectionRefusedError):
             self.on_link_ended(channel, self._broken[channel])
         else:
-            self.lose(channel.member, Departure("died", f"is lost: {self._broken[channel]}, and then {error}"))
+            self.lose(
+                channel.member, Departure("died", f"is lost: {self._broken[channel]}, and then {error}")
+            )
 
     def dial_failed(self, member: int, error: Exception) -> None:
         channel = self.channel(member)

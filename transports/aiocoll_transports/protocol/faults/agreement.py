@@ -9,8 +9,8 @@ This is safe because a rank that is held to be gone is never listened to again, 
 that a partition has cut apart come to outcomes of their own; `shrink` lets only a majority go on.
 No ballot is heeded while two members may have lost each other, until one of them is out: see `hearsay.py`.
 
-Two ranks may exclude each other at the same moment. Each then gets an `Expulsion` from a rank that it has shut
-out. The weaker side gives way, and says so. Until then it is a *rival*, and the other side does not go on.
+Two ranks may exclude each other at the same moment. Each then gets an `Expulsion` from a rank that it has
+shut out. The weaker side gives way, and says so. Until then it is a *rival*, and the other does not go on.
 """
 
 import asyncio
@@ -87,7 +87,9 @@ class Agreements:
             comm.fail_stranded(channel)
 
     def survivors(self) -> list[int]:
-        return [rank for rank, channel in enumerate(self._comm.channels) if channel not in self._comm.departed]
+        return [
+            rank for rank, channel in enumerate(self._comm.channels) if channel not in self._comm.departed
+        ]
 
     def settle_disputes(self) -> bool:
         """Exclude one of any two members that have lost each other. False while that cannot be told yet."""

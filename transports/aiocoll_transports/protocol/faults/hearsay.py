@@ -69,7 +69,9 @@ class Hearsay:
         if note.member == endpoint.member:
             endpoint.lose(note.witness, Departure("died", "has given this rank up for lost"))
             return
-        hearing = Hearing(endpoint.channel(note.witness), endpoint.channel(note.member), printable(note.reason))
+        hearing = Hearing(
+            endpoint.channel(note.witness), endpoint.channel(note.member), printable(note.reason)
+        )
         if hearing.accused.closed:  # it may have been only `gone`
             endpoint.lose(note.member, Departure("died", hearing.story))
             return
@@ -90,14 +92,18 @@ class Hearsay:
         self._hearings = {pair: each for pair, each in self._hearings.items() if not self._is_settled(each)}
 
     def news(self) -> list[Death]:
-        return [Death(each.accused.member, each.story, each.witness.member) for each in self._hearings.values()]
+        return [
+            Death(each.accused.member, each.story, each.witness.member) for each in self._hearings.values()
+        ]
 
     def is_undecided(self, comm: "Communicator") -> bool:
         return any(not hearing.is_dispute for hearing in self._about(comm))
 
     def outcasts(self, comm: "Communicator") -> list[int]:
-        """Ranks without which no dispute is left: first those that are in the most, and of those the highest."""
-        disputes = [[comm.ranks[party] for party in each.parties] for each in self._about(comm) if each.is_dispute]
+        """Ranks without which no dispute is left: first those in the most, and of those the highest."""
+        disputes = [
+            [comm.ranks[party] for party in each.parties] for each in self._about(comm) if each.is_dispute
+        ]
         outcasts: list[int] = []
         while disputes:
             counts = Counter(rank for pair in disputes for rank in pair)
@@ -108,10 +114,10 @@ class Hearsay:
     def loss_seen_by(self, witness: Channel, comm: "Communicator") -> Failure | None:
         """What has failed this member's collectives, if it has reported a loss that is in doubt here."""
         hearing = next((each for each in self._about(comm) if each.witness is witness), None)
-        return hearing and hearing.failure(comm, [comm.ranks[hearing.accused]])
+        return hearing.failure(comm, [comm.ranks[hearing.accused]]) if hearing else None
 
     def apply_to(self, comm: "Communicator") -> None:
-        """Fail the collectives of a context in which one member has lost another, even if it has left since."""
+        """Fail the collectives of a context in which one member has lost another, even if it has left."""
         for hearing in list(self._hearings.values()):
             if hearing.is_due and all(party in comm.ranks for party in hearing.parties):
                 ranks = [comm.ranks[party] for party in hearing.parties]

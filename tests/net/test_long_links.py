@@ -1,0 +1,108 @@
+"""Depths, windows and streams follow each rank's own measurements and settings, and change no result."""
+
+import asyncio
+import ctypes
+
+import numpy as np
+import pytest
+
+import aiocoll
+from aiocoll.testing import Network
+from support.groups import PATIENCE, assert_same, assert_usable
+from support.links import check_delivery, stripes_of
+from support.net import until
+
+MiB = 1 << 20
+
+
+@pytest.mark.parametrize("collective", ["allreduce", "broadcast"])
+def test_a_long_link_is_filled(collective):
+    network, nbytes = Network(latency="40ms", bandwidth=125e6), 64 * MiB
+
+    async def main(ctx):
+        await ctx.barrier()
+        await asyncio.sleep(1)
+        began = network.elapsed
+        await getattr(ctx, collective)(np.zeros(nbytes // 4, np.float32))
+        return network.elapsed - began
+
+    assert max(network.run(main, 2)) < 1.5 * nbytes / 125e6
+
+
+@pytest.mark.parametrize("algorithm", ["ring_chunked", "halving_doubling", "tree", "hierarchical", "bcube"])
+@pytest.mark.parametrize("accumulate", [None, "float32"], ids=["recorded", "stepped"])
+def test_ranks_that_differ_in_depth_get_the_same_bits(algorithm, accumulate):
+    async def main(ctx, depths):
+        ctx._member.endpoint.in_flight = depths[ctx.rank] * 256
+        buf = np.random.default_rng(ctx.rank).standard_normal(20_000).astype(np.float16)
+        return await ctx.allreduce(buf, algorithm=algorithm, accumulate=accumulate)
+
+    def run(*depths):
+        return Network(seed=1).run(lambda ctx: main(ctx, depths), 4, hosts="aabb", chunk_size=256)
+
+    expected = run(0, 0, 0, 0)[0]
+    for result in run(0, 200, 7, 31):
+        assert_same(result, expected)
+
+
+def allocated_bytes():
+    class Counts(ctypes.Structure):
+        _fields_ = (("fields", ctypes.c_size_t * 10),)
+
+    (mallinfo := ctypes.CDLL(None).mallinfo2).restype = Counts
+    fields = mallinfo().fields
+    return fields[4] + fields[7]  # in mappings of their own, and in the heap
+
+
+@pytest.mark.parametrize("lengths", [[128 << 10] * 320, [40 * MiB]], ids=["many", "one"])
+def test_a_deepened_call_keeps_to_its_scratch(lengths):
+    buffers = [[np.ones(length, np.float32) for length in lengths] for _ in range(2)]
+
+    async def main(ctx):
+        ctx._member.endpoint.in_flight = 64 * MiB
+        await ctx.barrier()
+        before = most = allocated_bytes()
+        call = asyncio.ensure_future(ctx.allreduce_many(buffers[ctx.rank], compress="int8"))
+        while not call.done():
+            most = max(most, allocated_bytes())
+            await asyncio.sleep(0.01)
+        await call
+        return most - before
+
+    assert 8 * MiB < max(Network(latency="40ms").run(main, 2, pool_size=4096)) < 2 * 64 * MiB
+
+
+def test_windows_grow_within_their_bounds():
+    async def main(ctx):
+        await ctx.alltoall(np.zeros(ctx.size))
+        await asyncio.sleep(10)
+        return sorted(channel.window // MiB for channel in ctx._member.endpoint.wanted_channels)
+
+    for windows in Network(latency="100ms", bandwidth="100Gbit/s").run(main, 7):
+        assert windows == [4, 20, 64, 64, 64, 64]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "streams"), [(3, 3, 3), (5, 2, 2), ("auto", 4, 4), (16, " Auto", 16)]
+)
+async def test_the_smaller_number_of_streams_holds(first, second, streams, tmp_path):
+    options = {"size": 2, "transport": "tcp", "advertise": "127.0.0.1", "timeout": PATIENCE}
+    store = (tmp_path / "store").as_uri()
+
+    async def be_rank(rank, setting):
+        async with aiocoll.connect(store, rank=rank, tcp_streams=setting, **options) as ctx:
+            contexts[rank] = ctx
+            await until(lambda: stripes_of(ctx) == streams)
+            await ctx.barrier()
+            await check_delivery(ctx, contexts[1 - rank], 3 * MiB) if rank else None
+            await assert_usable(ctx)
+            return stripes_of(ctx)
+
+    contexts = {}
+    assert await asyncio.gather(be_rank(0, first), be_rank(1, second)) == [streams] * 2
+
+
+@pytest.mark.parametrize("setting", [0, 17, "many", 1.5])
+async def test_a_bad_number_of_streams_is_refused(setting):
+    with pytest.raises((ValueError, TypeError), match="tcp_streams"):
+        await aiocoll.connect(size=1, tcp_streams=setting)
