@@ -13,6 +13,7 @@ from aiocoll._context import Context
 from aiocoll._diagnostics.stats import CallStats, Stats, Traffic
 from aiocoll._engine.operation import Operation
 from aiocoll._launch.spawn import spawn
+from aiocoll._reshard import ReshardPlan, ReshardReport, Shard
 from aiocoll._run import run
 from aiocoll._stores.store import Store
 from aiocoll_transports.errors import (
@@ -60,7 +61,10 @@ __all__ = [
     "Ragged",
     "RendezvousError",
     "Replicas",
+    "ReshardPlan",
+    "ReshardReport",
     "Residual",
+    "Shard",
     "Stats",
     "Store",
     "StoreServer",

@@ -28,6 +28,7 @@ from aiocoll._engine.executor import Executor
 from aiocoll._engine.operation import Operation
 from aiocoll._gpu.ops import DeviceOps
 from aiocoll._member import LocalMember
+from aiocoll._reshard import ReshardPlan, plan_reshard
 from aiocoll._settings import Duration
 from aiocoll._stores.store import Store
 from aiocoll_transports.errors import ClosedError
@@ -548,6 +549,25 @@ class Context:
     ) -> Operation[Message]:
         """`send` and `recv` at once, which cannot deadlock. The buffers may be the same."""
         return self._message(messages.sendrecv, tag, timeout, sendbuf, dst, recvbuf, src, like, stream=stream)
+
+    # Resharding
+
+    @collective
+    def plan_reshard(
+        self,
+        have: Mapping[str, object] | None = None,
+        want: Mapping[str, object] | None = None,
+        *,
+        previous: ReshardPlan | None = None,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+    ) -> Operation[ReshardPlan]:
+        """Work out who sends which boxes of the named arrays to whom. Every rank calls.
+
+        A value is an array, a `Shard`, a `DTensor` or a list of `Shard`s. The plan's `run` moves the data, as
+        often as wanted. After `shrink` or `grow`, `previous` keeps the versions that receivers hold.
+        """
+        return self._collective(plan_reshard, tag, timeout, self, have, want, previous)
 
     # New contexts on the links of this one
 

@@ -35,6 +35,16 @@ cdef enum:
     TAG_TEXT_LIMIT = 256
 
 
+@cython.final
+cdef class OwnTag:
+    """A tag of the library's own messages. It equals none of a user's, and a `recv` of any tag passes it by."""
+
+    cdef readonly str name
+
+    def __init__(self, str name not None):
+        self.name = name
+
+
 cpdef bytes encode_tag(bytes space, tag):
     """A user's tag as it travels: by value, and 1 apart from "1"."""
     cdef bytes text
@@ -42,6 +52,8 @@ cpdef bytes encode_tag(bytes space, tag):
         return default_tag if space is COLLECTIVE else default_message_tag
     if isinstance(tag, str):
         text = b"$" + tag.encode("utf-8", "surrogatepass")
+    elif type(tag) is OwnTag:
+        text = b"!" + (<OwnTag>tag).name.encode("utf-8", "surrogatepass")
     else:
         try:
             text = b"#%d" % index(tag)
