@@ -8,6 +8,7 @@ from aiocoll._collectives.ragged import Ragged
 from aiocoll._collectives.replicas import Replicas
 from aiocoll._collectives.residual import Residual
 from aiocoll._collectives.stream import Stream
+from aiocoll._collectives.wildcards import ANY, NOBODY
 from aiocoll._connect import connect, local_group
 from aiocoll._context import Context
 from aiocoll._diagnostics.stats import CallStats, Stats, Traffic
@@ -45,6 +46,8 @@ else:
 __version__ = "0.1.0"
 
 __all__ = [
+    "ANY",
+    "NOBODY",
     "AbortedError",
     "AiocollError",
     "CallStats",

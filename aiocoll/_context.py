@@ -7,7 +7,18 @@ from types import TracebackType
 from typing import Any, Self, TypeAlias, TypeVar, overload
 
 from aiocoll._buffers import shared
-from aiocoll._collectives import fused, gather, messages, objects, reduce, split, spread, uneven
+from aiocoll._collectives import (
+    fused,
+    gather,
+    messages,
+    object_pieces,
+    objects,
+    reduce,
+    scattered,
+    split,
+    spread,
+    uneven,
+)
 from aiocoll._collectives.agree import Voter
 from aiocoll._collectives.arguments import check_rank, check_timeout
 from aiocoll._collectives.dispatch import Dispatcher
@@ -22,6 +33,7 @@ from aiocoll._collectives.residual import Residual
 from aiocoll._collectives.split import Splitter
 from aiocoll._collectives.stream import Stream, broadcast_stream
 from aiocoll._collectives.sweep import Sweeper
+from aiocoll._collectives.wildcards import ANY, NOBODY, AnyTag, Nobody
 from aiocoll._diagnostics.stats import Stats, take_stats
 from aiocoll._engine.entry import cached_collective, cached_message
 from aiocoll._engine.executor import Executor
@@ -33,7 +45,7 @@ from aiocoll._settings import Duration
 from aiocoll._stores.store import Store
 from aiocoll_transports.errors import ClosedError
 from aiocoll_transports.protocol.communicator import Communicator
-from aiocoll_transports.protocol.matching.ledger import COLLECTIVE, MESSAGE
+from aiocoll_transports.protocol.matching.ledger import COLLECTIVE, MESSAGE, WILDCARD, encode_tag
 from aiocoll_transports.protocol.observe import recorder
 from aiocoll_transports.protocol.observe.wording import name_error
 
@@ -41,6 +53,11 @@ Tag: TypeAlias = int | str
 Timeout: TypeAlias = Duration | None
 Buffer = TypeVar("Buffer")
 Out = TypeVar("Out")
+
+
+def _receiving(tag: object) -> object:
+    """Only a receive may have `ANY`."""
+    return WILDCARD if tag is ANY else tag
 
 
 class Context:
@@ -127,7 +144,7 @@ class Context:
         return take_stats(self._comm, self._device_ops.routes)
 
     def describe(self) -> str:
-        """The flight recorder, as text: the last calls, and those under way with whom they wait for."""
+        """The flight recorder, as text: the last calls, those under way, and the messages that are held."""
         return recorder.describe(self._comm)
 
     def empty(self, shape: int | Iterable[int], dtype: Any = "float32", *, like: object = None) -> Any:
@@ -509,38 +526,95 @@ class Context:
         """Return a list of every rank's `obj`, as `codec` decodes it. Encoded, each may take 256 MiB."""
         return self._collective(objects.allgather_object, tag, timeout, obj, codec, algorithm)
 
-    # Messages
+    @collective
+    def gather_object(
+        self,
+        obj: object,
+        root: int = 0,
+        *,
+        codec: Codec = json,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+    ) -> Operation[list[Any] | None]:
+        """As `allgather_object` on the root. Elsewhere it returns None."""
+        return self._collective(object_pieces.gather_object, tag, timeout, obj, root, codec, algorithm)
+
+    @collective
+    def scatter_object(
+        self,
+        objs: Iterable[object] | None = None,
+        root: int = 0,
+        *,
+        codec: Codec = json,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+    ) -> Operation[Any]:
+        """Return item `rank` of the root's `objs`, as `codec` decodes it. Other ranks pass None."""
+        return self._collective(object_pieces.scatter_object, tag, timeout, objs, root, codec, algorithm)
+
+    @collective
+    def alltoall_object(
+        self,
+        objs: Iterable[object],
+        *,
+        codec: Codec = json,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+    ) -> Operation[list[Any]]:
+        """Send item `j` of `objs` to rank `j`, and return a list of what came, an object from each."""
+        return self._collective(object_pieces.alltoall_object, tag, timeout, objs, codec, algorithm)
+
+    # Messages. A `dst` or `src` of `NOBODY` makes that half of a call do nothing.
 
     @cached_message
     def send(
-        self, buf: object, dst: int, *, stream: object = None, tag: Tag = 0, timeout: Timeout = None
+        self,
+        buf: object,
+        dst: int | Nobody,
+        *,
+        rows: object = None,
+        stream: object = None,
+        tag: Tag = 0,
+        timeout: Timeout = None,
     ) -> Operation[None]:
-        """Send `buf` to rank `dst`. Ends once `buf` may be reused, which may be only after the `recv`."""
+        """Send `buf` to rank `dst`. Ends once `buf` may be reused, which may be only after the `recv`.
+
+        With `rows`, a list or array of indices, it sends `buf[rows]` from where those lie.
+        """
+        if rows is not None:
+            return self._message(scattered.send_rows, tag, timeout, buf, dst, rows, stream=stream)
         return self._message(messages.send, tag, timeout, buf, dst, stream=stream)
 
     @cached_message
     def recv(
         self,
         buf: object = None,
-        src: int | None = None,
+        src: int | Nobody | None = None,
         *,
+        rows: object = None,
         like: object = None,
         stream: object = None,
-        tag: Tag = 0,
+        tag: Tag | AnyTag = 0,
         timeout: Timeout = None,
     ) -> Operation[Message]:
         """Receive the next message of this tag from `src`, or from anyone. Cancelling loses no message.
 
-        `buf` must have the sender's shape and type. Without it an array is allocated, of `like`'s kind.
+        `buf` must have the sender's shape and type, or with `rows`, `buf[rows]` must. Without it an array is
+        allocated, of `like`'s kind. With `tag=ANY`, the result's `.tag` says which it was.
         """
-        return self._message(messages.recv, tag, timeout, buf, src, like, stream=stream)
+        if rows is not None:
+            return self._message(scattered.recv_rows, _receiving(tag), timeout, buf, src, rows, stream=stream)
+        return self._message(messages.recv, _receiving(tag), timeout, buf, src, like, stream=stream)
 
     def sendrecv(
         self,
         sendbuf: object,
-        dst: int,
+        dst: int | Nobody,
         recvbuf: object = None,
-        src: int | None = None,
+        src: int | Nobody | None = None,
         *,
         like: object = None,
         stream: object = None,
@@ -549,6 +623,60 @@ class Context:
     ) -> Operation[Message]:
         """`send` and `recv` at once, which cannot deadlock. The buffers may be the same."""
         return self._message(messages.sendrecv, tag, timeout, sendbuf, dst, recvbuf, src, like, stream=stream)
+
+    def send_many(
+        self,
+        arrays: Iterable[object],
+        dst: int | Nobody,
+        *,
+        rows: object = None,
+        stream: object = None,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+    ) -> Operation[None]:
+        """Send a list of arrays, or these `rows` of each, as one message for `recv_many`."""
+        return self._message(scattered.send_many, tag, timeout, arrays, dst, rows, stream=stream)
+
+    def recv_many(
+        self,
+        arrays: Iterable[object],
+        src: int | Nobody | None = None,
+        *,
+        rows: object = None,
+        stream: object = None,
+        tag: Tag | AnyTag = 0,
+        timeout: Timeout = None,
+    ) -> Operation[Message]:
+        """Receive a message of `send_many` into arrays of the same types and shapes, or into their `rows`."""
+        return self._message(scattered.recv_many, _receiving(tag), timeout, arrays, src, rows, stream=stream)
+
+    def send_object(
+        self, obj: object, dst: int | Nobody, *, codec: Codec = json, tag: Tag = 0, timeout: Timeout = None
+    ) -> Operation[None]:
+        """Send `obj` as `codec` encodes it now, in at most 256 MiB, for `recv_object`."""
+        return self._message(object_pieces.send_object, tag, timeout, obj, dst, codec)
+
+    def recv_object(
+        self,
+        src: int | Nobody | None = None,
+        *,
+        codec: Codec = json,
+        tag: Tag | AnyTag = 0,
+        timeout: Timeout = None,
+    ) -> Operation[Message]:
+        """Receive a message of `send_object`, which must have used the same `codec`."""
+        return self._message(object_pieces.recv_object, _receiving(tag), timeout, src, codec)
+
+    def abandon(self, peer: int | Nobody, tag: Tag) -> None:
+        """End the messages of this tag between this rank and `peer`, both ways. It does not wait.
+
+        On both ranks, calls under way raise `AbortedError`, and messages that wait for a receive are dropped.
+        Later calls raise too, for the last 4,096 such tags. So do not use the tag again.
+        """
+        self._executor.check_usable()
+        if peer is not NOBODY:
+            channel = self._comm.channels[check_rank(peer, "peer", self.size)]
+            self._comm.abandoned_tags.abandon(channel, encode_tag(MESSAGE, tag))
 
     # Resharding
 

@@ -2,9 +2,9 @@
 
 import math
 import sys
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from aiocoll._collectives.arguments import Array, check_rank
 from aiocoll._collectives.planner import Planner
 from aiocoll._collectives.plans import are_plain, plan_for
 from aiocoll._collectives.staging import contiguous, copy, on_gpu, spare
+from aiocoll._collectives.wildcards import ANY, NOBODY, Nobody
 from aiocoll._engine.plans import Invocation, Plan
 from aiocoll._gpu import pull, transfer
 from aiocoll._gpu.bridge import Bridge
@@ -20,20 +21,47 @@ from aiocoll._gpu.work import DeviceWork
 from aiocoll.algorithms import Group, Span
 from aiocoll.algorithms._registry import Body
 from aiocoll_transports.devices.memory import STEP_BYTES
-from aiocoll_transports.errors import TransportError
+from aiocoll_transports.errors import MismatchError, TransportError
 from aiocoll_transports.protocol.matching.call import Claim
+from aiocoll_transports.protocol.observe.wording import show
 from aiocoll_transports.protocol.wire.channel import SIGNATURE_LIMIT
 
 
-class Message(NamedTuple):
+class _Received(NamedTuple):
     data: Any
-    """The buffer that was passed, or the array that was allocated."""
+    """The buffer that was passed, or the array or object that was made."""
     src: int
+
+
+class Message(_Received):
+    """What a receive returns. It unpacks into `data, src`."""
+
+    tag: int | str = 0
+    """The sender's, which tells a receive of `ANY` what it has got."""
+
+
+def check_destination(dst: object, size: int) -> int | Nobody:
+    return NOBODY if dst is NOBODY else check_rank(dst, "dst", size)
+
+
+def check_source(src: object, size: int) -> int | Nobody | None:
+    """None for anyone."""
+    return None if src is None or src is ANY else NOBODY if src is NOBODY else check_rank(src, "src", size)
+
+
+def for_nobody(signature: str) -> Invocation:
+    return Invocation(signature, _do_nothing)
+
+
+def from_nobody(data: object) -> Invocation:
+    return Invocation("", _do_nothing, receives=True, result=Message(data, cast("int", NOBODY)))
 
 
 def send(planner: Planner, buf: object, dst: object) -> Invocation:
     array = view(buf, "buf", writable=False)
-    signature, peer = _signature(array, "buf"), check_rank(dst, "dst", planner.size)
+    signature, peer = signature_of(array.dtype, array.shape, "buf"), check_destination(dst, planner.size)
+    if peer is NOBODY:
+        return for_nobody(signature)
     if are_plain(array):
         return _plan(array, signature, _send_body, peer).on(array)
     return Invocation(signature, _staged_send, array, peer)
@@ -42,6 +70,8 @@ def send(planner: Planner, buf: object, dst: object) -> Invocation:
 def recv(planner: Planner, buf: object, src: object, like: object) -> Invocation:
     reception = _Reception(planner, buf, "buf", src, check_like(like))
     target, signature, peer = reception.target, reception.signature, reception.src
+    if peer is NOBODY:
+        return from_nobody(buf)
     if target is None or signature is None or not are_plain(target):
         return Invocation("", reception.run, receives=True, expects=signature)
     return _plan(target, signature, _recv_body, peer, message_type=Message).on(target, result=buf)
@@ -50,12 +80,16 @@ def recv(planner: Planner, buf: object, src: object, like: object) -> Invocation
 def sendrecv(
     planner: Planner, sendbuf: object, dst: object, recvbuf: object, src: object, like: object
 ) -> Invocation:
-    array = view(sendbuf, "sendbuf", writable=False)
-    dst = check_rank(dst, "dst", planner.size)
+    array, peer = view(sendbuf, "sendbuf", writable=False), check_destination(dst, planner.size)
     reception = _Reception(planner, recvbuf, "recvbuf", src, check_like(like, sendbuf))
     reception.in_use = reception.target is not None and np.may_share_memory(array, reception.target)
-    signature = _signature(array, "sendbuf")
-    return Invocation(signature, reception.run, array, dst, receives=True, expects=reception.signature)
+    signature = signature_of(array.dtype, array.shape, "sendbuf")
+    outgoing = () if peer is NOBODY else (array, peer)
+    return Invocation(signature, reception.run, *outgoing, receives=True, expects=reception.signature)
+
+
+async def _do_nothing(group: Group) -> None:
+    pass
 
 
 def _plan(array: Array, signature: str, body: Body, peer: int | None, **options: Any) -> Plan:
@@ -71,8 +105,8 @@ async def _recv_body(src: int | None, group: Group, room: Span) -> None:
     await group._take(src, room)
 
 
-def _signature(array: Array, argument: str) -> str:
-    text = describe(array.dtype, array.shape)
+def signature_of(dtype: np.dtype[Any], shape: tuple[int, ...], argument: str) -> str:
+    text = describe(dtype, shape)
     if len(text.encode(errors="backslashreplace")) > SIGNATURE_LIMIT:
         raise ValueError(
             f"{argument} has a type that takes more than {SIGNATURE_LIMIT} bytes to describe; "
@@ -87,18 +121,22 @@ def _post(group: Group, data: Array, dst: int) -> Awaitable[None]:
     if on_gpu(data):
         sent: Awaitable[None] = group._devices.send_array(group, dst, data)
         return sent
-    bridge = Bridge(group)
-    return bridge.spawn(_send_a_copy(bridge, data, dst))
+    return send_a_copy(group, partial(contiguous, array=data), dst)
 
 
-async def _send_a_copy(bridge: Bridge, array: Array, dst: int) -> None:
+def send_a_copy(group: Group, make: Callable[[Group], Awaitable[Span]], dst: int) -> Awaitable[None]:
     """The loop turns while the copy is made, and later sends of the tag wait behind this one."""
-    with bridge.group._devices.turn(bridge.order(dst)) as earlier:
-        data = await contiguous(bridge.group, array)
-        if earlier is not None:
-            await earlier
-        sent = bridge.send(dst, data)
-    await sent
+    bridge = Bridge(group)
+
+    async def copy_and_send() -> None:
+        with group._devices.turn(bridge.order(dst)) as earlier:
+            data = await make(bridge.group)
+            if earlier is not None:
+                await earlier
+            sent = bridge.send(dst, data)
+        await sent
+
+    return bridge.spawn(copy_and_send())
 
 
 async def _staged_send(group: Group, data: Array, dst: int) -> None:
@@ -108,17 +146,21 @@ async def _staged_send(group: Group, data: Array, dst: int) -> None:
 class _Reception:
     def __init__(self, planner: Planner, buf: object, argument: str, src: object, kind: Kind) -> None:
         self.buf, self.kind = buf, kind
-        self.src = None if src is None else check_rank(src, "src", planner.size)
+        self.src = check_source(src, planner.size)
         self.target: Array | None = None
         self.work: Array | None = None
         self.in_use = False
         self.signature: str | None = None
         if buf is not None:
             self.target = view(buf, argument, writable=True)
-            self.signature = _signature(self.target, argument)
+            self.signature = signature_of(self.target.dtype, self.target.shape, argument)
 
     async def run(self, group: Group, outgoing: Array | None = None, dst: int = 0) -> Message:
         sent = None if outgoing is None else _post(group, outgoing, dst)
+        if self.src is NOBODY:
+            if sent is not None:
+                await sent
+            return Message(self.buf, cast("int", NOBODY))
         claim = None
         if type(self.target) is np.ndarray:
             await _recv_body(self.src, group, self._host_landing(self.target))
@@ -163,6 +205,9 @@ class _Reception:
         await (pull.fetch(work, src, claim, room) if is_pulled else claim.accept(Span.of(room)))
 
     def _allocate(self, signature: bytes, nbytes: int) -> tuple[Array, Any]:
+        if signature.startswith((b"arrays ", b"an object ")):
+            call = "recv_many" if signature.startswith(b"arrays ") else "recv_object"
+            raise MismatchError(f"a message of {show(signature):.200} came, which takes {call}, not recv")
         try:
             dtype, shape = parse(signature.decode())
         except ValueError as error:

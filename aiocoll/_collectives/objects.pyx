@@ -30,6 +30,15 @@ cdef enum:
     INLINE_BYTES_OF_ALL = 48 * 1024
 
 
+def plain_scalar(obj):
+    if isinstance(obj, (np.bool_, np.integer, np.floating)):
+        return float(obj) if isinstance(obj, np.floating) else obj.item()
+    raise TypeError(f"Object of type {type(obj).__name__} is not JSON serializable")
+
+
+cdef object dump_json = json.JSONEncoder(default=plain_scalar).encode
+
+
 class Codec(Protocol):
     def dumps(self, obj: Any, /) -> str | bytes: ...
     def loads(self, data: Any, /) -> Any: ...
@@ -112,17 +121,17 @@ cdef class AllgatherObject(StagedCall):
         return objects
 
 
-cdef str name_of(codec):
+cpdef str name_of(codec):
     if not (callable(getattr(codec, "dumps", None)) and callable(getattr(codec, "loads", None))):
         raise TypeError(f"codec={codec!r:.80} has no dumps and loads; pass a module such as json or pickle")
     name = getattr(codec, "__name__", None)
     return f"{type(codec).__name__ if name is None else name}"
 
 
-cdef tuple encode(obj, codec):
+cpdef tuple encode(obj, codec):
     """The bytes, and the marker that is to follow them."""
     try:
-        dumped = codec.dumps(obj)
+        dumped = dump_json(obj) if codec is json else codec.dumps(obj)
     except TypeError as error:
         if codec is not json:
             raise

@@ -102,7 +102,7 @@ def _sign(chunk_size: int, collective: str, *operands: str, **settings: object) 
     if chunk_size != CHUNK_SIZE:
         settings["chunk_size"] = chunk_size
     parts = [*operands, *(f"{name}={value}" for name, value in settings.items() if value is not None)]
-    return f"{collective}({', '.join(map(_abridged, parts))})"
+    return f"{collective}({', '.join(map(abridged, parts))})"
 
 
 @lru_cache(_ANSWERS_KEPT)
@@ -112,7 +112,7 @@ def _sign_for_array(
     return _sign(chunk_size, collective, describe(dtype, shape), **settings)
 
 
-def _abridged(text: str) -> str:
+def abridged(text: str) -> str:
     if len(text) <= _LONGEST_PART and text.isascii():
         return text
     digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=12).hexdigest()

@@ -261,6 +261,9 @@ cdef class Group:
         """The rank whose message this `recv` has taken or claimed."""
         return self.call.owner.rank_table()[self.call.source() if claim is None else claim.channel]
 
+    def _keep_message(self):
+        self.call.keep_message()
+
     def _refuse(self, Claim claim not None, error):
         """Fail the call with `error`, and with it the send of the message, which is dropped."""
         claim.reject()

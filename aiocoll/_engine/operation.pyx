@@ -9,9 +9,11 @@ from cpython.ref cimport Py_INCREF, PyObject
 
 from aiocoll._engine.group cimport unwind
 from aiocoll_transports.engine.core cimport event_at, list_is_empty
+from aiocoll_transports.protocol.matching.ledger cimport decode_tag
 
 from aiocoll._engine.finalizers import defer_if_unsafe, in_collector
 from aiocoll_transports.errors import ClosedError
+from aiocoll_transports.protocol.matching import ledger
 
 
 cdef extern from "Python.h":
@@ -25,6 +27,7 @@ cdef extern from "Python.h":
 
 
 cdef object READY = object()
+cdef bytes DEFAULT_MESSAGE_TAG = ledger.DEFAULT_MESSAGE_TAG
 
 
 cdef object new_named(kind, tuple fields):
@@ -224,6 +227,8 @@ cdef class Operation(Job):
             self.first = self.custody = None
         else:
             self.result = new_named(self.message_type, (self.result, call.owner.rank_table()[call.source()]))
+        if call.receives and not call.failed and call.tag is not DEFAULT_MESSAGE_TAG:
+            self.result.tag = decode_tag(call.received_tag())
         if call.failed:
             self.result = None
             unwind(call)

@@ -134,12 +134,19 @@ def group_around(Call call not None, Channel channel not None, Devices devices n
     return group
 
 
+def pieces_of(Claim claim not None):
+    """The scattered memory of a claimed receive, or None if it lies in one place."""
+    return None if claim.receive.pieces == NULL else claim.call.receipt_memory
+
+
 def unpack_claim(Claim claim not None, Devices devices not None):
     """For a claimed receive into host memory: a group around it, its array, and the array to combine with."""
     cdef Group group = group_around(claim.call, claim.channel, devices)
     cdef Kernel kernel = None if claim.receive.kernel == NULL else kernel_at(claim.receive.kernel)
     dtype = np.dtype(np.uint8) if kernel is None else kernel.dtype
     shape = (claim.receive.size // dtype.itemsize,)
+    if claim.receive.pieces != NULL:
+        return group, np.empty(shape, dtype), None
     dst = array_at(np.ndarray, <size_t>claim.receive.data, dtype, shape, None, claim.call)
     if kernel is None:
         return group, dst, None

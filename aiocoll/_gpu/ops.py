@@ -10,10 +10,10 @@ import numpy as np
 
 from aiocoll._engine.group import Devices, Group
 from aiocoll._gpu import negotiation, pull, transfer
-from aiocoll._gpu.bridge import Latch, group_around, unpack_claim
+from aiocoll._gpu.bridge import Latch, group_around, pieces_of, unpack_claim
 from aiocoll._gpu.runtime import GpuRuntime
 from aiocoll._gpu.work import DeviceWork
-from aiocoll_transports.devices.memory import Array, DeviceArray
+from aiocoll_transports.devices.memory import STEP_BYTES, Array, DeviceArray
 from aiocoll_transports.devices.span import Span, array_at
 from aiocoll_transports.protocol.communicator import Communicator
 from aiocoll_transports.protocol.matching.call import Call, Claim
@@ -79,8 +79,15 @@ class DeviceOps(Devices):
 
     def fetch(self, claim: Claim) -> None:
         group, dst, combine = unpack_claim(claim, self)
-        work = DeviceWork(group)
-        work.bridge.start(transfer.take_indirect(work, 0, claim, dst, combine, False))
+        work, pieces = DeviceWork(group), pieces_of(claim)
+
+        async def fill() -> None:
+            await transfer.take_indirect(work, 0, claim, dst, combine, False)
+            for start in range(0, len(dst), STEP_BYTES) if pieces else ():
+                pieces.fill(start, Span.of(dst[start : start + STEP_BYTES]))
+                await group._breathe()
+
+        work.bridge.start(fill())
 
     def serve(self, principal: Call, side: Call, channel: Channel, address: int, nbytes: int) -> None:
         if address:

@@ -1,4 +1,11 @@
 class Shard: ...
+
+
 class ReshardPlan: ...
+
+
 class ReshardReport: ...
-def plan_reshard(planner, ctx, have, want, previous): raise NotImplementedError
+
+
+def plan_reshard(planner, ctx, have, want, previous):
+    raise NotImplementedError

@@ -75,6 +75,34 @@ def test_any_shape_and_strides(shape, workspace):
     run(rank, 2, cuda_workspace_size=workspace)
 
 
+@pytest.mark.parametrize("sides", ["gpu-gpu", "host-gpu", "gpu-host"])
+@pytest.mark.parametrize("scattered", ["sender", "receiver", "both"])
+@pytest.mark.parametrize("shape", [(3, 5), FETCHED])
+def test_rows_of_a_gpu_or_for_one(sides, scattered, shape):
+    source, target = placed(sides, values(0, shape), np.zeros(shape))
+    taken, places = [None if scattered == other else [2, 0, 1] for other in ("receiver", "sender")]
+    expected = np.zeros(shape)
+    expected[places or ...] = values(0, shape)[taken or ...]
+
+    async def rank(ctx):
+        await (ctx.recv(target, 0, rows=places) if ctx.rank else ctx.send(source, 1, rows=taken))
+
+    run(rank, 2, **PARTS)
+    assert_same(target if sides.endswith("host") else to_host(target), expected)
+
+
+def test_a_list_may_mix_gpus_and_the_host():
+    async def rank(ctx):
+        arrays = [values(1, 3, np.int8) * (1 - ctx.rank), values(2, (4, 2)) * (1 - ctx.rank)]
+        arrays[ctx.rank] = to_gpu(arrays[ctx.rank], ctx.rank)
+        await (ctx.recv_many(arrays) if ctx.rank else ctx.send_many(arrays, 1))
+        return arrays
+
+    on_host, on_gpu = run(rank, 2)[1]
+    assert_same(on_host, values(1, 3, np.int8))
+    assert_same(to_host(on_gpu), values(2, (4, 2)))
+
+
 def test_blocks_cover_any_run_of_elements():
     array = np.arange(24).reshape(4, 1, 3, 2).T
     for start, stop in itertools.combinations(range(25), 2):

@@ -16,6 +16,7 @@
 
 #include "engine.h"
 #include "frames.h"
+#include "pieces.h"
 #include "pool.h"
 #include "table.h"
 
@@ -59,6 +60,8 @@ struct transfer {
     latch_t *latch;
     char *data;
     size_t size;
+    /* If not null, where the bytes lie. A send gathers each frame into `data`; a receive has no `data`. */
+    const pieces_t *pieces;
     uint64_t strand;
     enum {
         SEND_QUEUED,    /* until its first frame is written */
@@ -74,10 +77,11 @@ struct transfer {
     union {
         struct { /* of a send */
             entry_t numbered;
-            size_t written, granted;
+            size_t written, granted, gathered;
             uint64_t multicast; /* the same for sends of the same bytes, or zero */
             lending_t lending;
             bool is_indirect;
+            bool is_being_posted; /* which counts as a loan */
             int stretch_count;
             struct {
                 size_t end;
@@ -113,6 +117,7 @@ typedef struct {
     envelope_t *envelope;
     uint64_t serial;
     const char *data;
+    const pieces_t *pieces; /* in place of `data` */
     size_t size;
     bool is_lost;
 } receipt_t;
@@ -148,6 +153,7 @@ typedef enum {
     MISFIT_SIZE, /* it has `their_size` bytes for a receive of `our_size` */
     WITHDRAWN,   /* the peer gave up a message that had met its receive */
     DATA_LOST,   /* a message that has met its receive lost bytes with a connection */
+    ABANDONED,   /* the messages of its tag with this peer have been ended */
     STRANDED,    /* the call needs a peer that has departed; with no channel, perhaps any */
     WAITING,     /* the call now waits for this peer, and wants to probe it */
 } trouble_kind;

@@ -145,6 +145,15 @@ static void forget_number(transfer_t *send) {
     if (is_numbered) table_remove(&send->channel->sending, &send->numbered);
 }
 
+/* The same few cache lines serve for every frame, unless the link still has an earlier one on loan. */
+static const char *gather_frame(transfer_t *send, size_t length) {
+    if (send->loans == send->is_being_posted) send->gathered = 0;
+    char *place = send->data + send->gathered;
+    pieces_gather(send->pieces, send->written, place, length);
+    send->gathered += length;
+    return place;
+}
+
 /* Writes the next frame of `send`, unless there is no room. */
 static bool write_part(channel_t *channel, transfer_t *send) {
     link_t *link = channel->link;
@@ -164,6 +173,7 @@ static bool write_part(channel_t *channel, transfer_t *send) {
     if (!fits || !is_linked(channel) || !router_lets_pass(channel, header)) return false;
 
     const char *payload = send->data ? send->data + send->written : NULL;
+    if (send->pieces) payload = gather_frame(send, header->length);
     dequeue(channel, &send->queued);
     channel->stream_next = send->state == SEND_QUEUED;
     if (send->state == SEND_QUEUED) begin_message(channel, header, head.envelope, send);
@@ -240,6 +250,12 @@ void channel_drop(transfer_t *send) {
 transfer_t *channel_find_send(channel_t *channel, uint32_t number) {
     entry_t *entry = table_find(&channel->sending, number);
     return entry ? container_of(entry, transfer_t, numbered) : NULL;
+}
+
+const char *channel_expose_offer(transfer_t *send) {
+    if (send->pieces) pieces_gather(send->pieces, 0, send->data, send->size);
+    send->pieces = NULL;
+    return send->data;
 }
 
 void channel_settle_offer(transfer_t *send) {

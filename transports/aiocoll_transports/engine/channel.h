@@ -76,6 +76,8 @@ void channel_submit(transfer_t *send);
 void channel_drop(transfer_t *send);
 /* The unfinished send that has this number, or null. */
 transfer_t *channel_find_send(channel_t *channel, uint32_t number);
+/* Where the bytes of an offer can be read, in one run. */
+const char *channel_expose_offer(transfer_t *send);
 /* The peer has fetched the bytes of an offer in some other way. */
 void channel_settle_offer(transfer_t *send);
 

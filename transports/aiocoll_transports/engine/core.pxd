@@ -164,6 +164,17 @@ cdef extern from "link.h":
         cbool (*flushed)(link_t*) noexcept
 
 
+cdef extern from "pieces.h" nogil:
+    ctypedef struct piece_t:
+        char* address
+        size_t end, run
+        Py_ssize_t stride
+    ctypedef struct pieces_t:
+        piece_t* parts
+        size_t count
+    void pieces_scatter(const pieces_t* pieces, size_t offset, const char* source, size_t size)
+
+
 cdef extern from "matching.h" nogil:
     ctypedef struct call_t
     ctypedef struct arrival_t
@@ -196,6 +207,7 @@ cdef extern from "matching.h" nogil:
     bint channel_send_note(channel_t* channel, const char* bytes, size_t length)
     transfer_t* channel_find_send(channel_t* channel, uint32_t number)
     void channel_enlarge_window(channel_t* channel, size_t window)
+    const char* channel_expose_offer(transfer_t* send)
     void channel_settle_offer(transfer_t* send)
     void note_free(engine_t* engine, note_t* note)
 
@@ -224,6 +236,8 @@ cdef extern from "matching.h" nogil:
     lane_t* ledger_lane(ledger_t* ledger, envelope_t* name)
     peer_t* ledger_peer(ledger_t* ledger, channel_t* channel)
     call_t* ledger_open(ledger_t* ledger, envelope_t* envelope, pool_t* pool, void* owner)
+    bint ledger_abandon(ledger_t* ledger, channel_t* channel, envelope_t* name)
+    void ledger_forget_abandoned(ledger_t* ledger, channel_t* channel, const envelope_t* name)
     void ledger_fence(lane_t* lane)
     void ledger_close(ledger_t* ledger)
     void ledger_renumber(ledger_t* ledger)
@@ -242,6 +256,7 @@ cdef extern from "matching.h" nogil:
         channel_t* channel
         envelope_t* envelope
         const char* data
+        const pieces_t* pieces
         bint is_lost
     ctypedef struct call_t:
         call_state state
@@ -257,7 +272,7 @@ cdef extern from "matching.h" nogil:
         void* owner
         event_t ended
     ctypedef enum trouble_kind:
-        MISMATCHED, MISFIT_TYPE, MISFIT_SIZE, WITHDRAWN, DATA_LOST, STRANDED, WAITING
+        MISMATCHED, MISFIT_TYPE, MISFIT_SIZE, WITHDRAWN, DATA_LOST, ABANDONED, STRANDED, WAITING
     ctypedef struct trouble_t:
         trouble_kind kind
         channel_t* channel
@@ -279,6 +294,7 @@ cdef extern from "matching.h" nogil:
         latch_t* latch
         char* data
         size_t size
+        const pieces_t* pieces
         int state
         arrival_t* arrival
         bint claims, incoming_first
@@ -316,6 +332,7 @@ cdef extern from "schedule.h" nogil:
         char* dst
         char* operand
         size_t src_size, dst_size
+        const pieces_t* pieces
         kernel_t kernel
         uint32_t src_itemsize, dst_itemsize
         double divisor

@@ -68,6 +68,9 @@ enum {
 
 /* The first byte of a tag. Messages have no sequence, and the library's own upkeep is not counted. */
 enum { TAG_OF_MESSAGE = 'm', TAG_OF_UPKEEP = 'u' };
+/* The second byte of a message's tag, where it is not a user's: that of a `recv` of any of those, and of the
+ * library's own messages. */
+enum { ANY_TAG = '*', OWN_TAG = '!' };
 
 /* What a peer has done wrong, to follow "it broke the protocol by sending"; or null. */
 typedef const char *fault_t;
@@ -103,6 +106,10 @@ static inline const char *envelope_tag(const envelope_t *envelope) {
 
 static inline const char *envelope_signature(const envelope_t *envelope) {
     return envelope_tag(envelope) + envelope->tag_length;
+}
+
+static inline bool tags_equal(const envelope_t *a, const envelope_t *b) {
+    return a == b || (a->tag_length == b->tag_length && !memcmp(envelope_tag(a), envelope_tag(b), a->tag_length));
 }
 
 /* Hashes only find candidates: the bytes decide. */

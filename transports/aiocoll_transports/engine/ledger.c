@@ -4,10 +4,17 @@
 
 #include "matching.h"
 
+typedef struct {
+    entry_t in_table;
+    channel_t *channel;
+    envelope_t *name;
+} abandoned_t;
+
 void ledger_init(ledger_t *ledger, router_t *router, uint64_t context) {
     *ledger = (ledger_t){.router = router, .context = context};
     list_init(&ledger->lanes);
     list_init(&ledger->peers);
+    list_init(&ledger->open_to_any);
 }
 
 /* Lanes and peers come from malloc, not from the engine, so that they can be freed without the lock. */
@@ -19,14 +26,25 @@ static void *allocate(ledger_t *ledger, size_t size) {
 static void free_lane(ledger_t *ledger, lane_t *lane) {
     table_remove(&ledger->lanes_by_tag, &lane->in_table);
     list_remove(&lane->in_ledger);
+    if (lane == ledger->any_lane) ledger->any_lane = NULL;
     envelope_release(lane->name);
     free(lane);
+}
+
+static void free_abandoned(entry_t *entry) {
+    abandoned_t *abandoned = container_of(entry, abandoned_t, in_table);
+    envelope_release(abandoned->name);
+    free(abandoned);
 }
 
 void ledger_destroy(ledger_t *ledger) {
     list_for_each(lane, &ledger->lanes, lane_t, in_ledger) free_lane(ledger, lane);
     table_take_all(&ledger->peers_by_channel);
     list_for_each(peer, &ledger->peers, peer_t, in_ledger) free(peer);
+    for (entry_t *entry = table_take_all(&ledger->abandoned), *next; entry; entry = next) {
+        next = entry->next;
+        free_abandoned(entry);
+    }
 }
 
 /* Lanes and their calls */
@@ -35,10 +53,7 @@ lane_t *ledger_find_lane(ledger_t *ledger, const envelope_t *name) {
     entry_t *entry = table_find(&ledger->lanes_by_tag, name->tag_hash);
     for (; entry; entry = table_match(entry->next, name->tag_hash)) {
         lane_t *lane = container_of(entry, lane_t, in_table);
-        if (lane->name == name) return lane;
-        if (lane->name->tag_length == name->tag_length &&
-            !memcmp(envelope_tag(lane->name), envelope_tag(name), name->tag_length))
-            return lane;
+        if (tags_equal(lane->name, name)) return lane;
     }
     return NULL;
 }
@@ -47,6 +62,9 @@ lane_t *ledger_lane(ledger_t *ledger, envelope_t *name) {
     lane_t *lane = ledger_find_lane(ledger, name);
     if (lane || !(lane = allocate(ledger, sizeof *lane))) return lane;
     *lane = (lane_t){.name = envelope_retain(name), .is_for_messages = *envelope_tag(name) == TAG_OF_MESSAGE};
+    char kind = lane->is_for_messages && name->tag_length > 1 ? envelope_tag(name)[1] : OWN_TAG;
+    lane->is_open_to_any = kind != OWN_TAG;
+    if (kind == ANY_TAG && name->tag_length == 2) ledger->any_lane = lane;
     list_init(&lane->calls);
     mailbox_init(&lane->mailbox);
     list_append(&ledger->lanes, &lane->in_ledger);
@@ -86,7 +104,7 @@ static void drop_if_unused(ledger_t *ledger, lane_t *lane) {
 }
 
 static void strike_off(call_t *call) {
-    mailbox_empty(&call->own_mailbox);
+    mailbox_empty(&call->own_mailbox, NULL);
     list_remove(&call->in_lane);
     if (!call->lane->is_for_messages) table_remove(&call->lane->by_sequence, &call->in_table);
 }
@@ -115,7 +133,7 @@ void ledger_fence(lane_t *lane) {
 void ledger_close(ledger_t *ledger) {
     ledger->is_closed = true;
     list_for_each(lane, &ledger->lanes, lane_t, in_ledger) {
-        mailbox_empty(&lane->mailbox);
+        mailbox_empty(&lane->mailbox, NULL);
         retire_early_calls(lane, 0); /* which wraps round, to all */
     }
 }
@@ -148,6 +166,52 @@ void ledger_renumber(ledger_t *ledger) {
         lane->next_base = 0;
         drop_if_unused(ledger, lane);
     }
+}
+
+/* Abandoned tags */
+
+static uint64_t key_of(channel_t *channel, const envelope_t *name) { return name->tag_hash ^ (uintptr_t)channel; }
+
+entry_t *ledger_find_abandoned(ledger_t *ledger, channel_t *channel, const envelope_t *name) {
+    entry_t *entry = table_find(&ledger->abandoned, key_of(channel, name));
+    for (; entry; entry = table_match(entry->next, entry->key)) {
+        abandoned_t *abandoned = container_of(entry, abandoned_t, in_table);
+        if (abandoned->channel == channel && tags_equal(abandoned->name, name)) break;
+    }
+    return entry;
+}
+
+static bool has_transfer_with(call_t *call, channel_t *channel) {
+    list_for_each(transfer, &call->transfers, transfer_t, in_call) {
+        if (transfer->state == TRANSFER_OVER) continue;
+        arrival_t *arrival = transfer_is_send(transfer) ? NULL : transfer->arrival;
+        if ((arrival ? arrival->channel : transfer->channel) == channel) return true;
+    }
+    return false;
+}
+
+bool ledger_abandon(ledger_t *ledger, channel_t *channel, envelope_t *name) {
+    if (ledger_has_abandoned(ledger, channel, name)) return true;
+    abandoned_t *abandoned = allocate(ledger, sizeof *abandoned);
+    if (!abandoned) return false;
+    *abandoned = (abandoned_t){.channel = channel, .name = envelope_retain(name)};
+    table_add(&ledger->abandoned, &abandoned->in_table, key_of(channel, name));
+    lane_t *lane = ledger_find_lane(ledger, name);
+    if (!lane) return true;
+    list_for_each(call, &lane->calls, call_t, in_lane) {
+        if (has_transfer_with(call, channel))
+            call_report(call, (trouble_t){.kind = ABANDONED, .channel = channel});
+    }
+    mailbox_empty(&lane->mailbox, channel);
+    drop_if_unused(ledger, lane);
+    return true;
+}
+
+void ledger_forget_abandoned(ledger_t *ledger, channel_t *channel, const envelope_t *name) {
+    entry_t *entry = ledger_find_abandoned(ledger, channel, name);
+    if (!entry) return;
+    table_remove(&ledger->abandoned, entry);
+    free_abandoned(entry);
 }
 
 /* Peers */

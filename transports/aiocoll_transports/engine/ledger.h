@@ -17,6 +17,7 @@ struct lane {
     list_t in_ledger;
     envelope_t *name; /* any envelope with its tag */
     bool is_for_messages;
+    bool is_open_to_any; /* a `recv` of any tag may take its messages */
     uint64_t next_sequence, next_base;
     list_t calls;        /* under way here, and those that only peers have made */
     table_t by_sequence; /* the same */
@@ -41,6 +42,9 @@ struct ledger {
     table_t lanes_by_tag, peers_by_channel;
     list_t lanes, peers;
     lane_t *kept_lane; /* of messages, and the last such to fall out of use: the next is likely to want it */
+    lane_t *any_lane;  /* of the `recv`s of any tag, while there is one */
+    list_t open_to_any; /* the held messages that those may take, oldest first */
+    table_t abandoned;
     size_t departed;
 };
 
@@ -76,6 +80,15 @@ uint64_t lane_floor(lane_t *lane);
 uint64_t rebased(uint64_t sequence, uint64_t base);
 /* Enters the next epoch, in which each lane counts from its `next_base`. */
 void ledger_renumber(ledger_t *ledger);
+
+/* While a tag of messages is abandoned with a peer, none is sent or kept. False without memory. */
+bool ledger_abandon(ledger_t *ledger, channel_t *channel, envelope_t *name);
+void ledger_forget_abandoned(ledger_t *ledger, channel_t *channel, const envelope_t *name);
+entry_t *ledger_find_abandoned(ledger_t *ledger, channel_t *channel, const envelope_t *name);
+
+static inline bool ledger_has_abandoned(ledger_t *ledger, channel_t *channel, const envelope_t *name) {
+    return ledger->abandoned.count && ledger_find_abandoned(ledger, channel, name);
+}
 
 bool ledger_has_lost(ledger_t *ledger, channel_t *channel);
 void ledger_count(call_t *call, channel_t *channel, int64_t sent, int64_t received);

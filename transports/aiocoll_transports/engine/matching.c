@@ -47,8 +47,9 @@ static void discard(arrival_t *arrival) {
 }
 
 static void store(const transfer_t *receive, size_t offset, const char *payload, size_t size) {
-    char *target = receive->data + offset;
     if (!size) return;
+    if (receive->pieces) return pieces_scatter(receive->pieces, offset, payload, size);
+    char *target = receive->data + offset;
     if (!receive->kernel) {
         if (target == payload) return; /* the peer has written it there */
         copy_part(target, payload, size, receive->size);
@@ -63,10 +64,12 @@ static transfer_t *landing_receive(const arrival_t *arrival) {
     return arrival->receive && arrival->receive->state == RECEIVE_LANDING ? arrival->receive : NULL;
 }
 
+static bool lands_in_place(const transfer_t *receive) { return !receive->kernel && !receive->pieces; }
+
 char *arrival_landing(arrival_t *arrival) {
     if (arrival->stash) return arrival->stash + arrival->received;
     transfer_t *receive = landing_receive(arrival);
-    return receive && !receive->kernel ? receive->data + arrival->received : NULL;
+    return receive && lands_in_place(receive) ? receive->data + arrival->received : NULL;
 }
 
 void arrival_store(arrival_t *arrival, const char *payload, size_t size) {
@@ -81,7 +84,7 @@ uint32_t arrival_expose(arrival_t *arrival, size_t offset, size_t size) {
     link_t *link = arrival->channel->link;
     transfer_t *receive = landing_receive(arrival);
     if (!receive) return 0;
-    if (receive->kernel) return link->ops->expose(link, arrival->number, NULL, size, NULL);
+    if (!lands_in_place(receive)) return link->ops->expose(link, arrival->number, NULL, size, NULL);
     receive->loans++;
     receive->lender = arrival->channel;
     uint32_t place = link->ops->expose(link, arrival->number, receive->data + offset, size, receive);
@@ -97,7 +100,7 @@ static void write_receipt(const transfer_t *receive) {
     if (!call->lane->is_for_messages) return;
     envelope_release(call->receipt.envelope);
     call->receipt = (receipt_t){arrival->channel, envelope_retain(arrival->envelope), arrival->serial,
-                                receive->data, arrival->size, arrival->is_lost};
+                                receive->data, receive->pieces, arrival->size, arrival->is_lost};
 }
 
 static void conclude(transfer_t *receive, size_t counted) {
@@ -210,21 +213,39 @@ static bool pairs(const transfer_t *receive, const arrival_t *arrival) {
     return receive->strand == arrival->strand && (receive->channel == arrival->channel || !receive->channel);
 }
 
-static bool match(mailbox_t *mailbox, arrival_t *arrival) {
+static transfer_t *first_receive(mailbox_t *mailbox, const arrival_t *arrival) {
     list_for_each(receive, &mailbox->posted, transfer_t, queued) {
-        if (!pairs(receive, arrival)) continue;
-        list_remove(&receive->queued);
-        bind(arrival, receive);
-        return true;
+        if (pairs(receive, arrival)) return receive;
     }
-    return false;
+    return NULL;
+}
+
+/* With no `call`, in the lane's mailbox. If this succeeds, the lane may be gone. */
+static bool match(arrival_t *arrival, ledger_t *ledger, lane_t *lane, call_t *call) {
+    transfer_t *receive = first_receive(call ? call->mailbox : &lane->mailbox, arrival);
+    transfer_t *of_any =
+        ledger->any_lane && lane->is_open_to_any ? first_receive(&ledger->any_lane->mailbox, arrival) : NULL;
+    if (of_any && (!receive || of_any->call->serial < receive->call->serial)) {
+        receive = of_any;
+        ledger_tidy(ledger, lane, NULL);
+    }
+    if (!receive) return false;
+    list_remove(&receive->queued);
+    bind(arrival, receive);
+    return true;
+}
+
+/* `link` is the offset of the list's nodes in an arrival. One that is put back goes before later ones. */
+static void insert_by_age(list_t *list, arrival_t *arrival, size_t link) {
+    list_t *place = list->previous;
+    while (place != list && ((arrival_t *)((char *)place - link))->serial > arrival->serial)
+        place = place->previous;
+    list_insert_after(place, (list_t *)((char *)arrival + link));
 }
 
 static void hold(arrival_t *arrival, ledger_t *ledger, lane_t *lane, call_t *call) {
-    list_t *held = call ? &call->own_mailbox.held : &lane->mailbox.held, *place = held->previous;
-    while (place != held && container_of(place, arrival_t, held)->serial > arrival->serial)
-        place = place->previous;
-    list_insert_after(place, &arrival->held);
+    insert_by_age(call ? &call->own_mailbox.held : &lane->mailbox.held, arrival, offsetof(arrival_t, held));
+    if (lane->is_open_to_any) insert_by_age(&ledger->open_to_any, arrival, offsetof(arrival_t, open_to_any));
     arrival->state = ARRIVAL_HELD;
     arrival->ledger = ledger;
     arrival->lane = lane;
@@ -234,7 +255,22 @@ static void hold(arrival_t *arrival, ledger_t *ledger, lane_t *lane, call_t *cal
 
 static void unhold(arrival_t *arrival) {
     list_remove(&arrival->held);
+    if (arrival->lane->is_open_to_any) list_remove(&arrival->open_to_any);
     arrival->channel->unmatched -= arrival->awaits_grant;
+}
+
+static arrival_t *first_held(const transfer_t *receive) {
+    call_t *call = receive->call;
+    if (call->lane == call->ledger->any_lane) {
+        list_for_each(arrival, &call->ledger->open_to_any, arrival_t, open_to_any) {
+            if (pairs(receive, arrival)) return arrival;
+        }
+        return NULL;
+    }
+    list_for_each(arrival, &call->mailbox->held, arrival_t, held) {
+        if (pairs(receive, arrival)) return arrival;
+    }
+    return NULL;
 }
 
 void receive_post(transfer_t *receive) {
@@ -242,13 +278,16 @@ void receive_post(transfer_t *receive) {
     channel_t *channel = receive->channel;
     receive->state = RECEIVE_POSTED;
     if (channel) channel->receives++;
-    list_for_each(arrival, &call->mailbox->held, arrival_t, held) {
-        if (!pairs(receive, arrival)) continue;
+    arrival_t *arrival = first_held(receive);
+    if (arrival) {
         unhold(arrival);
+        if (arrival->lane != call->lane) ledger_tidy(call->ledger, arrival->lane, NULL);
         return bind(arrival, receive);
     }
     list_append(&call->mailbox->posted, &receive->queued);
-    if (channel ? ledger_has_lost(call->ledger, channel) : call->ledger->departed) {
+    if (channel && ledger_has_abandoned(call->ledger, channel, call->envelope)) {
+        call_report(call, (trouble_t){.kind = ABANDONED, .channel = channel});
+    } else if (channel ? ledger_has_lost(call->ledger, channel) : call->ledger->departed) {
         call_report(call, (trouble_t){.kind = STRANDED, .channel = channel});
     } else if (call->is_probed && channel) {
         call_report(call, (trouble_t){.kind = WAITING, .channel = channel});
@@ -264,8 +303,9 @@ static void stray(arrival_t *arrival) {
 
 static void turn_away(arrival_t *arrival) { arrival->awaits_grant ? stray(arrival) : discard(arrival); }
 
-void mailbox_empty(mailbox_t *mailbox) {
+void mailbox_empty(mailbox_t *mailbox, channel_t *sender) {
     list_for_each(arrival, &mailbox->held, arrival_t, held) {
+        if (sender && arrival->channel != sender) continue;
         unhold(arrival);
         if (arrival->call) { /* which may have been renumbered */
             arrival->sequence = arrival->call->sequence;
@@ -295,47 +335,60 @@ void arrival_withdraw(arrival_t *arrival) {
 
 /* Putting back. A `recv` that is cancelled loses no message. */
 
-static void put_back(arrival_t *arrival, const char *received, ledger_t *ledger, lane_t *lane) {
+static void copy_back(char *stash, const char *data, const pieces_t *pieces, size_t size) {
+    if (size) pieces ? pieces_gather(pieces, 0, stash, size) : (void)memcpy(stash, data, size);
+}
+
+/* Its bytes so far are in its stash. False without memory, which leaves it to the caller. */
+static bool put_back(arrival_t *arrival, ledger_t *ledger) {
+    lane_t *lane = ledger_lane(ledger, arrival->envelope);
+    if (lane && !match(arrival, ledger, lane, NULL)) hold(arrival, ledger, lane, NULL);
+    return lane;
+}
+
+static bool is_unwanted(ledger_t *ledger, channel_t *channel, const envelope_t *envelope) {
+    return ledger->is_closed || ledger_has_abandoned(ledger, channel, envelope);
+}
+
+static void unbind(transfer_t *receive) {
+    arrival_t *arrival = receive->arrival;
+    ledger_t *ledger = receive->call->ledger;
     bool was_stashed = arrival->stash;
-    if (ledger->is_closed) return turn_away(arrival);
-    if (!make_stash(arrival)) return discard(arrival);
-    if (!was_stashed && arrival->received) memcpy(arrival->stash, received, arrival->received);
     arrival->receive = NULL;
-    if (!match(&lane->mailbox, arrival)) hold(arrival, ledger, lane, NULL);
+    if (is_unwanted(ledger, arrival->channel, arrival->envelope)) return turn_away(arrival);
+    if (!make_stash(arrival)) return discard(arrival);
+    if (!was_stashed) copy_back(arrival->stash, receive->data, receive->pieces, arrival->received);
+    if (put_back(arrival, ledger)) return;
+    link_out_of_memory(arrival->channel->link);
+    discard(arrival);
 }
 
 void receive_cancel(transfer_t *receive) {
     call_t *call = receive->call;
     list_remove(&receive->queued);
     engine_withdraw(call->engine, &receive->claim);
-    if (receive->arrival && call->lane->is_for_messages) {
-        receive->arrival->receive = NULL;
-        put_back(receive->arrival, receive->data, call->ledger, call->lane);
-    } else {
-        receive_reject(receive);
-    }
+    receive->arrival && call->lane->is_for_messages ? unbind(receive) : receive_reject(receive);
     transfer_finish(receive, NULL, 0);
 }
 
 bool receipt_put_back(const receipt_t *receipt, ledger_t *ledger) {
-    if (ledger->is_closed) return true;
-    lane_t *lane = ledger_lane(ledger, receipt->envelope);
-    arrival_t *arrival = lane ? arrival_new(receipt->channel, receipt->envelope, receipt->size) : NULL;
+    if (is_unwanted(ledger, receipt->channel, receipt->envelope)) return true;
+    arrival_t *arrival = arrival_new(receipt->channel, receipt->envelope, receipt->size);
     if (!arrival) return false;
     arrival->is_lost = receipt->is_lost;
+    arrival->serial = receipt->serial;
     if (!arrival->is_lost) {
         if (!(arrival->stash = engine_allocate(engine_of(arrival), arrival->size)))
             return discard(arrival), false;
-        if ((arrival->received = receipt->size)) memcpy(arrival->stash, receipt->data, receipt->size);
+        copy_back(arrival->stash, receipt->data, receipt->pieces, arrival->received = receipt->size);
     }
-    arrival->serial = receipt->serial;
-    put_back(arrival, NULL, ledger, lane);
-    return true;
+    return put_back(arrival, ledger) || (discard(arrival), false);
 }
 
 /* Routing */
 
 static admission admit(arrival_t *arrival, ledger_t *ledger, uint64_t sequence) {
+    if (ledger_has_abandoned(ledger, arrival->channel, arrival->envelope)) return TOO_LATE;
     lane_t *lane = ledger_lane(ledger, arrival->envelope);
     call_t *call = NULL;
     if (!lane) return NO_MEMORY;
@@ -351,7 +404,7 @@ static admission admit(arrival_t *arrival, ledger_t *ledger, uint64_t sequence) 
             return TOO_LATE;
         }
     }
-    if (match(call ? call->mailbox : &lane->mailbox, arrival)) return ADMITTED;
+    if (match(arrival, ledger, lane, call)) return ADMITTED;
     channel_t *channel = arrival->channel;
     bool is_excess = arrival->awaits_grant && channel->unmatched >= channel->router->max_unmatched;
     if (is_excess || !make_stash(arrival)) {

@@ -2,7 +2,7 @@
  *
  * Each collective call has a mailbox of its own, and `send` and `recv` share one for each tag. A message that
  * finds its receive posted lands in place; otherwise it is held, as a copy or as a mere offer, until the
- * receive comes.
+ * receive comes. A `recv` of any tag waits in a lane of its own, and of two receives that fit, the older wins.
  *
  * Only the plain way to a mailbox is taken here. A message is a *stray* if its context is unknown or closed,
  * its sender has departed, its epoch is another, or it is an offer that must be refused. It is then held,
@@ -31,7 +31,7 @@ struct router {
 /* An incoming message. Its bytes go to its stash if it has one, else to its receive, else nowhere. */
 struct arrival {
     entry_t numbered;
-    list_t held;
+    list_t held, open_to_any;
     event_t strayed;
     enum { ARRIVAL_LOOSE, ARRIVAL_STRAY, ARRIVAL_HELD, ARRIVAL_BOUND } state;
     channel_t *channel;
@@ -56,8 +56,8 @@ static inline void mailbox_init(mailbox_t *mailbox) {
     list_init(&mailbox->held);
 }
 
-/* Drops the messages that are held. Offers become strays, so that Python can refuse them. */
-void mailbox_empty(mailbox_t *mailbox);
+/* Drops the messages that are held from `sender`, or from all. Offers become strays, for Python to refuse. */
+void mailbox_empty(mailbox_t *mailbox, channel_t *sender);
 
 /* For the channel */
 arrival_t *arrival_new(channel_t *channel, envelope_t *envelope, size_t size);

@@ -80,14 +80,21 @@ static transfer_t *post_send(call_t *call, const step_t *step, lending_t lending
     if (step->begins_multicast) call->multicast = ++call->engine->multicasts_begun;
     if (step->is_multicast) send->multicast = call->multicast;
     send->is_indirect = step->is_indirect;
-    send->lending = lending;
+    send->pieces = step->pieces;
+    send->lending = step->pieces ? LEND_NOTHING : lending;
+    if (ledger_has_abandoned(call->ledger, step->to, call->envelope)) {
+        call_report(call, (trouble_t){.kind = ABANDONED, .channel = step->to});
+        return send;
+    }
     if (ledger_has_lost(call->ledger, step->to)) {
         call_report(call, (trouble_t){.kind = STRANDED, .channel = step->to});
         return send;
     }
     send->loans++; /* so that it is still there to be looked at */
     send->lender = step->to;
+    send->is_being_posted = true;
     channel_submit(send);
+    send->is_being_posted = false;
     bool is_over = send->state == SEND_WRITTEN && send->loans == 1;
     transfer_returned(send, true);
     if (is_over) return NULL;
@@ -99,6 +106,7 @@ static void post_receive(call_t *call, const step_t *step, uint64_t strand, latc
     transfer_t *receive = transfer_new(call, step->from, step->dst, step->dst_size, strand, latch);
     if (!receive) return;
     receive->claims = step->kind == STEP_CLAIM;
+    receive->pieces = step->pieces;
     receive->kernel = step->kernel;
     receive->operand = step->operand;
     receive->itemsize = step->dst_itemsize;

@@ -22,6 +22,7 @@ typedef struct {
     channel_t *to, *from;
     char *src, *dst, *operand;
     size_t src_size, dst_size;
+    const pieces_t *pieces; /* of a plain send or receive: see `transfer_t` */
     kernel_t kernel;
     uint32_t src_itemsize, dst_itemsize;
     union {

@@ -14,8 +14,16 @@ from aiocoll_transports.protocol.faults import probes, rollcall
 from aiocoll_transports.protocol.faults.agreement import Agreements
 from aiocoll_transports.protocol.faults.departures import Departure
 from aiocoll_transports.protocol.faults.watch import Watch
+from aiocoll_transports.protocol.matching.abandoned import AbandonedTags
 from aiocoll_transports.protocol.matching.call import Call, Claim
-from aiocoll_transports.protocol.matching.ledger import AGREEMENT, COLLECTIVE, MESSAGE, UPKEEP, Ledger
+from aiocoll_transports.protocol.matching.ledger import (
+    AGREEMENT,
+    COLLECTIVE,
+    DEFAULT_TAG,
+    MESSAGE,
+    UPKEEP,
+    Ledger,
+)
 from aiocoll_transports.protocol.matching.unplaced import Unplaced
 from aiocoll_transports.protocol.numbering import Numbering
 from aiocoll_transports.protocol.observe import recorder
@@ -23,6 +31,7 @@ from aiocoll_transports.protocol.observe.wording import name_call, name_error, n
 from aiocoll_transports.protocol.wire import notes
 from aiocoll_transports.protocol.wire.channel import Channel
 from aiocoll_transports.protocol.wire.notes import (
+    Abandon,
     Abort,
     Ballot,
     CallNote,
@@ -55,10 +64,12 @@ class Communicator(Ledger):
         self.endpoint = endpoint
         self.agreements = Agreements(self)
         self.numbering = Numbering(self, self.agreements)
+        self.abandoned_tags = AbandonedTags(self)
         self.rank = self.size = 0
         self.timeout = math.inf
         self.why_closed = "the context is closed"
         self.on_sweep_due: Callable[[], None] = lambda: None
+        self.on_sweep_awaited: Callable[[], None] = lambda: None
         self.devices: Fetcher | None = None
         self.departed: dict[Channel, Departure] = {}
         self.roll_calls: dict[int, rollcall.RollCall] = {}
@@ -128,6 +139,8 @@ class Communicator(Ledger):
         if isinstance(error, AiocollError) and not hasattr(error, "__notes__"):
             error.add_note(recorder.excerpt(self, call))
         call.failure = failure
+        if call.tag.startswith(COLLECTIVE) and not call.sequence and call.tag != DEFAULT_TAG:
+            self.numbering.first_call_failed(call.tag)
         if failure.kind == "lost" and not call.tag.startswith(UPKEEP):
             self._unreported_deaths = {
                 channel: None
@@ -178,6 +191,13 @@ class Communicator(Ledger):
         for sequence in sorted({*passed, *noted}):
             self._dismiss(self.skipped(tag, sequence), failure)
 
+    def pass_by(self, tag: bytes) -> None:
+        """Count the next call of a tag as made. It has failed on another rank, long ago."""
+        call = self.open(tag, b"call")[0]
+        self.fail(call, Failure("aborted", "another rank gave it up long ago", self.rank), announce=False)
+        self.greet(call)
+        self.retire(call)
+
     def _dismiss(self, call: Call, failure: Failure, error: BaseException | None = None) -> None:
         """End a call that will never run, and answer whoever has asked about it."""
         self.fail(call, failure, error)
@@ -225,6 +245,9 @@ class Communicator(Ledger):
         fix = "have it sent again" if call.tag.startswith(MESSAGE) else "call agree, and try again"
         self.fail(call, Failure("data lost", f"{text}; {fix}", self.rank, (rank,)))
 
+    def abandoned(self, call: Call, channel: Channel) -> None:
+        self.fail(call, self.abandoned_tags.failure(channel, call.tag))
+
     # Members that go
 
     def depart(self, channel: Channel, departure: Departure) -> None:
@@ -233,6 +256,7 @@ class Communicator(Ledger):
             return
         self.departed[channel] = departure
         self.mark_departed(channel)
+        self.abandoned_tags.on_departure(channel)
         if departure.kind == "died":
             self._unreported_deaths[channel] = None
             if self.broken is None:
@@ -314,7 +338,7 @@ class Communicator(Ledger):
     def watch(self, call: Call) -> None:
         call.watch = Watch(self, call)
 
-    def on_note(self, channel: Channel, note: CallNote | Expulsion | Reply) -> None:
+    def on_note(self, channel: Channel, note: CallNote | Expulsion | Reply | Abandon) -> None:
         if channel in self.departed:  # one of us was excluded, and the peer does not know yet
             if self.agreements.expelled:
                 self.agreements.say_expelled(channel)
@@ -322,6 +346,8 @@ class Communicator(Ledger):
                 self.agreements.on_counter_expulsion(channel, note)
         elif isinstance(note, Expulsion):
             self.agreements.on_expulsion()
+        elif isinstance(note, Abandon):
+            self.abandoned_tags.on_note(channel, note)
         elif isinstance(note, Ballot):
             self.agreements.on_ballot(channel, note)
         elif isinstance(note, Question | Reply):
@@ -358,7 +384,7 @@ class Communicator(Ledger):
 
     def holds_nothing(self) -> bool:
         """For a context that has not been made here: whether all that peers sent for it has gone again."""
-        return not (self.size or self.agreements or self.early_notes or self.lanes())
+        return not (self.size or self.agreements or self.abandoned_tags or self.early_notes or self.lanes())
 
     def _rank_of(self, channel: Channel) -> int:
         if channel not in self.ranks and channel.link is not None:

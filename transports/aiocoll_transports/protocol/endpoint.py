@@ -407,7 +407,7 @@ class Endpoint(Router):
         if isinstance(note, QUESTIONS):
             self.count_question(channel)
         match note:
-            case CallNote() | Expulsion() | Reply():
+            case CallNote() | Expulsion() | Reply() | notes.Abandon():
                 comm = self.comm_for(note.context)
                 if comm is not None and not comm.closed:
                     comm.on_note(channel, note)

@@ -7,6 +7,9 @@ subtract it from all their numbers. A tag left at zero is like one never used, a
 Frames carry an epoch, the count of such renumberings, and calls go on meanwhile. The ranks see to
 it that no frame is more than one epoch off: all know the bases before any applies them, and all
 earlier frames have been read before new bases are chosen.
+
+A tag whose one call failed on some ranks, and which the others never use, would stay at zero there for
+good. It is an *orphan*. The newest are kept, so that a late call fails; the others pass the older ones by.
 """
 
 from collections.abc import Iterable, Mapping
@@ -16,14 +19,23 @@ from aiocoll_transports.protocol.faults.agreement import Agreements
 from aiocoll_transports.protocol.matching.ledger import MESSAGE, UPKEEP, Ledger, rebase
 
 _EPOCHS = 256
+ORPHANS_KEPT = 4096
 
 
 class Numbering:
     def __init__(self, ledger: Ledger, agreements: Agreements) -> None:
         self._ledger = ledger
         self._agreements = agreements
+        self._failed_first: dict[bytes, None] = {}
         self._last_bases: Mapping[bytes, int] = {}
         self._next_bases: Mapping[bytes, int] | None = None
+
+    def first_call_failed(self, tag: bytes) -> None:
+        self._failed_first[tag] = None
+
+    def old_orphans(self) -> list[bytes]:
+        lanes = self._ledger.lanes()
+        return [tag for tag in self._failed_first if lanes.get(tag) == 1][:-ORPHANS_KEPT]
 
     def tags(self) -> list[bytes]:
         return [tag for tag in self._ledger.lanes() if not tag.startswith((MESSAGE, UPKEEP))]
@@ -44,6 +56,7 @@ class Numbering:
         if bases is None:
             return
         self._last_bases, self._next_bases = bases, None
+        self._failed_first = {tag: None for tag in self._failed_first if not bases.get(tag)}
         ledger.next_epoch(dict(bases))
         self._agreements.renumber(lambda tag, sequence: rebase(sequence, bases.get(tag, 0)))
         ledger.early_notes = {

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from aiocoll_transports.errors import CollectiveTimeoutError
 from aiocoll_transports.protocol.matching.call import Call
-from aiocoll_transports.protocol.matching.ledger import COLLECTIVE, UPKEEP
+from aiocoll_transports.protocol.matching.ledger import COLLECTIVE, MESSAGE, UPKEEP
 from aiocoll_transports.protocol.observe.wording import name_call
 from aiocoll_transports.protocol.wire import notes
 from aiocoll_transports.protocol.wire.channel import Channel
@@ -57,6 +57,8 @@ def on_note(comm: "Communicator", channel: Channel, note: CallNote) -> None:
         if channel.unmatched < comm.endpoint.max_unmatched:
             channel.early_notes += 1
             comm.early_notes.setdefault((note.tag, sequence), []).append((channel, note))
+            if note.tag.startswith(UPKEEP):
+                comm.on_sweep_awaited()
     elif call := comm.find_call(note.tag, sequence):
         _hold_against(comm, call, channel, note)
     elif isinstance(note, Probe):
@@ -64,7 +66,10 @@ def on_note(comm: "Communicator", channel: Channel, note: CallNote) -> None:
 
 
 def late_offer(comm: "Communicator", channel: Channel, number: int, tag: bytes, sequence: int) -> None:
-    """Answer the offer of a message for a call that is over here."""
+    """Answer the offer of a message for a call that is over here, or with a tag that was abandoned."""
+    if tag.startswith(MESSAGE):
+        channel.send_note(notes.encode(Refusal(number, comm.abandoned_tags.failure(channel, tag))))
+        return
     call = comm.find_call(tag, sequence)
     if call is not None and call.failure is not None:
         channel.send_note(notes.encode(Refusal(number, call.failure)))

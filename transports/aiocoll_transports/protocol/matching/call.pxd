@@ -33,6 +33,7 @@ cdef class CallOwner:
     cpdef misfit(self, Call call, Channel channel, uint32_t number, ours, theirs)
     cpdef withdrawn(self, Call call, Channel channel)
     cpdef data_lost(self, Call call, Channel channel)
+    cpdef abandoned(self, Call call, Channel channel)
     cpdef stranded(self, Call call, Channel channel)
     cpdef waits_on(self, Call call, Channel channel)
     cpdef fetch(self, Claim claim)
@@ -103,6 +104,8 @@ cdef class Call(Waitable):
     cdef void strike_off(self) noexcept
     cdef int conclude(self) except -1
     cdef Channel source(self)
+    cdef bytes received_tag(self)
+    cdef int keep_message(self) except -1
     cdef int put_back(self) except -1
     cdef void forget_receipt(self) noexcept
     cpdef abandon(self, error)

@@ -81,6 +81,10 @@ cdef class CallOwner:
         """A message that has met its receive lost bytes when a connection broke."""
         raise NotImplementedError
 
+    cpdef abandoned(self, Call call, Channel channel):
+        """The messages of its tag with this peer have been ended."""
+        raise NotImplementedError
+
     cpdef stranded(self, Call call, Channel channel):
         """It needs a member that is gone; with no channel, it receives from anyone and some are."""
         raise NotImplementedError
@@ -375,6 +379,8 @@ cdef class Call(Waitable):
             self.owner.withdrawn(self, channel)
         elif trouble.kind == DATA_LOST:
             self.on_data_lost(channel)
+        elif trouble.kind == ABANDONED:
+            self.owner.abandoned(self, channel)
         elif trouble.kind == STRANDED:
             self.owner.stranded(self, channel)
         else:
@@ -489,6 +495,18 @@ cdef class Call(Waitable):
         """Whose message a `recv` got."""
         return channel_of(self.receipt.channel if self.raw == NULL else self.raw.receipt.channel)
 
+    cdef bytes received_tag(self):
+        """Of a `recv` that has ended."""
+        return self.tag if self.receipt.envelope == NULL else tag_of(self.receipt.envelope)
+
+    cdef int keep_message(self) except -1:
+        """The `recv` has had its message, even if it fails now."""
+        self.reactor.lock()
+        envelope_release(self.raw.receipt.envelope)
+        self.raw.receipt.envelope = NULL
+        self.reactor.release()
+        return 0
+
     cdef int put_back(self) except -1:
         """Return the message of a `recv` whose caller will never see it."""
         cdef Span span
@@ -500,7 +518,7 @@ cdef class Call(Waitable):
                 span = self.read_back()
                 if span is None:
                     return 0
-                self.receipt.data = span.data
+                self.receipt.data, self.receipt.pieces = span.data, NULL
             self.reactor.lock()
             has_room = receipt_put_back(&self.receipt, &self.owner.raw)
             self.reactor.unlock()

@@ -63,4 +63,5 @@ cdef class Ledger(CallOwner):
     cdef int trace(self, Call call, long long end) except -1
 
 
+cpdef decode_tag(bytes tag)
 cpdef bytes encode_tag(bytes space, tag)

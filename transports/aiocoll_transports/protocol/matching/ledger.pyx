@@ -15,6 +15,8 @@ from aiocoll_transports.protocol.matching.call cimport copy_pointers, make_envel
 COLLECTIVE, MESSAGE, AGREEMENT, UPKEEP = b"c", b"m", b"a", b"u"
 
 DEFAULT_TAG, DEFAULT_MESSAGE_TAG = b"c#0", b"m#0"
+# What a `recv` of any tag gives as its tag, and how that is encoded.
+WILDCARD, WILDCARD_TAG = object(), b"m*"
 GENERATION = CALLS_PER_GENERATION
 cdef bytes default_tag = DEFAULT_TAG, default_message_tag = DEFAULT_MESSAGE_TAG
 
@@ -52,6 +54,8 @@ cpdef bytes encode_tag(bytes space, tag):
         return default_tag if space is COLLECTIVE else default_message_tag
     if isinstance(tag, str):
         text = b"$" + tag.encode("utf-8", "surrogatepass")
+    elif tag is WILDCARD:
+        return WILDCARD_TAG
     elif type(tag) is OwnTag:
         text = b"!" + (<OwnTag>tag).name.encode("utf-8", "surrogatepass")
     else:
@@ -69,7 +73,9 @@ cpdef bytes encode_tag(bytes space, tag):
     )
 
 
-def decode_tag(bytes tag):
+cpdef decode_tag(bytes tag):
+    if tag == WILDCARD_TAG:
+        return "*"
     return int(tag[2:]) if tag[1:2] == b"#" else tag[2:].decode("utf-8", "surrogatepass")
 
 
@@ -260,6 +266,39 @@ cdef class Ledger(CallOwner):
         for call in calls:
             Py_DECREF(call)
         return calls
+
+    def held_messages(self):
+        """The tag, sender and length of each message that waits for its receive. Safe from any thread."""
+        found = copy_pointers(self.reactor, gather_messages, &self.raw)
+        try:
+            return [
+                (tag_of(<envelope_t*><size_t>envelope), <Channel><void*><size_t>owner, nbytes)
+                for envelope, owner, nbytes in zip(found[::3], found[1::3], found[2::3])
+            ]
+        finally:
+            for envelope in found[::3]:
+                envelope_release(<envelope_t*><size_t>envelope)
+
+    def mark_abandoned(self, Channel channel not None, bytes tag not None, bint is_abandoned):
+        """While it is so, the calls of this tag with this peer are in trouble, and its messages are dropped."""
+        cdef channel_t* raw = channel.raw()
+        cdef envelope_t* name = make_envelope(self.context, tag, b"")
+        cdef bint has_room = True
+        try:
+            self.reactor.lock()
+            if is_abandoned:
+                has_room = ledger_abandon(&self.raw, raw, name)
+            else:
+                ledger_forget_abandoned(&self.raw, raw, name)
+            self.reactor.unlock()
+        finally:
+            envelope_release(name)
+        if not has_room:
+            raise MemoryError
+
+    def put_off_sweep(self):
+        """One has begun before this rank's calls made it due."""
+        self.calls_to_next_sweep += CALLS_PER_SWEEP
 
     def start_generation(self, bytes tag not None):
         """Returns its first number, and those of earlier calls for which peers had sent something."""
@@ -461,6 +500,33 @@ cdef size_t gather_calls(void* ledger, void** into) noexcept:
                 into[count] = call_at(node).owner
                 Py_XINCREF(<PyObject*>into[count])
             count += call_at(node).owner != NULL
+            node = node.next
+        lane = lane.next
+    return count
+
+
+cdef size_t gather_mailbox(mailbox_t* mailbox, void** into, size_t count) noexcept:
+    cdef list_t* node = mailbox.held.next
+    while node != &mailbox.held:
+        if into != NULL:
+            into[count] = envelope_retain(held_at(node).envelope)
+            into[count + 1] = held_at(node).channel.owner
+            into[count + 2] = <void*>held_at(node).size
+        node, count = node.next, count + 3
+    return count
+
+
+cdef size_t gather_messages(void* ledger, void** into) noexcept:
+    """A reference to the envelope, the channel and the size, for each."""
+    cdef list_t* lanes = &(<ledger_t*>ledger).lanes
+    cdef list_t* lane = lanes.next
+    cdef list_t* node
+    cdef size_t count = 0
+    while lane != lanes:
+        count, node = gather_mailbox(&lane_at(lane).mailbox, into, count), lane_at(lane).calls.next
+        while node != &lane_at(lane).calls:
+            if call_at(node).state == CALL_EARLY:
+                count = gather_mailbox(&call_at(node).own_mailbox, into, count)
             node = node.next
         lane = lane.next
     return count

@@ -92,7 +92,7 @@ cdef class Router(ChannelOwner):
         cdef transfer_t* send = channel_find_send(raw, number)
         cdef bint is_offered = send != NULL and send.state == SEND_OFFERED
         if is_offered:
-            address, size = <size_t>send.data, send.size
+            address, size = <size_t>channel_expose_offer(send), send.size
         self.reactor.release()
         return (address, size) if is_offered else None
 

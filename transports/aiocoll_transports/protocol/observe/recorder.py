@@ -3,17 +3,21 @@
 It only reads, and copies what it iterates over, so another thread may call it while the loop is stuck.
 """
 
+from collections.abc import Iterator
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from aiocoll_transports.protocol.matching.call import Call
-from aiocoll_transports.protocol.matching.ledger import MESSAGE, UPKEEP
-from aiocoll_transports.protocol.observe.wording import name_call, name_ranks, printable, show
+from aiocoll_transports.protocol.matching.ledger import COLLECTIVE, MESSAGE, UPKEEP
+from aiocoll_transports.protocol.observe.wording import name_call, name_ranks, name_tag, printable, show
+from aiocoll_transports.protocol.wire.channel import Channel
 
 if TYPE_CHECKING:
     from aiocoll_transports.protocol.communicator import Communicator
 
 _RECENT_SHOWN = 8
 _PENDING_SHOWN = 32
+_HELD_SHOWN = 8
 
 
 def describe(comm: "Communicator") -> str:
@@ -27,7 +31,28 @@ def describe(comm: "Communicator") -> str:
     lines += [f"  {_line(comm, call)}" for call in pending[:_PENDING_SHOWN]]
     if len(pending) > _PENDING_SHOWN:
         lines.append(f"  and {len(pending) - _PENDING_SHOWN} more under way")
-    return "\n".join(lines)
+    return "\n".join(lines + [f"  {line}" for line in _held(comm)])
+
+
+def _held(comm: "Communicator") -> Iterator[str]:
+    """What peers have sent that no call here has asked for, the oldest tags first."""
+    lengths: dict[tuple[bytes, Channel], list[int]] = {}
+    for tag, channel, nbytes in comm.held_messages():
+        if not tag.startswith(UPKEEP):
+            lengths.setdefault((tag, channel), []).append(nbytes)
+    for (tag, channel), each in islice(lengths.items(), _HELD_SHOWN):
+        purpose = "" if tag.startswith(MESSAGE) else " for a collective"
+        yield f"holds {_amount(each)} from rank {comm.ranks.get(channel)}{purpose}{name_tag(tag)}"
+    if rest := [nbytes for each in islice(lengths.values(), _HELD_SHOWN, None) for nbytes in each]:
+        yield f"and {_amount(rest)} more"
+    if noted := sum(tag.startswith(COLLECTIVE) for tag, _ in list(comm.early_notes)):
+        yield f"has heard of {noted:,} collective{'s' * (noted > 1)} that it has not made"
+    if abandoned := len(comm.abandoned_tags):
+        yield f"remembers {abandoned:,} abandoned tag{'s' * (abandoned > 1)}"
+
+
+def _amount(lengths: list[int]) -> str:
+    return f"{len(lengths):,} message{'s' * (len(lengths) > 1)} of {sum(lengths):,} bytes"
 
 
 def excerpt(comm: "Communicator", call: Call) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from aiocoll_transports.protocol.matching.call import Call
-from aiocoll_transports.protocol.matching.ledger import GENERATION, MESSAGE, decode_tag
+from aiocoll_transports.protocol.matching.ledger import GENERATION, MESSAGE, WILDCARD_TAG, decode_tag
 
 _RANKS_SHOWN = 32
 _ERROR_TEXT_SHOWN = 500
@@ -33,9 +33,16 @@ def show(signature: bytes) -> str:
     return printable(signature.decode(errors="replace"))[:4096]
 
 
+def name_tag(encoded: bytes) -> str:
+    """To follow the name of a call or message. The default tag goes without saying."""
+    if encoded == WILDCARD_TAG:
+        return " with any tag"
+    tag = decode_tag(encoded)
+    return "" if tag == 0 else f" with tag {tag!r}"
+
+
 def name_call(call: Call) -> str:
-    tag = decode_tag(call.tag)
-    suffix = "" if tag == 0 else f" with tag {tag!r}"
+    suffix = name_tag(call.tag)
     if call.tag.startswith(MESSAGE):
         return (f"{call.kind} of {show(call.signature)}" if call.signature else call.kind) + suffix
     return f"{call.kind} #{call.sequence % GENERATION}{suffix}"

@@ -100,6 +100,14 @@ class Pulled(_Note, frozen=True):
     number: Id
 
 
+class Abandon(_Note, frozen=True):
+    """The sender has ended the messages of a tag. With no `failure` it answers such a note."""
+
+    context: Id
+    tag: Tag
+    failure: Failure | None = None
+
+
 class CallNote(_Note, frozen=True):
     """A note about one collective call."""
 
@@ -178,6 +186,7 @@ Note: TypeAlias = (
     | Refusal
     | Pull
     | Pulled
+    | Abandon
     | Abort
     | Probe
     | Ended
