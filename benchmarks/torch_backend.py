@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.nn.parallel import DistributedDataParallel
 
-import aiocoll.torch  # noqa: F401
+import aiocoll.torch
 from aiocoll._settings.units import parse_size
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -97,6 +97,7 @@ def race(rank, ranks, folder, sizes, rounds, width, batch, transport):
 
 def race_on_a_host(environment, *args):
     os.environ.update(environment)
+    aiocoll.torch.register()
     race(*args)
 
 

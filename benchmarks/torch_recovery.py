@@ -1,7 +1,8 @@
 """Times how long DDP takes from the SIGKILL of a rank, in mid-step, to the survivors' next finished step.
 
 The contenders take turns. `reconfigure` needs torch 2.14, and is told at no cost who has survived. torchrun
-restarts all ranks on Gloo, and is spared the checkpoint that a real job would load.
+restarts all ranks on Gloo, and is spared the checkpoint that a real job would load. On Gloo, a rank that
+is no neighbour of the dead one hears of it only by its timeout, which is 5 s here.
 """
 
 import multiprocessing
@@ -24,7 +25,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import aiocoll.torch
 
-VICTIM, KILLED_AT, WIDTH, TIMEOUT = 1, 3, 512, timedelta(seconds=60)
+VICTIM, KILLED_AT, WIDTH, TIMEOUT = 1, 3, 512, timedelta(seconds=5)
 
 
 def train(folder, rank, recover=None, is_victim=False, steps=KILLED_AT + 1):

@@ -52,7 +52,7 @@ ledger_t *rank_ledger(int context);
 void rank_feed(int port, const char *bytes, size_t size);
 /* Gives the resumable link a new connection, if it needs one. */
 void rank_redial(void);
-/* Adds the late stripe. Until then its number stands for the second. */
+/* Adds the late stripe, whose number stands for the second until then. Later it changes how many are used. */
 void rank_widen(void);
 /* A round of the engine's, and then its events. */
 void rank_turn(void);

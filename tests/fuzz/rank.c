@@ -219,7 +219,8 @@ void rank_redial(void) {
 }
 
 void rank_widen(void) {
-    if (is_widened() || rank.stripes.link.has_ended) return;
+    if (rank.stripes.link.has_ended) return;
+    if (is_widened()) return (void)(rank.stripes.most_in_use = rank.stripes.most_in_use % 3 + 1);
     stripes_add(&rank.stripes, &rank.ports[LATE_STRIPE].link, 1, 1);
     stripes_widen(&rank.stripes);
 }

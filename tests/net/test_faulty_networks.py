@@ -14,6 +14,7 @@ import aiocoll
 from aiocoll.testing import kill
 from support.groups import PATIENCE, assert_same, assert_usable, persist, values
 from support.hosts import Cluster
+from support.links import streams_to
 from support.net import make_tls, until
 
 pytestmark = pytest.mark.slow
@@ -34,12 +35,6 @@ def run(cluster, fn, *args, **options):
             return await fn(ctx, addresses, *args)
 
     return [result() for result in [cluster.start(host, be_rank, host) for host in cluster.hosts]]
-
-
-def streams_to(ctx, peer):
-    """The data sockets of the link, which no public call shows."""
-    flows = ctx._member.meeting.connector._flows.get(ctx._comm.channels[peer].member)
-    return [stream.data for stream in flows._streams] if flows else []
 
 
 def drop(*conditions):

@@ -8,8 +8,10 @@ import pytest
 
 import aiocoll
 from aiocoll.testing import Network
+from aiocoll_transports.net import tcp_info
+from aiocoll_transports.net.trial import Trial
 from support.groups import PATIENCE, assert_same, assert_usable
-from support.links import check_delivery, stripes_of
+from support.links import LINKS, channel_of, check_delivery, streams_to, stripes_of
 from support.net import until
 
 MiB = 1 << 20
@@ -106,3 +108,32 @@ async def test_the_smaller_number_of_streams_holds(first, second, streams, tmp_p
 async def test_a_bad_number_of_streams_is_refused(setting):
     with pytest.raises((ValueError, TypeError), match="tcp_streams"):
         await aiocoll.connect(size=1, tcp_streams=setting)
+
+
+async def test_each_end_changes_how_many_streams_it_uses_while_frames_flow():
+    async with LINKS["streams"]() as (a, b):
+        for most in 1, 3, 2, 16, 1:
+            calls = asyncio.gather(check_delivery(a, b, 3 * MiB), check_delivery(b, a, 3 * MiB + 1))
+            await asyncio.sleep(0)
+            channel_of(a).link.connection.send_over(most)
+            await calls
+            before = [tcp_info.read(sock).bytes_acked for sock in streams_to(a, 1)]
+            await check_delivery(a, b, 3 * MiB)
+            after = [tcp_info.read(sock).bytes_acked for sock in streams_to(a, 1)]
+            assert sum(np.subtract(after, before) > MiB // 2) == min(most, 3)
+
+
+@pytest.mark.parametrize(
+    ("rates", "stages"),
+    [
+        ([25, 30, 100], "ONE_STREAM SEVERAL_STREAMS WON"),
+        ([100, 50, 110, 90, 120, 400], "ONE_STREAM SEVERAL_STREAMS SEVERAL_STREAMS SEVERAL_STREAMS LOST LOST"),
+    ],
+    ids=["capped", "full"],
+)
+def test_streams_are_kept_only_if_they_carry_more(rates, stages):
+    trial = Trial()
+    for rate, stage in zip(rates, stages.split(), strict=True):
+        trial.observe(10**9, 0.001)  # too short to tell
+        trial.observe(rate * MiB // 4, 0.25)
+        assert trial.stage.name == stage

@@ -205,6 +205,12 @@ def stripes_of(ctx):
     return len(channel_of(ctx).link.connection.links)
 
 
+def streams_to(ctx, peer):
+    """The data sockets of the link, which no public call shows."""
+    flows = ctx._member.meeting.connector._flows.get(ctx._comm.channels[peer].member)
+    return [stream.data for stream in flows._streams] if flows else []
+
+
 def mailboxes(ctx):
     """The tags for which a `send` or `recv` is under way, or a message is held."""
     return [tag for tag in ctx._comm.lanes() if tag.startswith(MESSAGE)]

@@ -104,6 +104,9 @@ class FakeLink:
     def __init__(self, data, other, *segments):
         self.data, self.other = data, other
 
+    def send_over(self, most):
+        pass
+
     def close(self):
         self.data.close()
         self.other.close()

@@ -24,13 +24,13 @@ STRIPE_SIZE = 64 * 1024
 LEAST_UNANSWERED = 4
 # A link is saturated if between two looks it has carried this much, and the kernel holds this much more.
 SATURATING_BYTES = 64 * 1024
-# A cap on each flow cannot be told from a full link, so every saturated path gets this many streams.
-STREAMS_WHEN_SATURATED = 4
-# Linux's default buffers keep a little more than this in flight on a connection.
-BYTES_PER_STREAM = 2 << 20
 
 
 class Load(NamedTuple):
+    """Of a link, between two looks."""
+
+    nbytes: int
+    busy_time: float
     in_flight: float
     """Bytes: the rate times the round trip."""
     is_saturated: bool
@@ -43,6 +43,8 @@ class _Stream:
     unanswered_while_reachable: int | None = None
     """The count at which the side connection was first seen to have had an answer that this one had not."""
     is_suspect: bool = False
+    bytes_acked: int = 0
+    busy_time: float = 0.0
 
 
 class Flows:
@@ -50,8 +52,8 @@ class Flows:
 
     def __init__(self, connections: Sequence[Connection], paths: Sequence[Path], ticket: int) -> None:
         self.paths, self.ticket = paths, ticket
+        self.wanted_streams = 1
         self._streams: list[_Stream] = []
-        self._bytes_acked = 0
         for side, data in zip(connections[::2], connections[1::2], strict=True):
             side.drop_tls()  # It has proved itself and will carry nothing.
             stop_timeout(data.sock)
@@ -92,17 +94,21 @@ class Flows:
         if any(_is_forgotten(stream, info) for stream, info in zip(self._streams, infos, strict=True)):
             self.link.end("the network stopped carrying its connection")
             return None
-        before, self._bytes_acked = self._bytes_acked, sum(info.bytes_acked for info in infos)
-        if (carried := self._bytes_acked - before) < SATURATING_BYTES:
+        carried, busy_time = 0, 0.0
+        for stream, info in zip(self._streams, infos, strict=True):
+            carried += info.bytes_acked - stream.bytes_acked
+            busy_time = max(busy_time, info.busy_time - stream.busy_time)
+            stream.bytes_acked, stream.busy_time = info.bytes_acked, info.busy_time
+        if carried < SATURATING_BYTES:
             return None
         in_flight = carried / elapsed * max(info.round_trip for info in infos)
-        return Load(in_flight, sum(info.bytes_unsent for info in infos) >= SATURATING_BYTES)
+        is_saturated = sum(info.bytes_unsent for info in infos) >= SATURATING_BYTES
+        return Load(carried, busy_time or elapsed, in_flight, is_saturated)
 
-    def streams_for(self, load: Load) -> int:
-        """How many each path should have."""
-        if load.in_flight > BYTES_PER_STREAM * len(self._streams):
-            return max(2 * self.streams, STREAMS_WHEN_SATURATED)
-        return STREAMS_WHEN_SATURATED if load.is_saturated else 1
+    def send_over(self, streams: int) -> None:
+        """Use so many streams of each path, as far as there are so many."""
+        self.wanted_streams = min(streams, self.most_streams)
+        self.link.send_over(self.wanted_streams * len(self.paths))
 
     def abort(self) -> float:
         """Reset the connections, which tells the peer that this end has not closed but will dial again.

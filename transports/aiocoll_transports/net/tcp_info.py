@@ -4,7 +4,7 @@ import socket
 import struct
 from typing import NamedTuple
 
-_LAYOUT = struct.Struct("=BxBB52xI60xQ16xII")
+_LAYOUT = struct.Struct("=BxBB52xI60xQ16xII16xQ")
 _CLOSE_WAIT = 8
 _NEVER_MEASURED = 2**32 - 1
 
@@ -19,11 +19,13 @@ class TcpInfo(NamedTuple):
     bytes_unsent: int
     round_trip: float
     """The shortest of late, in seconds, so without the time spent in queues."""
+    busy_time: float
+    """Seconds in all with bytes to send or to be acknowledged."""
 
 
 def read(sock: socket.socket) -> TcpInfo:
     """A kernel that has fewer fields gives zeros for the rest."""
     raw = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAYOUT.size).ljust(_LAYOUT.size, b"\0")
-    state, retransmits, probes, last_ack_ms, acked, unsent, min_rtt_us = _LAYOUT.unpack(raw)
-    round_trip = min_rtt_us % _NEVER_MEASURED / 1e6
-    return TcpInfo(state == _CLOSE_WAIT, retransmits + probes, last_ack_ms / 1e3, acked, unsent, round_trip)
+    state, retransmits, probes, last_ack_ms, acked, unsent, min_rtt_us, busy_us = _LAYOUT.unpack(raw)
+    silence, round_trip = last_ack_ms / 1e3, min_rtt_us % _NEVER_MEASURED / 1e6
+    return TcpInfo(state == _CLOSE_WAIT, retransmits + probes, silence, acked, unsent, round_trip, busy_us / 1e6)

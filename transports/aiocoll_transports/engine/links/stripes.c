@@ -55,8 +55,8 @@ static void count_received(striped_link_t *whole, const header_t *header) {
 }
 
 static void take_width(striped_link_t *whole, const header_t *header) {
-    if (header->size > MAX_STRIPES || header->sequence > (uint64_t)whole->announced_count ||
-        header->sequence < (uint64_t)whole->incoming.width) {
+    if (!header->size || header->size > MAX_STRIPES || header->sequence > (uint64_t)whole->announced_count ||
+        !header->sequence) {
         link_blame_peer(&whole->link, "a number of stripes that cannot be");
         return;
     }
@@ -171,11 +171,13 @@ static bool write_frame(link_t *link, const header_t *head, const char *payload,
     return next->ops->write(next, head, payload, loan);
 }
 
+static int smaller(int a, int b) { return a < b ? a : b; }
+
 static void announce_width(striped_link_t *whole) {
-    int width = whole->count < whole->peer_count ? whole->count : whole->peer_count;
-    if (whole->announced_count == whole->count && width <= whole->outgoing.width) return;
+    int width = smaller(smaller(whole->count, whole->peer_count), whole->most_in_use);
+    if (whole->announced_count == whole->count && width == whole->outgoing.width) return;
     if (!next_out(whole)->ops->has_room(next_out(whole), sizeof(header_t), true)) return;
-    if (width > whole->outgoing.width) whole->outgoing.width = width;
+    whole->outgoing.width = width;
     whole->announced_count = whole->count;
     header_t header = {.kind = WIDTH, .size = whole->count, .sequence = whole->outgoing.width};
     write_frame(&whole->link, &header, NULL, NULL);
@@ -228,7 +230,8 @@ static const struct link_ops STRIPES = {has_room, write_frame, .start = start, .
                                         .flushed = flushed, .attend = attend, .drain = drain};
 
 void stripes_init(striped_link_t *whole) {
-    *whole = (striped_link_t){.link = {&STRIPES, .frame_size = MAX_PAYLOAD, .window = WINDOW}};
+    *whole = (striped_link_t){.link = {&STRIPES, .frame_size = MAX_PAYLOAD, .window = WINDOW},
+                              .most_in_use = MAX_STRIPES};
 }
 
 void stripes_add(striped_link_t *whole, link_t *link, uint64_t speed, uint64_t top_speed) {

@@ -5,8 +5,8 @@
  * lanes, whose frames wait where they are and later land in place. Only a link that cannot hold has its early
  * frames copied.
  *
- * Lanes can be added while frames flow. Each end says in a WIDTH how many it has, and uses those that both
- * have, from the WIDTH on in which it says so. So neither ever waits for the other to add one.
+ * Lanes can be added while frames flow. Each end says in a WIDTH how many it has, and how many of those that
+ * both have it uses from there on. So neither ever waits for the other to add one.
  */
 #pragma once
 
@@ -37,6 +37,7 @@ typedef struct {
 struct striped_link {
     link_t link;
     int count, announced_count, peer_count;
+    int most_in_use; /* for sending */
     stripe_t stripes[MAX_STRIPES];
     rota_t outgoing, incoming;
     size_t early_bytes;

@@ -12,6 +12,7 @@ cdef extern from "links/stripes.h":
     enum: MAX_STRIPES
     ctypedef struct striped_link_t:
         link_t link
+        int most_in_use
     void stripes_init(striped_link_t* whole)
     void stripes_add(striped_link_t* whole, link_t* link, uint64_t speed, uint64_t top_speed)
     void stripes_destroy(striped_link_t* whole)
@@ -75,6 +76,14 @@ cdef class StripedLink(Link):
             stripes_widen(&self.whole)
             self.reactor.unlock()
             link.start()
+
+    def send_over(self, int most):
+        """Send over only the first so many links from now on. The peer decides that for itself."""
+        if not 0 < most <= MAX_STRIPES:
+            raise ValueError(f"a link uses 1 to {MAX_STRIPES} stripes, not {most}")
+        self.reactor.lock()
+        self.whole.most_in_use = most
+        self.reactor.release()
 
     def close(self):
         Link.close(self)
