@@ -1,17 +1,13 @@
 """Several arrays, or some rows of each, as the memory of one message. `pieces.h` moves their bytes."""
 
-import numpy as np
-
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint8_t
-from libc.stdlib cimport calloc, free, malloc
-from libc.string cimport memcmp, memset
+from libc.stdlib cimport calloc, free, malloc, qsort
+from libc.string cimport memcmp
 
-from aiocoll._engine.group cimport Group
-from aiocoll_transports.devices.span cimport Span, span_of
-from aiocoll_transports.engine.core cimport *
-from aiocoll_transports.protocol.matching.call cimport Step
+from aiocoll_transports.devices.span cimport Span
+from aiocoll_transports.engine.core cimport piece_t, pieces_scatter
 
 cnp.import_array()
 
@@ -19,25 +15,21 @@ cdef enum:
     # NumPy copies shorter runs faster than `memcpy` does, one at a time.
     SHORTEST_RUN = 32
 
-cdef Span BYTES = span_of(np.empty(0, np.uint8))
+
+cdef struct Extent:
+    size_t low, high
 
 
 @cython.final
 cdef class Pieces:
     """`rows`, if given, are contiguous int64s. `name(index)` is what errors call an array."""
 
-    cdef pieces_t raw
-    cdef readonly list arrays
-    cdef readonly Py_ssize_t nbytes
-    cdef readonly bint is_direct
-    """Whether the engine can reach the bytes where they lie."""
-
     def __init__(self, list arrays not None, cnp.ndarray rows, name):
         cdef cnp.ndarray array
         cdef piece_t piece
         cdef Py_ssize_t count = 1 if rows is None else len(rows), index = 0, row
         cdef const int64_t* indices = NULL if rows is None else <int64_t*>rows.data
-        self.arrays, self.is_direct = arrays, True
+        self.arrays, self.is_direct, self.step.pieces = arrays, True, &self.raw
         self.raw.parts = <piece_t*>malloc(len(arrays) * count * sizeof(piece_t) + 1)
         if self.raw.parts == NULL:
             raise MemoryError
@@ -56,7 +48,7 @@ cdef class Pieces:
     def __dealloc__(self):
         free(self.raw.parts)
 
-    def runs(self):
+    cdef list runs(self):
         """Each stretch of arrays that have one type and shape: its first array, and their number."""
         cdef list runs = []
         cdef cnp.ndarray array, first = None
@@ -68,28 +60,25 @@ cdef class Pieces:
             if first is None:
                 first, count = array, 0
             count += 1
-        return runs if first is None else [*runs, (first, count)]
+        return runs if first is None else runs + [(first, count)]
 
-    def send(self, Group group not None, Py_ssize_t peer):
-        """Post a send of the bytes, or return None if it would overtake one that waits for its copy."""
-        cdef step_t step
-        if group.devices.deferred:
-            return None
-        cdef Span frames = group.pool.take(BYTES, self.nbytes)  # of which little is ever touched
-        memset(&step, 0, sizeof(step))
-        step.kind, step.to, step.pieces = STEP_SEND, group.channel(peer).raw(), &self.raw
-        step.src, step.src_size = frames.data, self.nbytes
-        return self.post(group, &step, frames)
-
-    def receive(self, Group group not None, peer):
-        """Post the receive of a `recv`: from anyone if `peer` is None."""
-        cdef step_t step
-        group.check_live()
-        memset(&step, 0, sizeof(step))
-        step.kind, step.source = STEP_RECEIVE, NULL if peer is None else group.channel(peer).raw()
-        step.pieces, step.dst_size = &self.raw, self.nbytes
-        group.call.receipt_memory = self
-        return self.post(group, &step, None)
+    cdef bint are_surely_apart(self) except -1:
+        """A quick way to accept contiguous arrays that share no memory."""
+        cdef Extent* extents = <Extent*>malloc(len(self.arrays) * sizeof(Extent) + 1)
+        cdef cnp.ndarray array
+        cdef Py_ssize_t count = 0, index
+        cdef bint are_apart = extents != NULL
+        for array in self.arrays:
+            are_apart = are_apart and cnp.PyArray_IS_C_CONTIGUOUS(array)
+            if are_apart:
+                extents[count] = Extent(<size_t>array.data, <size_t>array.data + cnp.PyArray_NBYTES(array))
+                count += 1
+        if are_apart:
+            qsort(extents, count, sizeof(Extent), by_address)
+        for index in range(1, count):
+            are_apart = are_apart and extents[index - 1].high <= extents[index].low
+        free(extents)
+        return are_apart
 
     def fill(self, Py_ssize_t offset, Span part not None):
         """Store bytes of the message that have come some other way."""
@@ -97,14 +86,12 @@ cdef class Pieces:
             raise ValueError("the bytes lie outside the message")
         pieces_scatter(&self.raw, offset, part.data, part.nbytes)
 
-    cdef Step post(self, Group group, step_t* step, Span frames):
-        cdef Step work = group.call.post(Step.__new__(Step), step)
-        if work.pending:
-            work.first, work.second = self, frames
-        return work
+
+cdef int by_address(const void* a, const void* b) noexcept nogil:
+    return ((<Extent*>a).low > (<Extent*>b).low) - ((<Extent*>a).low < (<Extent*>b).low)
 
 
-def first_repeated(cnp.ndarray rows not None):
+cdef object first_repeated(cnp.ndarray rows):
     """The first index that comes a second time, or None. `Pieces` has found them to be in range."""
     cdef const int64_t* indices = <int64_t*>rows.data
     cdef Py_ssize_t count = len(rows), place

@@ -68,6 +68,8 @@ cdef class Executor:
     cpdef start(self, bytes tag, timeout, Invocation invocation):
         cdef Plan plan = invocation.plan
         cdef Operation operation
+        if invocation.step != NULL:
+            return self.run_step(tag, timeout, invocation)
         if plan is None:
             return self.run_coroutine(tag, timeout, invocation)
         cdef list spans = [span_of(<cnp.ndarray?>array) for array in invocation.arrays]
@@ -75,13 +77,17 @@ cdef class Executor:
         cdef Sized sized = self.schedules.get(key)
         if sized is None:
             sized = self.size(plan, plan.signature, spans, invocation.args)
-            if len(self.schedules) >= SCHEDULES_KEPT:
-                self.schedules.clear()
             if sized.schedule is not None:
-                self.schedules[key] = sized
+                self.keep(key, sized)
         operation = self.run_plan(tag, timeout, sized, spans, invocation.result)
         operation.invocation = invocation  # only the methods that an `Entry` stands before have plans
         return operation
+
+    cdef int keep(self, key, Sized sized) except -1:
+        if len(self.schedules) >= SCHEDULES_KEPT:
+            self.schedules.clear()
+        self.schedules[key] = sized
+        return 0
 
     def prepare_stage(self, Plan plan not None, Span src not None, Span dst not None, tuple args not None):
         """For `Group.run_stage`: a part of a call, on any spans that have the lengths of these."""
@@ -138,9 +144,10 @@ cdef class Executor:
         return operation
 
     cdef int open(
-        self, Operation operation, envelope_t* envelope, envelope_t* expected, Sized sized, char** operands
+        self, Operation operation, envelope_t* envelope, envelope_t* expected, Sized sized, char** operands,
+        const step_t* step,
     ) except -1:
-        """Give the call its place, and start its schedule if it has one. It may be over on return."""
+        """Give the call its place, and start its schedule or step if it has one. It may be over on return."""
         cdef Ledger comm = self.comm
         cdef Reactor reactor = comm.reactor
         cdef Call call = operation.call
@@ -158,8 +165,11 @@ cdef class Executor:
             comm.greet(call)
             reactor.lock()
         if sized is not None and not call.failed:
-            bound.parameters[0], bound.parameters[1], bound.scale = operands[0], operands[1], sized.scale
-            schedule_start(call.raw, &sized.schedule.raw, &bound, 0, &call.raw.unawaited)
+            if step == NULL:
+                bound.parameters[0], bound.parameters[1], bound.scale = operands[0], operands[1], sized.scale
+                schedule_start(call.raw, &sized.schedule.raw, &bound, 0, &call.raw.unawaited)
+            else:
+                step_post(call.raw, step, 0, &call.raw.unawaited)
             call.activities, reactor.coroutines = 0, reactor.coroutines - 1
             call_release(call.raw)
             if not reactor.gil_links:
@@ -176,21 +186,32 @@ cdef class Executor:
         self, bytes tag, timeout, Sized sized, char** operands, first, second, result
     ):
         cdef Operation operation = self.new_operation(tag, timeout, sized.signature)
+        operation.first, operation.second, operation.result = first, second, result
+        return self.launch(operation, sized, operands, NULL)
+
+    cdef Operation run_step(self, bytes tag, timeout, Invocation invocation):
+        cdef Operation operation = self.new_operation(tag, timeout, invocation.sized.signature)
+        operation.first, operation.result = invocation.step_memory, invocation.result
+        if invocation.sized.expected != NULL:
+            operation.call.receipt_memory = invocation.step_memory
+        return self.launch(operation, invocation.sized, NULL, invocation.step)
+
+    cdef Operation launch(self, Operation operation, Sized sized, char** operands, const step_t* step):
         cdef Call call = operation.call
+        cdef bytes tag = call.tag
         cdef bint is_usual = (
             (tag is DEFAULT_TAG or tag is DEFAULT_MESSAGE_TAG) and call.signature is sized.signature
         )
         cdef envelope_t* envelope = sized.envelope
         if envelope == NULL or not is_usual:
             envelope = make_envelope(self.comm.context, tag, call.signature)
-        operation.schedule_kept, operation.first, operation.second = sized, first, second
-        operation.result, operation.message_type = result, sized.plan.message_type
+        operation.schedule_kept, operation.message_type = sized, sized.plan.message_type
         call.receives = sized.expected != NULL
         if sized.plan.tally is None:
             sized.plan.tally = self.comm.tally_for(call.kind)
         call.tally = sized.plan.tally
         try:
-            self.open(operation, envelope, sized.expected, sized, operands)
+            self.open(operation, envelope, sized.expected, sized, operands, step)
             if call.raw == NULL:
                 call.retire()
             elif call.failed:
@@ -223,7 +244,7 @@ cdef class Executor:
             expected = make_envelope(self.comm.context, tag, invocation.expects)
         try:
             envelope = make_envelope(self.comm.context, tag, call.signature)
-            self.open(operation, envelope, expected, None, NULL)
+            self.open(operation, envelope, expected, None, NULL, NULL)
             if not call.failed:
                 group.call, group.reducer = call, invocation.reducer
                 group.is_collective = tag[0] != TAG_OF_MESSAGE

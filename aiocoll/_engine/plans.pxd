@@ -3,7 +3,7 @@ cimport numpy as cnp
 
 from aiocoll._engine.recording cimport Routine
 from aiocoll_transports.devices.span cimport Reducer
-from aiocoll_transports.engine.core cimport envelope_t
+from aiocoll_transports.engine.core cimport envelope_t, step_t
 from aiocoll_transports.protocol.matching.call cimport Tally
 
 
@@ -42,6 +42,8 @@ cdef class Sized:
 
 @cython.final
 cdef class Invocation:
+    cdef const step_t* step  # if not null, the whole call, which needs `step_memory` to be kept
+    cdef object step_memory
     cdef bytes signature
     cdef bytes expects
     cdef bint receives

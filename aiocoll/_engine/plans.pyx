@@ -2,7 +2,7 @@
 
     Plan         one kind of call, for any length within limits. It holds no buffer.
     Sized        a plan for arrays of given shapes: the signature, and the schedule if it can be recorded.
-    Invocation   one call, with its buffers: a plan and plain arrays, or else any coroutine function.
+    Invocation   one call, with its buffers: a plan and plain arrays, a single step, or any coroutine.
 """
 
 cimport cython

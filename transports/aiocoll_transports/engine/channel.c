@@ -173,7 +173,7 @@ static bool write_part(channel_t *channel, transfer_t *send) {
     if (!fits || !is_linked(channel) || !router_lets_pass(channel, header)) return false;
 
     const char *payload = send->data ? send->data + send->written : NULL;
-    if (send->pieces) payload = gather_frame(send, header->length);
+    if (send->pieces) payload = link->gathers ? NULL : gather_frame(send, header->length);
     dequeue(channel, &send->queued);
     channel->stream_next = send->state == SEND_QUEUED;
     if (send->state == SEND_QUEUED) begin_message(channel, header, head.envelope, send);

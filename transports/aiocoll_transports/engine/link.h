@@ -97,6 +97,7 @@ struct link {
     size_t frame_size, window, stretch, placed_frame_size;
     expectation spin_awaits;
     bool needs_gil;
+    bool gathers; /* it reads a scattered send's `pieces` itself, and is given no payload for those */
     bool peer_reads_loans; /* so they come back only if the peer is at work */
 
     engine_t *engine;

@@ -52,18 +52,22 @@ int cells_find_copy(const cells_t *cells, uint64_t multicast, const char *source
     return -1;
 }
 
-void cells_fill(cells_t *cells, int first, uint64_t multicast, const char *source, size_t length) {
+char *cells_begin_filling(cells_t *cells, int first, size_t length) {
     uint64_t stamp = ++cells->fillings;
     for_each_cell(cell, run_of(first, length)) {
         atomic_store_explicit(&cells->memory->stamps[cell].number, stamp, memory_order_relaxed);
         cells->cells[cell].multicast = cells->cells[cell].length = 0;
     }
     atomic_thread_fence(memory_order_release);
-    copier_publish(&cells->copier, (char *)cells->memory->bytes + first * CELL_SIZE, source, length);
     cells->cells[first].stamp = stamp;
+    cells->cells[first].length = length;
+    return (char *)cells->memory->bytes + first * CELL_SIZE;
+}
+
+void cells_fill(cells_t *cells, int first, uint64_t multicast, const char *source, size_t length) {
+    copier_publish(&cells->copier, cells_begin_filling(cells, first, length), source, length);
     cells->cells[first].multicast = multicast;
     cells->cells[first].source = source;
-    cells->cells[first].length = length;
 }
 
 uint64_t cells_hold(cells_t *cells, holder_t *holder, int first, uint64_t position) {

@@ -53,6 +53,8 @@ void cells_init(cells_t *cells, cell_memory_t *memory);
 int cells_find_room(cells_t *cells, size_t length);
 /* The cell into which another send of this multicast has copied these bytes, or -1. */
 int cells_find_copy(const cells_t *cells, uint64_t multicast, const char *source, size_t length);
+/* Returns where the bytes go. `cells_fill` also copies them there. */
+char *cells_begin_filling(cells_t *cells, int first, size_t length);
 void cells_fill(cells_t *cells, int first, uint64_t multicast, const char *source, size_t length);
 /* Returns the ticket. The cells are held until the reader has passed `position`. */
 uint64_t cells_hold(cells_t *cells, holder_t *holder, int first, uint64_t position);

@@ -66,7 +66,8 @@ static const struct link_ops SHM = {
 void shm_init(shm_link_t *shm, int fd, void *rings, bool created_here, segment_t *own, peer_segment_t peer) {
     lane_memory_t *lanes = rings;
     *shm = (shm_link_t){
-        .link = {&SHM, .frame_size = CELL_SIZE, .window = WINDOW, .spin_awaits = EXPECTS_MEMORY,
+        .link = {&SHM, .frame_size = CELL_SIZE, .window = WINDOW, .gathers = true,
+                 .spin_awaits = EXPECTS_MEMORY,
                  .peer_reads_loans = true},
         .socket = {fd, &shm->link, on_signal},
         .own = own,

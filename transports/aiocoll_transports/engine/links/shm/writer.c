@@ -107,11 +107,20 @@ bool shm_fit(link_t *link, header_t *header, const transfer_t *send) {
 
 /* Writing */
 
+/* A frame is written once its send has counted it. */
+static void gather(const transfer_t *send, char *to, size_t length) {
+    pieces_gather(send->pieces, send->written - length, to, length);
+}
+
 static locator_t place_in_cells(shm_link_t *shm, const char *payload, size_t length, transfer_t *send,
                                 uint64_t until) {
     shm_writer_t *writer = &shm->writer;
     cells_t *cells = &shm->own->cells;
-    if (!writer->cell_is_filled) cells_fill(cells, writer->cell, send->multicast, payload, length);
+    if (send->pieces) {
+        gather(send, cells_begin_filling(cells, writer->cell, length), length);
+    } else if (!writer->cell_is_filled) {
+        cells_fill(cells, writer->cell, send->multicast, payload, length);
+    }
     return locator_of(IN_CELLS, cells_hold(cells, &writer->holder, writer->cell, until));
 }
 
@@ -130,7 +139,9 @@ bool shm_write(link_t *link, const header_t *head, const char *payload, transfer
     size_t offset = payload_offset(head), size = offset + (where == IN_RING ? head->length : 0);
     char *record = ring_reserve(cursor, size);
     shm->writer.has_spread |= cursor->placement % RING_CAPACITY > RING_BYTES_KEPT;
-    if (where == IN_RING && head->length) memcpy(record + offset, payload, head->length);
+    if (where == IN_RING && head->length)
+        payload ? (void)memcpy(record + offset, payload, head->length)
+                : gather(send, record + offset, head->length);
     if (has_locator(head)) {
         _Atomic locator_t *place = locator_before(record + offset);
         uint64_t until = cursor->placement + ring_footprint(size);
