@@ -123,17 +123,14 @@ async def test_each_end_changes_how_many_streams_it_uses_while_frames_flow():
             assert sum(np.subtract(after, before) > MiB // 2) == min(most, 3)
 
 
-@pytest.mark.parametrize(
-    ("rates", "stages"),
-    [
-        ([25, 30, 100], "ONE_STREAM SEVERAL_STREAMS WON"),
-        ([100, 50, 110, 90, 120, 400], "ONE_STREAM SEVERAL_STREAMS SEVERAL_STREAMS SEVERAL_STREAMS LOST LOST"),
-    ],
-    ids=["capped", "full"],
-)
-def test_streams_are_kept_only_if_they_carry_more(rates, stages):
+@pytest.mark.parametrize(("rates", "is_kept"), [([60, 100, 100], True), ([15, 50, 25], False)])
+def test_streams_are_kept_only_if_they_carry_more(rates, is_kept):
     trial = Trial()
-    for rate, stage in zip(rates, stages.split(), strict=True):
-        trial.observe(10**9, 0.001)  # too short to tell
-        trial.observe(rate * MiB // 4, 0.25)
-        assert trial.stage.name == stage
+    for rate in 25, 25, 25:
+        assert not trial.favours_several
+        trial.observe(rate * MiB // 4, [0.25], 0.25)
+    for rate in rates:  # of three links that take turns
+        assert trial.favours_several
+        trial.observe(rate * MiB // 4, [0.08] * 3, 0.25)
+    trial.observe(1000 * MiB, [1.0], 1.0)
+    assert trial.favours_several == is_kept

@@ -71,8 +71,8 @@ class Supervisor:
         busy = [(member, flows, load) for member, flows, load in looks if load]
         saturated = [flows for _, flows, load in busy if load.is_saturated]
         if saturated and all(flows.streams >= flows.wanted_streams for flows in saturated):
-            loads = [load for _, _, load in busy]
-            self._trial.observe(sum(load.nbytes for load in loads), max(load.busy_time for load in loads))
+            carried = sum(load.nbytes for _, _, load in busy)
+            self._trial.observe(carried, [load.busy_time for _, _, load in busy], elapsed)
         for member, flows, load in busy:
             self._on_measured(member, HEADROOM * load.in_flight, True)
             self._use(member, flows, self._streams or self._streams_for(member, flows, load))

@@ -6,10 +6,9 @@ tried once. A process judges all its links together, since one link can gain at 
 
 import enum
 
-# A busier look is a better measure, since rates are counted in the kernel's ticks.
-LEAST_BUSY_TIME = 0.05
-LOOKS_AT_ONE, LOOKS_AT_SEVERAL = 2, 3
-GAIN_NEEDED = 1.25
+# Seconds of sending that a rate is measured over. After a loss, many bytes are acknowledged at once.
+MEASURING_TIME = 0.6
+GAIN_NEEDED = 1.5
 
 
 class Stage(enum.Enum):
@@ -22,23 +21,26 @@ class Stage(enum.Enum):
 class Trial:
     def __init__(self) -> None:
         self.stage = Stage.ONE_STREAM
-        self._rates: list[float] = []
-        self._rate_to_beat = 0.0
+        self._nbytes, self._seconds, self._rate_to_beat = 0, 0.0, 0.0
 
     @property
     def favours_several(self) -> bool:
         return self.stage in (Stage.SEVERAL_STREAMS, Stage.WON)
 
-    def observe(self, nbytes: int, busy_time: float) -> None:
-        """What all links have carried since the last look, while some were saturated."""
-        if self.stage in (Stage.WON, Stage.LOST) or busy_time < LEAST_BUSY_TIME:
+    def observe(self, nbytes: int, busy_times: list[float], elapsed: float) -> None:
+        """What all links have carried since the last look, while some were saturated.
+
+        Nothing tells how far their busy times overlapped, so one stream gets the benefit of that doubt.
+        """
+        if self.stage in (Stage.WON, Stage.LOST):
             return
-        self._rates.append(nbytes / busy_time)
-        if self.stage is Stage.ONE_STREAM:
-            if len(self._rates) == LOOKS_AT_ONE:
-                self.stage, self._rate_to_beat = Stage.SEVERAL_STREAMS, GAIN_NEEDED * max(self._rates)
-                self._rates.clear()
-        elif self._rates[-1] > self._rate_to_beat:
-            self.stage = Stage.WON
-        elif len(self._rates) == LOOKS_AT_SEVERAL:
-            self.stage = Stage.LOST
+        is_first = self.stage is Stage.ONE_STREAM
+        self._nbytes += nbytes
+        self._seconds += max(busy_times) if is_first else min(sum(busy_times), elapsed)
+        if self._seconds < MEASURING_TIME:
+            return
+        rate, self._nbytes, self._seconds = self._nbytes / self._seconds, 0, 0.0
+        if is_first:
+            self.stage, self._rate_to_beat = Stage.SEVERAL_STREAMS, GAIN_NEEDED * rate
+        else:
+            self.stage = Stage.WON if rate > self._rate_to_beat else Stage.LOST
