@@ -17,9 +17,9 @@ from aiocoll_transports.devices import kernels
 from aiocoll_transports.devices.kernels import QUANTISED_BLOCK, Quantiser
 from aiocoll_transports.devices.span import Reducer, Span
 
-DEPTH = 4
-# A piece is encoded in one go, which must not hold up the loop whatever `chunk_size` is.
-LARGEST_PIECE = 256 * 1024
+DEPTH = 6
+# A piece is encoded in one go and read several times, so it stays in cache whatever `chunk_size` is.
+LARGEST_PIECE = 128 * 1024
 
 _BYTES, _FLOATS = Span.of(np.empty(0, np.uint8)), Span.of(np.empty(0, np.float32))
 _SUM = Reducer(kernels.find(np.float32, "sum"))
