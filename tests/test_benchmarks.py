@@ -155,3 +155,10 @@ def test_long_links_compares_streams_under_a_cap(tmp_path):
         output = run_benchmark("long_links.py", *flags.split(), tmp_path / "long.json")
     seconds = json.loads((tmp_path / "long.json").read_text())["capped broadcast"]
     assert f"{seconds['tcp_streams=1'] / seconds['aiocoll']:.2f}×" in output
+
+
+@pytest.mark.slow
+def test_handover_times_each_way_and_watches_credit():
+    output = run_benchmark("handover.py", *["--blocks", "4", "--rounds", "1", "--requests", "100"])
+    assert output.count("1.00×") >= 2
+    assert output.splitlines()[-1].split()[2:] == ["4.00"] * 10
