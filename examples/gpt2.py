@@ -1,58 +1,97 @@
-"""GPT-2's forward pass in NumPy, and one step of fine-tuning, for weight_sync.py."""
+"""GPT-2 for weight_sync.py: one forward pass for torch and NumPy, and its tensor-parallel layout."""
 
 import itertools
 
+import ml_dtypes
 import numpy as np
 from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
+from safetensors import safe_open
 from tokenizers import Tokenizer
+
+from aiocoll import Shard
 
 MODEL = "distilbert/distilgpt2"
 HEAD_WIDTH = 64
+# The axis along which servers cut a weight, and how many matrices lie side by side on it.
+CUTS = {"c_attn.weight": (1, 3), "c_attn.bias": (0, 3), "c_fc.weight": (1, 1), "c_fc.bias": (0, 1)}
+CUTS |= {"c_proj.weight": (0, 1)}
 
 
-def load_weights():
-    saved = load_file(hf_hub_download(MODEL, "model.safetensors"))
-    return {name.removeprefix("transformer."): array for name, array in saved.items()}
+def open_weights(framework):
+    file = safe_open(hf_hub_download(MODEL, "model.safetensors"), framework)
+    return file, [name for name in file.keys() if not name.endswith(".attn.bias")]  # noqa: SIM118
 
 
 def load_tokenizer():
     return Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
 
 
-def softmax(scores):
-    odds = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    return odds / odds.sum(axis=-1, keepdims=True)
+def allocate(rank, size):
+    """One server rank's arrays, and where their boxes lie in the trainer's."""
+    (file, names), arrays, boxes = open_weights("np"), {}, {}
+    for name in names:
+        shape = file.get_slice(name).get_shape()
+        axis, fused = CUTS.get(".".join(name.split(".")[-2:]), (None, 1))
+        if axis is None:
+            arrays[name] = boxes[name] = np.zeros(shape, ml_dtypes.bfloat16)
+            continue
+        unit = np.eye(len(shape), dtype=int)[axis] * (shape[axis] // (fused * size))
+        arrays[name] = np.zeros(shape - unit * fused * (size - 1), ml_dtypes.bfloat16)
+        boxes[name] = [
+            Shard(part, offset=unit * (index * size + rank), global_shape=shape)
+            for index, part in enumerate(np.split(arrays[name], fused, axis))
+        ]
+    return arrays, boxes
 
 
-def predict(weights, tokens):
-    """The probability of each token to follow `tokens`."""
+def predict(xp, weights, tokens, add_up=lambda term: term):
+    """The probability of each token to follow `tokens`. `xp` is NumPy or torch; `add_up` sums over ranks."""
 
-    def linear(name, x):
-        return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
+    def get(name, rows=...):
+        weight = weights[f"transformer.{name}"][rows]
+        return weight.astype(np.float32) if xp is np else weight
+
+    def linear(name, x, add_up=lambda term: term):
+        return add_up(x @ get(f"{name}.weight")) + get(f"{name}.bias")
 
     def normalise(name, x):
-        x = (x - x.mean(axis=-1, keepdims=True)) / np.sqrt(x.var(axis=-1, keepdims=True) + 1e-5)
-        return x * weights[f"{name}.weight"] + weights[f"{name}.bias"]
+        x = x - x.mean(axis=-1, keepdims=True)
+        x = x / xp.sqrt((x * x).mean(axis=-1, keepdims=True) + 1e-5)
+        return x * get(f"{name}.weight") + get(f"{name}.bias")
 
-    tokens = tokens[-len(weights["wpe.weight"]) :]
+    def softmax(scores):
+        odds = xp.exp(scores - xp.amax(scores, axis=-1, keepdims=True))
+        return odds / odds.sum(axis=-1, keepdims=True)
+
     length = len(tokens)
-    future = np.triu(np.full((length, length), -np.inf, np.float32), 1)
-    x = weights["wte.weight"][tokens] + weights["wpe.weight"][:length]
+    future = xp.triu(xp.full((length, length), -xp.inf, dtype=xp.float32), 1)
+    x = get("wte.weight", tokens) + get("wpe.weight", slice(length))
     blocks = (f"h.{index}" for index in itertools.count())
-    for block in itertools.takewhile(lambda block: f"{block}.ln_1.weight" in weights, blocks):
+    for block in itertools.takewhile(lambda block: f"transformer.{block}.ln_1.weight" in weights, blocks):
         heads = linear(f"{block}.attn.c_attn", normalise(f"{block}.ln_1", x))
-        query, key, value = heads.reshape(length, 3, -1, HEAD_WIDTH).transpose(1, 2, 0, 3)
+        query, key, value = xp.moveaxis(heads.reshape(length, 3, -1, HEAD_WIDTH), 0, 2)
         attended = softmax(query @ key.mT / HEAD_WIDTH**0.5 + future) @ value
-        x = x + linear(f"{block}.attn.c_proj", attended.transpose(1, 0, 2).reshape(length, -1))
+        x = x + linear(f"{block}.attn.c_proj", attended.swapaxes(0, 1).reshape(length, -1), add_up)
         hidden = linear(f"{block}.mlp.c_fc", normalise(f"{block}.ln_2", x))
-        gelu = hidden / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * hidden * (1 + 0.044715 * hidden * hidden)))
-        x = x + linear(f"{block}.mlp.c_proj", gelu)
-    return softmax(weights["wte.weight"] @ normalise("ln_f", x[-1]))
+        gelu = hidden / 2 * (1 + xp.tanh((2 / xp.pi) ** 0.5 * hidden * (1 + 0.044715 * hidden * hidden)))
+        x = x + linear(f"{block}.mlp.c_proj", gelu, add_up)
+    last = normalise("ln_f", x[-1])
+    if xp is np:  # in blocks, so that no float32 copy of the whole embedding is made
+        blocks = np.array_split(weights["transformer.wte.weight"], 128)
+        return softmax(np.concatenate([block.astype(np.float32) @ last for block in blocks]))
+    return softmax(get("wte.weight") @ last)
 
 
-def teach(weights, tokens, wanted, learning_rate=0.4):
-    """One step of gradient descent on the last bias, towards following `tokens` with `wanted`."""
-    error = predict(weights, tokens)
-    error[wanted] -= 1
-    weights["ln_f.bias"] = weights["ln_f.bias"] - learning_rate * (error @ weights["wte.weight"])
+def trainable():
+    """The model as a torch module, and the names of its parameters."""
+    import torch
+
+    file, names = open_weights("pt")
+
+    class Model(torch.nn.ParameterList):
+        __call__ = torch.nn.Module.__call__
+
+        def forward(self, tokens):
+            return predict(torch, dict(zip(names, self, strict=True)), tokens)
+
+    return Model([file.get_tensor(name) for name in names]), names

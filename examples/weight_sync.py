@@ -1,196 +1,168 @@
-"""A trainer streams a language model to servers that keep answering requests: python examples/weight_sync.py
+"""An FSDP2 trainer updates two tensor-parallel servers, which keep answering: python examples/weight_sync.py
 
-The trainer fine-tunes distilgpt2 (a download of 350 MB) and publishes each version. A server switches only
-once every rank has all of it. One server is killed in mid-stream: the others get that version again, and a
-replacement joins for the next. Clients check each answer against the trainer's model of the same version.
+Two ranks fine-tune distilgpt2 (a download of 350 MB) in float32, cut by rows. Each server is two ranks that
+hold it in bfloat16, cut by heads, and get only what has changed. One server is too slow for a version, and
+the other is killed and replaced. This needs `pip install '.[examples,torch]'`.
 """
 
 import asyncio
-import collections
 import contextlib
 import json
-import math
 import multiprocessing
 import os
 import secrets
+import signal
 import socket
+import tempfile
 
 import gpt2
 import numpy as np
 
 import aiocoll
 
-SERVERS, VERSIONS, FATAL_VERSION = 2, 3, 2
+VERSIONS, RECEIVER_TIMEOUT = 5, 5.0
 PROMPT, WANTED = "My favorite programming language is", " Python"
 
 
-async def take_version(ctx, items=None):
-    """Take part in one stream. Returns all its arrays, or None unless every rank has them all."""
-    try:
-        async with ctx.broadcast_stream(items) as stream:
-            weights = {name: array async for name, array in stream}
-    except aiocoll.AiocollError as error:
-        if ctx.rank == 0:
-            print(f"trainer: {error}")
-        weights = None
-    return weights if await ctx.agree(weights is not None) else None
-
-
-async def keep_in_step(ctx, publish=lambda: None, switch=lambda weights: None, replace=lambda: None):
-    """What trainer and servers all do, until the last version is out."""
-    version = 0
-    while version < VERSIONS:
-        if weights := await take_version(ctx, publish()):
-            switch(weights)
-            version = int(weights["version"])
-            if ctx.size > SERVERS:
-                continue
-            replace()
-            regrouping = ctx.grow(min=SERVERS + 1 - ctx.size)
-        else:
-            regrouping = ctx.shrink()
-        ctx, old = await regrouping, ctx
-        await old.close()
+async def keep_in_step(ctx, update, meanwhile=lambda: None, **arrays):
+    """What trainers and servers all do: run the plan, and after a death admit a new server and plan again."""
+    plan = await ctx.plan_reshard(**arrays)
+    while await update(plan):
+        nobody_died, _ = await asyncio.gather(ctx.agree(), asyncio.to_thread(meanwhile))
+        if not nobody_died:
+            ctx, old = await ctx.grow(min=2), ctx
+            plan = await ctx.plan_reshard(**arrays, previous=plan)
+            await old.close()
     await ctx.close()
 
 
-def answer(weights, tokenizer, prompt):
-    if not weights:
-        return {"version": 0}
-    odds = gpt2.predict(weights, tokenizer.encode(prompt).ids)
-    word = tokenizer.decode([odds.argmax()])
-    return {"version": int(weights["version"]), "word": word, "probability": float(odds.max())}
+async def train(rank, job, meeting_place, tokens, wanted):
+    import torch
+    from torch.distributed.fsdp import fully_shard
+
+    torch.distributed.init_process_group("aiocoll", meeting_place, rank=rank, world_size=2)
+    model, names = gpt2.trainable()
+    optimizer = torch.optim.SGD(fully_shard(model).parameters(), lr=2e-5)
+    odds = []
+
+    def step():
+        optimizer.step()
+        optimizer.zero_grad()
+        loss = -model(tokens)[wanted].log()
+        loss.backward()
+        odds.append(float(loss.detach().neg().exp()))
+
+    async def publish(plan):
+        report = await plan.run(delta=True, receiver_timeout=RECEIVER_TIMEOUT)
+        if rank == 0:
+            sent = f"sent {report.bytes_sent / 1e6:.1f} MB, failed ranks {report.failed}"
+            print(f"trainer: version {report.version} says {odds[-1]:.2%}, {sent}", flush=True)
+        return report.version < VERSIONS or report.failed
+
+    step()
+    ctx = await aiocoll.connect(rank=rank, size=6, **job)
+    await keep_in_step(ctx, publish, step, have=dict(zip(names, model.parameters(), strict=True)))
+    torch.distributed.destroy_process_group()
 
 
 class Server:
-    """Answers a line of text with a line of JSON. It gets its weights from the trainer alone."""
+    """One rank of a server. It answers from one set of arrays while the next version fills the other."""
 
-    def __init__(self):
-        self.tokenizer, self.weights = gpt2.load_tokenizer(), None
+    def __init__(self, team, mishaps):
+        self.team, self.mishaps, self.loop = team, mishaps, asyncio.get_running_loop()
+        self.weights, self.boxes = zip(*(gpt2.allocate(team.rank, team.size) for _ in range(2)), strict=True)
+        self.live, self.version, self.busy = 0, 0, asyncio.Lock()
 
-    async def run(self, listener, options):
-        async with await asyncio.start_server(self.handle, sock=listener):
-            await keep_in_step(await aiocoll.connect(**options), switch=self.switch)
-            await asyncio.to_thread(multiprocessing.parent_process().join)
+    async def update(self, plan):
+        if (mishap := self.mishaps.pop(self.version, None)) == "slow":
+            await asyncio.sleep(RECEIVER_TIMEOUT + 1)
+        elif mishap == "killed" and self.team.rank == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+        report = None
+        with contextlib.suppress(aiocoll.AbortedError, aiocoll.CollectiveTimeoutError):
+            report = await plan.run(delta=True, out=self.boxes[1 - self.live])
+        async with self.busy:  # both ranks switch or neither, between two requests
+            if await self.team.agree(report is not None, tag="switch"):
+                self.live, self.version = 1 - self.live, report.version
+        return True
 
-    def switch(self, weights):
-        self.weights = weights  # requests under way finish with the old ones
+    async def predict(self, tokens=None):
+        async def add_up(term):
+            return await self.team.allreduce(term)
+
+        def from_thread(term):
+            return asyncio.run_coroutine_threadsafe(add_up(term), self.loop).result()
+
+        tokens, live = await self.team.broadcast_object([tokens, self.live])
+        return await asyncio.to_thread(gpt2.predict, np, self.weights[live], tokens, from_thread)
 
     async def handle(self, reader, writer):
         with contextlib.closing(writer):
-            if prompt := (await reader.readline()).decode(errors="replace").rstrip("\n"):
-                reply = await asyncio.to_thread(answer, self.weights, self.tokenizer, prompt)
-                writer.write(json.dumps(reply).encode() + b"\n")
+            tokens, wanted = json.loads(await reader.readline())
+            async with self.busy:
+                reply = self.version, float((await self.predict(tokens))[wanted])
+            writer.write(json.dumps(reply).encode())
+
+    async def answer(self, listener):
+        if self.team.rank == 0:
+            await (await asyncio.start_server(self.handle, sock=listener)).serve_forever()
+        while True:
+            await self.predict()
 
 
-def serve(listener, options):
-    aiocoll.run(Server().run(listener, options))
+async def serve(rank, job, name, place, listener, mishaps):
+    server = Server(await aiocoll.connect(rank=rank, size=2, name=name, **job), mishaps)
+    async with await aiocoll.connect(**job, **place) as ctx:
+        updating = keep_in_step(ctx, server.update, want=server.boxes[0])
+        with contextlib.suppress(aiocoll.PeerLostError):  # a server ends with either of its ranks
+            await asyncio.gather(server.answer(listener), updating)
 
 
-class Fleet:
-    """Stands in for a cluster's scheduler. A replacement takes over the port of the server that died."""
-
-    def __init__(self, **options):
-        self.options = options
-        self.listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(SERVERS)]
-        self.processes = [self.start(index, rank=index + 1, size=SERVERS + 1) for index in range(SERVERS)]
-
-    def start(self, index, **place):
-        arguments = self.listeners[index], self.options | place
-        process = multiprocessing.get_context("spawn").Process(target=serve, args=arguments, daemon=True)
-        process.start()
-        return process
-
-    def living(self):
-        return [index for index, process in enumerate(self.processes) if process.is_alive()]
-
-    def replace_dead(self):
-        for index in set(range(SERVERS)).difference(self.living()):
-            print(f"fleet: replacing server {index}")
-            self.processes[index] = self.start(index, join=True)
-
-    async def kill(self, index):
-        print(f"fleet: killing server {index}")
-        self.processes[index].kill()
-        await asyncio.to_thread(self.processes[index].join)
-
-    async def ask(self, index):
-        """The server's answer, or None if it died over the request."""
-        with contextlib.suppress(ConnectionError):
-            reader, writer = await asyncio.open_connection(*self.listeners[index].getsockname())
-            with contextlib.closing(writer):
-                writer.write(f"{PROMPT}\n".encode())
-                return json.loads(await reader.readline() or "null")
-        return None
-
-    def close(self):
-        for process, listener in zip(self.processes, self.listeners, strict=True):
-            process.terminate()
-            process.join()
-            listener.close()
+def run(role, *args):
+    aiocoll.run(role(*args))
 
 
-class Trainer:
-    def __init__(self, weights, tokenizer, fleet):
-        self.weights, self.tokenizer, self.fleet = weights, tokenizer, fleet
-        self.expected = {}
-        """The right answer of each version."""
-        self.published = 0
-
-    def train(self):
-        (wanted,) = self.tokenizer.encode(WANTED).ids
-        if self.published:
-            gpt2.teach(self.weights, self.tokenizer.encode(PROMPT).ids, wanted)
-        self.weights["version"] = np.array(self.published + 1)
-        self.expected[self.published + 1] = answer(self.weights, self.tokenizer, PROMPT)
-
-    async def publish(self):
-        version = self.published + 1
-        is_new = version not in self.expected
-        if is_new:
-            await asyncio.to_thread(self.train)
-        for position, item in enumerate(self.weights.items()):
-            if position == len(self.weights) // 2:
-                for index in self.fleet.living():
-                    served = (await self.fleet.ask(index))["version"]
-                    print(f"halfway through version {version}: server {index} answers with version {served}")
-                if version == FATAL_VERSION and is_new:
-                    await self.fleet.kill(0)
-            yield item
-
-    def switch(self, weights):
-        self.published += 1
-        right = self.expected[self.published]
-        print(f"version {self.published} is out: {PROMPT}{right['word']} ({right['probability']:.0%})")
+def start(*args):
+    process = multiprocessing.get_context("spawn").Process(target=run, args=args, daemon=True)
+    process.start()
+    return process
 
 
-async def client(fleet, index, expected):
-    """Ask one server again and again until it has the last version."""
-    counts = collections.Counter()
-    while VERSIONS not in counts:
-        reply = await fleet.ask(index)
-        if reply and reply["version"]:
-            right = expected[reply["version"]]
-            close = math.isclose(reply["probability"], right["probability"], rel_tol=1e-3)
-            if reply["word"] != right["word"] or not close:
-                raise RuntimeError(f"server {index} answered {reply}, but the trainer says {right}")
-            counts[reply["version"]] += 1
-        await asyncio.sleep(0.01)
-    print(f"server {index}: right answers by version: {dict(counts)}")
+async def operate(index, job, mishaps, request):
+    """Stands in for a scheduler and for clients: keeps a server running, and asks it until it is up to date."""
+    listener, seen = socket.create_server(("127.0.0.1", 0)), 0
+    places = [{"rank": 2 + 2 * index + rank, "size": 6} for rank in range(2)]
+    while seen < VERSIONS:
+        name = secrets.token_hex()
+        ranks = [start(serve, rank, job, name, places[rank], listener, mishaps) for rank in range(2)]
+        while seen < VERSIONS and ranks[0].is_alive():
+            reader, writer = await asyncio.open_connection(*listener.getsockname())
+            with contextlib.closing(writer), contextlib.suppress(ValueError, OSError):  # it may die over it
+                writer.write(json.dumps(request).encode() + b"\n")
+                version, odds = json.loads(await asyncio.wait_for(reader.read(), 5))
+                if version > seen:
+                    print(f"server {index}: version {(seen := version)} says {odds:.2%}", flush=True)
+            await asyncio.sleep(0.3)
+        if seen < VERSIONS:
+            print(f"server {index} has died, and is replaced", flush=True)
+            places, mishaps = [{"join": True}] * 2, {}
 
 
-async def main(weights, tokenizer):
-    token = secrets.token_hex()
+async def main():
+    tokenizer, token = gpt2.load_tokenizer(), secrets.token_hex()
+    request = tokenizer.encode(PROMPT).ids, tokenizer.encode(WANTED).ids[0]
+    gpt2.open_weights("np")  # one download for all
+    print(f"How likely is {WANTED!r} after {PROMPT!r}?", flush=True)
     async with aiocoll.serve_store(token=token) as store:
-        with contextlib.closing(Fleet(store=store.url, token=token)) as fleet:
-            trainer = Trainer(weights, tokenizer, fleet)
-            ctx = await aiocoll.connect(rank=0, size=SERVERS + 1, **fleet.options)
-            async with asyncio.TaskGroup() as tasks:
-                for index in range(SERVERS):
-                    tasks.create_task(client(fleet, index, trainer.expected))
-                await keep_in_step(ctx, trainer.publish, trainer.switch, fleet.replace_dead)
+        with tempfile.TemporaryDirectory() as folder:
+            job = {"store": store.url, "token": token}
+            trainers = [start(train, rank, job, f"file://{folder}/store", *request) for rank in range(2)]
+            await asyncio.gather(
+                operate(0, job, {3: "killed"}, request), operate(1, job, {1: "slow"}, request)
+            )
+            await asyncio.gather(*(asyncio.to_thread(trainer.join) for trainer in trainers))
 
 
 if __name__ == "__main__":
-    os.environ.setdefault("OMP_NUM_THREADS", "1")  # the servers share this machine
-    aiocoll.run(main(gpt2.load_weights(), gpt2.load_tokenizer()))
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # all six ranks share this machine
+    aiocoll.run(main())

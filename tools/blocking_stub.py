@@ -16,6 +16,7 @@ OWN_IMPORTS = {
     "Literal": "typing",
     "overload": "typing",
     "Proxy": "aiocoll.blocking._proxy",
+    "ReshardPlan": "aiocoll.blocking._proxy",
     "Stream": "aiocoll.blocking._proxy",
 }
 

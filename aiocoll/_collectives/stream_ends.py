@@ -25,6 +25,7 @@ from aiocoll._collectives.objects import share_bytes
 from aiocoll._collectives.planner import Planner
 from aiocoll._collectives.spread import broadcast_array
 from aiocoll._collectives.staging import copy, steps
+from aiocoll._gpu.bridge import Bridge
 from aiocoll._gpu.buffers import following_later
 from aiocoll.algorithms import Group
 
@@ -73,6 +74,15 @@ class StreamEnd(ABC):
         if self._change is None or self._change.done():
             self._change = asyncio.get_running_loop().create_future()
         return self._change
+
+    async def _wait_for_task(self, group: Group) -> None:
+        """Meanwhile a timeout on any rank names this one."""
+        held_up, call = group._devices.comm.waiting_for_program, Bridge(group).call
+        held_up.add(call)
+        try:
+            await group._wait_for(self._changed())
+        finally:
+            held_up.discard(call)
 
     def _notify(self) -> None:
         if self._change is not None and not self._change.done():
@@ -185,7 +195,7 @@ class StreamSender(StreamEnd):
 
     async def _carry_batch(self, group: Group) -> bool:
         while self._batch.is_empty():
-            await group._wait_for(self._changed())
+            await self._wait_for_task(group)
         batch = self._batch
         self._batch, self._spare_bucket = _Batch(self._spare_bucket), batch.bucket
         if batch.alone is None:
@@ -247,14 +257,14 @@ class StreamReceiver(StreamEnd):
             self._all_came = True
             self._notify()
             while not self._all_taken:
-                await group._wait_for(self._changed())
+                await self._wait_for_task(group)
         return not last
 
     async def _receive(self, group: Group, array: Announced, offset: int | None) -> None:
         """Put `array` in the backlog once there is room: from `offset` in the bucket, or from the root."""
         cost = array.nbytes + _OVERHEAD
         while self._backlog and self._backlog_bytes + cost > READ_AHEAD:
-            await group._wait_for(self._changed())
+            await self._wait_for_task(group)
         target, result = self._destination(array)
         if offset is None:
             await self._share(group, target)

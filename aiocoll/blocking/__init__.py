@@ -2,8 +2,8 @@
 
 from aiocoll import _connect
 from aiocoll.blocking._context import Context, without_await
-from aiocoll.blocking._proxy import Stream
+from aiocoll.blocking._proxy import ReshardPlan, Stream
 
-__all__ = ["Context", "Stream", "connect"]
+__all__ = ["Context", "ReshardPlan", "Stream", "connect"]
 
 connect = without_await(_connect.connect)

@@ -12,7 +12,7 @@ from aiocoll._collectives.refusals import Refused
 from aiocoll._context import Context
 from aiocoll._engine.entry import Entry
 from aiocoll.blocking._pending import Pending, start
-from aiocoll.blocking._proxy import Proxy
+from aiocoll.blocking._proxy import Proxy, ReshardPlan
 from aiocoll.blocking._shortcut import Shortcut
 
 
@@ -23,6 +23,8 @@ class Calls(Proxy):
 def _blocking(method: Callable[..., Any]) -> Callable[..., Any]:
     def begin(pending: Pending, self: Calls, args: Any, kwargs: Any, wait: bool) -> None:
         hurry, pending.attempted = bool(wait), True
+        if isinstance(previous := kwargs.get("previous"), ReshardPlan):
+            kwargs = kwargs | {"previous": previous._inner}
         started = method(self._inner, *args, **kwargs)
         if isinstance(started, Coroutine):
             pending.begin([started], self._adopt_first, hurry)

@@ -1,18 +1,19 @@
 """Objects that stand in for those on a portal's loop."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
+from concurrent.futures import Future
 from functools import partial
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Literal, Self, TypedDict, Unpack, overload
 
+from aiocoll import _reshard
 from aiocoll._context import Context
+from aiocoll._settings import Duration
 from aiocoll.blocking._pending import Part, Pending, start
 from aiocoll.blocking._portal import Portal, may_hold_up_a_loop
 
 
-class Proxy:
-    """Stands in for an asynchronous context manager."""
-
+class StandIn:
     _portal: Portal
     _inner: Any
 
@@ -29,6 +30,10 @@ class Proxy:
 
     def __repr__(self) -> str:
         return repr(self._inner).replace("<", "<blocking ", 1)
+
+
+class Proxy(StandIn):
+    """Stands in for an asynchronous context manager."""
 
     def __enter__(self) -> Self:
         self._run(self._inner.__aenter__)
@@ -61,6 +66,8 @@ class Proxy:
             return self._of(self._portal, result)
         if hasattr(type(result), "__anext__"):
             return Stream._of(self._portal, result)
+        if isinstance(result, _reshard.ReshardPlan):
+            return ReshardPlan._of(self._portal, result)
         return result
 
     def _adopt_first(self, results: list[Any]) -> Any:
@@ -78,6 +85,42 @@ class Stream(Proxy):
         if item is None:
             raise StopIteration
         return item
+
+
+class _RunOptions(TypedDict, total=False):
+    delta: bool
+    out: Mapping[str, object] | None
+    keep_copy: bool
+    receiver_timeout: Duration | None
+    stream: object
+    timeout: Duration | None
+
+
+class ReshardPlan(StandIn):
+    """An `aiocoll.ReshardPlan` whose runs wait for their report."""
+
+    @property
+    def version(self) -> int | None:
+        """The newest version that this rank has received whole, and not begun to overwrite since."""
+        version: int | None = self._inner.version
+        return version
+
+    @overload
+    def run(self, *, wait: Literal[True] = ..., **options: Unpack[_RunOptions]) -> _reshard.ReshardReport: ...
+
+    @overload
+    def run(
+        self, *, wait: Literal[False], **options: Unpack[_RunOptions]
+    ) -> Future[_reshard.ReshardReport]: ...
+
+    def run(self, *, wait: bool = True, **options: Unpack[_RunOptions]) -> Any:
+        """As `aiocoll.ReshardPlan.run`. With `wait=False` it returns a future."""
+
+        def begin(pending: Pending) -> None:
+            pending.begin([self._inner.run(**options)], lambda reports: reports[0], False)
+
+        pending = start(self._portal, begin)
+        return pending.wait() if wait else pending
 
 
 async def _next_or_none(items: AsyncIterator[Any]) -> Any:

@@ -62,6 +62,8 @@ class Communicator(Ledger):
         self.devices: Fetcher | None = None
         self.departed: dict[Channel, Departure] = {}
         self.roll_calls: dict[int, rollcall.RollCall] = {}
+        self.waiting_for_program: set[Call] = set()
+        """The calls that this rank's own code holds up, which a roll call reports as "behind"."""
         self._unreported_deaths: dict[Channel, None] = {}
 
     def bind(self, members: Sequence[int], timeout: float) -> None:

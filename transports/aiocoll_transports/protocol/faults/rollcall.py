@@ -38,7 +38,7 @@ class RollCall:
         """To each rank that has answered."""
         self._asked = {comm.rank}
         self._rounds = 0
-        self.attendance: dict[int, Attendance] = {comm.rank: "present"}
+        self.attendance: dict[int, Attendance] = {comm.rank: _presence(comm, call)}
         comm.roll_calls[self._number] = self
         linked = [comm.ranks[channel] for channel in comm.linked_channels() if channel.link is not None]
         self._ask_for_the_first_time(comm.rank, [*linked, *neighbours(comm.rank, comm.size)])
@@ -129,4 +129,8 @@ def _attendance(comm: "Communicator", question: Question) -> Attendance:
     if sequence >= comm.next_sequence(question.tag):
         return "absent"
     call = comm.find_call(question.tag, sequence)
-    return "ended" if call is None or call.over else "present"
+    return "ended" if call is None or call.over else _presence(comm, call)
+
+
+def _presence(comm: "Communicator", call: Call) -> Attendance:
+    return "behind" if call in comm.waiting_for_program else "present"

@@ -113,7 +113,7 @@ class Watch:
     def _log(self, roll_call: RollCall) -> None:
         roll_call.end()
         self.ended.update(rank for rank, state in roll_call.attendance.items() if state in ("ended", "gone"))
-        blame = self._blame(self._missing(roll_call))
+        blame = self._blame(self._missing(roll_call), roll_call)
         log.warning(
             "rank %d has waited %g s in %s: %s", self._comm.rank, LOG_AFTER, name_call(self._call), blame
         )
@@ -133,7 +133,7 @@ class Watch:
 
     def _expire(self) -> None:
         comm, missing = self._comm, self._missing(self._final_roll_call)
-        story = f"timed out after {self.timeout:g} s: {self._blame(missing)}"
+        story = f"timed out after {self.timeout:g} s: {self._blame(missing, self._final_roll_call)}"
         failure = Failure("timeout", f"rank {comm.rank} {story}", comm.rank, tuple(missing), self.timeout)
         comm.fail(self._call, failure, CollectiveTimeoutError(f"{name_call(self._call)} {story}", missing))
 
@@ -145,16 +145,21 @@ class Watch:
         return [
             rank
             for rank, channel in enumerate(comm.channels)
-            if roll_call.attendance.get(rank, "absent") == "absent"
+            if roll_call.attendance.get(rank, "absent") in ("absent", "behind")
             and rank not in self.ended
             and channel not in comm.departed
         ]
 
-    def _blame(self, missing: list[int]) -> str:
+    def _blame(self, missing: list[int], roll_call: RollCall | None) -> str:
         if self._call.tag.startswith(MESSAGE):
             return f"it waited for {name_ranks(missing)}" if missing else "the link is too slow"
+        behind = [rank for rank in missing if roll_call and roll_call.attendance.get(rank) == "behind"]
+        faults = {
+            "did not make the call, or did not answer": sorted(set(missing).difference(behind)),
+            "did not keep up with the stream's items": behind,
+        }
         if missing:
-            return f"{name_ranks(missing)} did not make the call, or did not answer"
+            return "; ".join(f"{name_ranks(ranks)} {fault}" for fault, ranks in faults.items() if ranks)
         if self._call.kind == "grow":
             return (
                 "too few processes have come to join; "

@@ -127,7 +127,7 @@ class Ended(CallNote, frozen=True):
 
 LONGEST_ROUTE = 64
 Route: TypeAlias = Annotated[tuple[Id, ...], msgspec.Meta(min_length=2, max_length=LONGEST_ROUTE)]
-Attendance: TypeAlias = Literal["absent", "present", "ended", "gone"]
+Attendance: TypeAlias = Literal["absent", "present", "behind", "ended", "gone"]
 
 
 class Question(CallNote, frozen=True):
