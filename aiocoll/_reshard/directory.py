@@ -31,7 +31,7 @@ class Transfer(NamedTuple):
 
 def checksum_of(name: str) -> int:
     """The same in every process, unlike `hash`."""
-    return zlib.crc32(name.encode(errors="surrogatepass"))
+    return zlib.crc32(name.encode())
 
 
 class Directory:

@@ -59,6 +59,10 @@ class ShardSet:
         for name in self.arrays:
             if not isinstance(name, str):
                 raise TypeError(f"{self.argument} has the key {name!r:.80}; name each array with a str")
+            if not name.isascii() and name != name.encode(errors="replace").decode():
+                raise ValueError(
+                    f"{self.argument} has the key {name!r:.80}, which UTF-8 cannot hold; rename it"
+                )
         for name in sorted(self.arrays):
             with following():
                 self._add(name, writable)

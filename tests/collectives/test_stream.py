@@ -460,3 +460,20 @@ def test_a_manifest_past_the_limits_is_refused(manifest, monkeypatch):
         await assert_usable(ctx)
 
     run(rank, 2)
+
+
+@pytest.mark.parametrize("slow", [0, 1, 3])
+@pytest.mark.parametrize("count", [3, 40])  # within what a receiver reads ahead, and beyond
+def test_a_timeout_names_the_rank_that_does_not_keep_up(slow, count):
+    async def rank(ctx):
+        with pytest.raises(CollectiveTimeoutError, match=f"rank {slow} did not keep up") as caught:
+            await dawdle(ctx, stream_of(ctx, [("w", np.ones(MiB, np.uint8))] * count, timeout=5))
+        return caught.value.missing
+
+    async def dawdle(ctx, stream):
+        async with stream:
+            async for _ in stream:
+                await asyncio.sleep(9 * (ctx.rank == slow))
+
+    missing = testing.Network().run(rank, 4, return_exceptions=True)
+    assert missing == [[slow]] * 4
