@@ -251,7 +251,7 @@ def in_namespace(*args):
 
 
 def measure_planning(tensors, ranks, cuts):
-    """A mixture of experts: `cuts` trainers have a tensor's rows, and two servers want half its columns each."""
+    """A mixture of experts: `cuts` ranks have a tensor's rows, and two want half its columns each."""
     half, memory = ranks // 2, np.empty((tensors, 16, 16), np.float16)
     rows = np.empty((16 // cuts, 16), np.float32)
     have, want = [{} for _ in range(ranks)], [{} for _ in range(ranks)]

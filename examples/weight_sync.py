@@ -129,7 +129,7 @@ def start(*args):
 
 
 async def operate(index, job, mishaps, request):
-    """Stands in for a scheduler and for clients: keeps a server running, and asks it until it is up to date."""
+    """Stands in for a scheduler and a client: keeps a server running, and asks until it is up to date."""
     listener, seen = socket.create_server(("127.0.0.1", 0)), 0
     places = [{"rank": 2 + 2 * index + rank, "size": 6} for rank in range(2)]
     while seen < VERSIONS:

@@ -1,6 +1,5 @@
-"""The examples and the benchmark of docs/streaming.md. Those with a model download it from Hugging Face."""
+"""The examples and benchmarks of docs/streaming.md and docs/resharding.md. Some download a model."""
 
-import ast
 import importlib
 import json
 import re
@@ -39,19 +38,33 @@ def test_overlapping_does_not_change_the_weights(tmp_path):
 
 
 @pytest.mark.timeout(600)
-def test_servers_answer_throughout_and_switch_only_to_whole_versions():
+def test_servers_answer_as_the_trainer_does_though_one_is_slow_and_one_is_killed():
+    pytest.importorskip("torch")
     output = run_script("examples/weight_sync.py")
-    halfway = re.findall(r"halfway through version (\d): server (\d) answers with version (\d)", output)
-    assert ["".join(line) for line in halfway] == ["100", "110", "201", "211", "211", "300", "312"]
-    assert re.search(r"killing server 0\n.*broadcast_stream.*rank 1", output)
-    words = re.findall(r"version \d is out: My favorite programming language is (\S+)", output)
-    assert len(words) == 3
-    assert words[0] != words[2] == "Python"
-    served = dict(re.findall(r"server (\d): right answers by version: (.*)", output))
-    killed, survivor = (ast.literal_eval(served[index]) for index in "01")
-    assert 2 not in killed
-    assert 3 in killed
-    assert 3 in survivor
+    published = re.findall(r"trainer: version (\d+) says (.*)%, sent (.*) MB, failed ranks (.*)", output)
+    right = {version: float(odds) for version, odds, _, _ in published}
+    assert sorted(right.values()) == list(right.values())
+    failed = [json.loads(ranks) for *_, ranks in published]
+    assert any({4, 5} <= set(ranks) for ranks in failed)
+    assert any(2 in ranks for ranks in failed)
+    sent = [float(megabytes) for _, _, megabytes, _ in published]
+    assert min(sent) < 0.25 * max(sent)
+    before, after = output.split("server 0 has died, and is replaced")
+    answers = re.findall(r"server (\d): version (\d+) says (.*)%", before + after)
+    for _, version, odds in answers:  # bfloat16 rounds, but never as much as a step of training moves
+        assert min(right, key=lambda other: abs(right[other] - float(odds))) == version
+    assert {server for server, version, _ in answers if int(version) >= 5} == {"0", "1"}
+    assert "server 0: version" in after
+
+
+def test_the_reshard_benchmark_runs(tmp_path):
+    model = {f"h.{n}.c_fc.weight": np.ones((65, 64), np.float32) for n in range(3)}
+    pytest.importorskip("safetensors.numpy").save_file(model, path := tmp_path / "model.safetensors")
+    options = "--rounds=1", "--shape=2,1,2", "--tensors=64", "--ranks=16", f"--model={path}"
+    run_script("benchmarks/reshard.py", "host", "plan", *options, "--json", tmp_path / "rows.json")
+    tables = json.loads((tmp_path / "rows.json").read_text())
+    assert [row["% sent"] for row in tables["host"]] == [0, 100, 100]
+    assert [row["tensors"] for row in tables["plan"]] == [16, 32, 64, 64]
 
 
 @pytest.mark.timeout(600)

@@ -30,10 +30,11 @@ class Pacer:
 
 
 class Crew:
-    """Like a `TaskGroup`, but it raises the first error itself, and leaving the block cancels what is left."""
+    """A `TaskGroup` that raises the first error itself, and cancels what is left when its block ends."""
 
     def __init__(self) -> None:
         self._tasks: dict[asyncio.Task[None], None] = {}
+        self._dismissed: set[asyncio.Task[None]] = set()
         self._error: BaseException | None = None
         self._settled = asyncio.Event()
 
@@ -42,6 +43,11 @@ class Crew:
         self._tasks[task] = None
         task.add_done_callback(self._ended)
         return task
+
+    def dismiss(self, task: asyncio.Task[None]) -> None:
+        """Cancel a task. Any other cancel counts as an error, lest work that was cut short pass for done."""
+        self._dismissed.add(task)
+        task.cancel()
 
     async def join(self, timeout: float = math.inf) -> bool:
         """Wait for all tasks, or the first error. Returns false if the time ran out."""
@@ -59,7 +65,7 @@ class Crew:
         """The tasks own buffers, so even a cancel waits for their end."""
         cancelled = None
         for task in self._tasks:
-            task.cancel()
+            self.dismiss(task)
         while self._tasks:
             try:
                 await asyncio.wait(self._tasks)
@@ -71,8 +77,11 @@ class Crew:
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         del self._tasks[task]
-        if not task.cancelled() and (error := task.exception()) is not None:
+        if not task.cancelled():
+            error = task.exception()
             self._error = self._error or error
+        elif task not in self._dismissed:
+            self._error = self._error or asyncio.CancelledError()
         if self._error is not None or not self._tasks:
             self._settled.set()
 

@@ -15,8 +15,8 @@ _SPARE_WAVES = 8
 class Leader:
     def __init__(self, run: Run, failed_before: list[int]) -> None:
         self._run, self._failed_before = run, set(failed_before)
-        self._senders = [run.line(rank, f"sender {rank}") for rank in run.layout.senders]
-        self._receivers = [run.line(rank, f"receiver {rank}") for rank in run.layout.receivers]
+        self._senders = [run.line_from_leader("sender", rank) for rank in run.layout.senders]
+        self._receivers = [run.line_from_leader("receiver", rank) for rank in run.layout.receivers]
         self._waiting: dict[int, tuple[Hello, asyncio.Future[Wave]]] = {}
         self._unsettled = len(self._receivers)
         self._failed: list[int] = []

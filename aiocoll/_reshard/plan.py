@@ -171,7 +171,7 @@ class _Roles:
         if run.rank in run.layout.receivers and run.layout.senders:
             if self._sender is None:
                 await run.await_summons()
-            line = run.line(run.leader, f"receiver {run.rank}")
+            line = run.line_to_leader("receiver")
             try:
                 await Receiver(run, plan._holding, target).receive(line, delta=options.delta)
             except AiocollError as error:

@@ -24,7 +24,7 @@ import asyncio
 import contextlib
 import math
 from collections import deque
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Any, Literal, Self, TypeAlias, TypeVar
 
 import msgspec
 import numpy as np
@@ -92,6 +92,7 @@ class Request(_Note):
 
 
 _Any: TypeAlias = Ready | Begin | Hello | Wave | End | Request
+_Role: TypeAlias = Literal["sender", "receiver"]
 _Kind = TypeVar("_Kind", bound=_Note)
 _decoder = msgspec.msgpack.Decoder(_Any)
 
@@ -131,18 +132,25 @@ class Run:
     async def await_summons(self) -> None:
         self.version = (await self.ctx.recv(None, self.leader, tag=self._summons)).data.shape[1]
 
-    def line(self, peer: int, purpose: str) -> "Line":
-        return Line(self, peer, OwnTag(f"reshard {self.layout.name} v{self.version} {purpose}"))
+    def line_to_leader(self, role: _Role) -> "Line":
+        return Line(self, self.leader, role, is_upstream=False)
 
-    def data_line(self, peer: int, wave: Wave, route: Route, to: int) -> "Line":
-        return self.line(peer, f"wave {wave.number} route {route.name} to {to}")
+    def line_from_leader(self, role: _Role, rank: int) -> "Line":
+        return Line(self, rank, role, is_upstream=True)
+
+    def data_line(self, peer: int, wave: Wave, route: Route, *, is_upstream: bool) -> "Line":
+        return Line(self, peer, f"wave {wave.number} route {route.name}", is_upstream=is_upstream)
 
 
 class Line:
     """The messages of one tag between two ranks. Unless `finish` is called, closing fails the peer's end."""
 
-    def __init__(self, run: Run, peer: int, tag: OwnTag) -> None:
-        self.peer, self._run, self._ctx, self._tag = peer, run, run.ctx, tag
+    def __init__(self, run: Run, peer: int, purpose: str, *, is_upstream: bool) -> None:
+        self.peer, self._run, self._ctx = peer, run, run.ctx
+        name = f"reshard {run.layout.name} v{run.version} {purpose}"
+        # Between two roles of one rank each way needs its own tag, or an end would hear itself.
+        down, up = OwnTag(name), OwnTag(f"{name} back" if peer == run.rank else name)
+        self._out, self._in = (down, up) if is_upstream else (up, down)
         self.is_awaited = False
         self._last_said = _OK
         self._under_way: deque[Operation[Any]] = deque()
@@ -153,18 +161,18 @@ class Line:
     def tell(self, note: _Note | None = None) -> None:
         """None is "ok"."""
         self._last_said = _OK if note is None else np.frombuffer(msgspec.msgpack.encode(note), np.uint8)
-        _post(self._ctx, self._last_said, self.peer, self._tag)
+        _post(self._ctx, self._last_said, self.peer, self._out)
 
     async def hear(self, timeout: float = math.inf) -> _Note | None:
         while True:
             try:
                 data = await self.receive(timeout)
             except DataLostError:
-                _post(self._ctx, _SAY_AGAIN, self.peer, self._tag)
+                _post(self._ctx, _SAY_AGAIN, self.peer, self._out)
                 continue
             if data.shape != _SAY_AGAIN.shape:
                 return _decoder.decode(data.data) if data.size else None
-            _post(self._ctx, self._last_said, self.peer, self._tag)
+            _post(self._ctx, self._last_said, self.peer, self._out)
 
     async def expect(self, kind: type[_Kind], timeout: float = math.inf) -> _Kind:
         return checked(await self.hear(timeout), kind)
@@ -176,11 +184,11 @@ class Line:
     # Data
 
     async def receive(self, timeout: float = math.inf) -> Array:
-        self._under_way.append(self._ctx.recv(None, self.peer, tag=self._tag, timeout=timeout))
+        self._under_way.append(self._ctx.recv(None, self.peer, tag=self._in, timeout=timeout))
         return await self.next_received()
 
     def post_receive(self, room: Array) -> None:
-        self._under_way.append(self._ctx.recv(room, self.peer, tag=self._tag))
+        self._under_way.append(self._ctx.recv(room, self.peer, tag=self._in))
 
     async def next_received(self) -> Array:
         data: Array = (await self._oldest()).data
@@ -188,7 +196,7 @@ class Line:
 
     async def send(self, data: Array) -> None:
         """`data` is in use until `flush` has returned."""
-        self._under_way.append(self._ctx.send(data, self.peer, tag=self._tag))
+        self._under_way.append(self._ctx.send(data, self.peer, tag=self._out))
         if self.peer != self._run.rank:
             self._run.bytes_sent += data.nbytes
         if self.is_full:
@@ -218,7 +226,8 @@ class Line:
         if self in self._run.lines:
             self.finish()
             with contextlib.suppress(ClosedError):
-                self._ctx.abandon(self.peer, self._tag)
+                for tag in self._out, self._in:
+                    self._ctx.abandon(self.peer, tag)
 
     async def __aenter__(self) -> Self:
         return self

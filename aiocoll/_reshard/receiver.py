@@ -88,10 +88,12 @@ class Receiver:
                 for stock in self._stocks:
                     chain = chains.of(stock.route, patching)
                     place = chain.index(run.rank, 1)
-                    lines.append(line := run.data_line(chain[place - 1], wave, stock.route, run.rank))
+                    lines.append(
+                        line := run.data_line(chain[place - 1], wave, stock.route, is_upstream=False)
+                    )
                     crew.start(self._fetch(line, stock, patching))
                     for follower in chain[place + 1 : place + 2]:
-                        lines.append(line := run.data_line(follower, wave, stock.route, follower))
+                        lines.append(line := run.data_line(follower, wave, stock.route, is_upstream=True))
                         crew.start(stock.serve(line, patching))
                     if place == 1:
                         direct.append(stock)
@@ -103,8 +105,8 @@ class Receiver:
                 line.close()
         if slow := {stock.route.sender for stock in direct if stock.ready < len(stock.route.parts)}:
             raise CollectiveTimeoutError(
-                f"rank {run.rank} did not get version {run.version} from {name_ranks(slow)} within the senders' "
-                f"receiver_timeout of {wave.seconds:g} s; run again for the next version",
+                f"rank {run.rank} did not get version {run.version} from {name_ranks(slow)} within the "
+                f"senders' receiver_timeout of {wave.seconds:g} s; run again for the next version",
                 slow,
             )
 

@@ -61,7 +61,7 @@ def _contents(part: Part) -> _Contents:
 class Sender:
     def __init__(self, run: Run, copy: Copy) -> None:
         self._run, self._copy = run, copy
-        self._line = run.line(run.leader, f"sender {run.rank}")
+        self._line = run.line_to_leader("sender")
 
     async def send(self, shards: ShardSet, *, delta: bool, keep_copy: bool) -> None:
         run, copy = self._run, self._copy
@@ -121,10 +121,10 @@ class Sender:
             chains = Chains(wave := checked(note, Wave))
             for stock, patching in itertools.product(stocks, (False, True)):
                 for head in chains.of(stock.route, patching)[1:2]:
-                    line = run.data_line(head, wave, stock.route, head)
+                    line = run.data_line(head, wave, stock.route, is_upstream=True)
                     tasks.append(crew.start(stock.serve(line, patching)))
         self._line.tell()
         self._line.finish()
         run.failed = note.failed
         for task in tasks:  # whoever they still serve has failed, or has had the parts in another wave
-            task.cancel()
+            crew.dismiss(task)
