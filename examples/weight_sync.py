@@ -40,6 +40,8 @@ async def train(rank, job, meeting_place, tokens, wanted):
     import torch
     from torch.distributed.fsdp import fully_shard
 
+    import aiocoll.torch
+
     torch.distributed.init_process_group("aiocoll", meeting_place, rank=rank, world_size=2)
     model, names = gpt2.trainable()
     optimizer = torch.optim.SGD(fully_shard(model).parameters(), lr=2e-5)

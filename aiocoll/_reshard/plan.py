@@ -1,7 +1,7 @@
 """`ReshardPlan`: what lasts from one run to the next, and the start and end of a run."""
 
 import math
-from collections.abc import Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -165,9 +165,10 @@ class _Roles:
         run, plan = self._run, self._plan
         had, target = await self._read(options)
         if self._leader is not None:
-            crew.start(self._leader.lead(seconds))
+            crew.start(self._among_senders(partial(self._leader.lead, seconds)))
         if self._sender is not None:
-            crew.start(self._send(self._sender, had, options))
+            send = partial(self._sender.send, had, delta=options.delta, keep_copy=options.keep_copy)
+            crew.start(self._among_senders(send))
         if run.rank in run.layout.receivers and run.layout.senders:
             if self._sender is None:
                 await run.await_summons()
@@ -178,15 +179,14 @@ class _Roles:
                 line.close()
                 self.receiver_error = error
 
-    async def _send(self, sender: Sender, had: ShardSet, options: _Options) -> None:
-        run = self._run
+    async def _among_senders(self, role: Callable[[], Awaitable[None]]) -> None:
         try:
-            await sender.send(had, delta=options.delta, keep_copy=options.keep_copy)
-        except AbortedError:
+            await role()
+        except AbortedError as error:
             raise AbortedError(
-                f"version {run.version} was given up by rank {run.leader}, which leads the senders: "
-                "a sender's run failed, or came too late; run again on all senders",
-                run.leader,
+                f"rank {error.rank} gave up version {self._run.version}: a sender's run failed, or came too "
+                "late; run again on all senders",
+                error.rank,
             ) from None
 
     async def _read(self, options: _Options) -> tuple[ShardSet, ShardSet]:

@@ -39,6 +39,8 @@ async def dtensor_rank(ctx, path):
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
     from torch.distributed.tensor.placement_types import _StridedShard
 
+    import aiocoll.torch
+
     def model(seed):
         torch.manual_seed(seed)
         return torch.nn.Sequential(torch.nn.Linear(7, 12), torch.nn.Linear(12, 5), torch.nn.Linear(5, 1))

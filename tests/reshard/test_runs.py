@@ -12,7 +12,7 @@ import aiocoll
 from aiocoll import Shard
 from aiocoll._reshard import boxes
 from aiocoll.testing import Network
-from support.groups import on_every_link
+from support.groups import Setup, on_every_link
 from support.resharding import assert_same_bits, box_of, shard, share, weights
 
 BFLOAT16 = ml_dtypes.bfloat16
@@ -225,7 +225,7 @@ def test_many_runs_leave_nothing_behind():
             await ctx.barrier()
         return np.diff(counts, axis=0)[0]
 
-    assert (np.array(Network().run(rank, 3)) < [100, 10]).all()
+    assert (np.array(Setup("inproc", "uvloop")(rank, 3)) < [100, 10]).all()
 
 
 def test_the_work_of_planning_is_linear(monkeypatch):
