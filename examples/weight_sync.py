@@ -20,7 +20,7 @@ import numpy as np
 
 import aiocoll
 
-VERSIONS, RECEIVER_TIMEOUT = 5, 5.0
+VERSIONS, RECEIVER_TIMEOUT = 4, 4.0
 PROMPT, WANTED = "My favorite programming language is", " Python"
 
 
@@ -28,8 +28,8 @@ async def keep_in_step(ctx, update, meanwhile=lambda: None, **arrays):
     """What trainers and servers all do: run the plan, and after a death admit a new server and plan again."""
     plan = await ctx.plan_reshard(**arrays)
     while await update(plan):
-        nobody_died, _ = await asyncio.gather(ctx.agree(), asyncio.to_thread(meanwhile))
-        if not nobody_died:
+        await asyncio.to_thread(meanwhile)
+        if not await ctx.agree():  # a rank has died
             ctx, old = await ctx.grow(min=2), ctx
             plan = await ctx.plan_reshard(**arrays, previous=plan)
             await old.close()
@@ -44,7 +44,7 @@ async def train(rank, job, meeting_place, tokens, wanted):
 
     torch.distributed.init_process_group("aiocoll", meeting_place, rank=rank, world_size=2)
     model, names = gpt2.trainable()
-    optimizer = torch.optim.SGD(fully_shard(model).parameters(), lr=2e-5)
+    optimizer = torch.optim.SGD(fully_shard(model).parameters(), lr=5e-5)
     odds = []
 
     def step():
@@ -77,7 +77,7 @@ class Server:
 
     async def update(self, plan):
         if (mishap := self.mishaps.pop(self.version, None)) == "slow":
-            await asyncio.sleep(RECEIVER_TIMEOUT + 1)
+            await asyncio.sleep(RECEIVER_TIMEOUT + 2)
         elif mishap == "killed" and self.team.rank == 0:
             os.kill(os.getpid(), signal.SIGKILL)
         report = None
@@ -160,7 +160,7 @@ async def main():
             job = {"store": store.url, "token": token}
             trainers = [start(train, rank, job, f"file://{folder}/store", *request) for rank in range(2)]
             await asyncio.gather(
-                operate(0, job, {3: "killed"}, request), operate(1, job, {1: "slow"}, request)
+                operate(0, job, {2: "killed"}, request), operate(1, job, {1: "slow"}, request)
             )
             await asyncio.gather(*(asyncio.to_thread(trainer.join) for trainer in trainers))
 

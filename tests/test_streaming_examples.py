@@ -53,7 +53,7 @@ def test_servers_answer_as_the_trainer_does_though_one_is_slow_and_one_is_killed
     answers = re.findall(r"server (\d): version (\d+) says (.*)%", before + after)
     for _, version, odds in answers:  # bfloat16 rounds, but never as much as a step of training moves
         assert min(right, key=lambda other: abs(right[other] - float(odds))) == version
-    assert {server for server, version, _ in answers if int(version) >= 5} == {"0", "1"}
+    assert {server for server, version, _ in answers if int(version) >= 4} == {"0", "1"}
     assert "server 0: version" in after
 
 

@@ -5,6 +5,9 @@ import math
 from collections.abc import Coroutine
 from typing import Any, Self
 
+from aiocoll._reshard.native import stand_by
+from aiocoll_transports.engine.reactor import Reactor
+
 # The tasks of a run together touch about this much memory in one turn of the loop.
 _BYTES_A_TURN = 1024 * 1024
 # What a step's Python counts for.
@@ -14,12 +17,13 @@ _STEP_OVERHEAD = 32 * 1024
 class Pacer:
     """It counts bytes rather than time, so that a simulated run stays the same from one try to the next."""
 
-    def __init__(self) -> None:
-        self._spent = 0
+    def __init__(self, reactor: Reactor) -> None:
+        self._reactor, self._spent = reactor, 0
 
     async def step(self, nbytes: int = 0) -> None:
         """Await this before working on `nbytes`."""
         while self._spent >= _BYTES_A_TURN:
+            stand_by(self._reactor)
             await asyncio.sleep(0)
         if not self._spent:
             asyncio.get_running_loop().call_soon(self._refill)

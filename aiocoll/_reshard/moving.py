@@ -1,7 +1,8 @@
 """Between shards and the flat bytes of a part, and from one rank's parts to the next rank."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import contextlib
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from aiocoll_transports.devices.dtypes import same_type
 from aiocoll_transports.devices.memory import Array, steps
 from aiocoll_transports.protocol.matching.ledger import OwnTag
 
-# In place of a delta, this says that the whole part follows.
+# In place of a delta, this says that the whole slice follows.
 NO_DELTA = np.empty(0, np.uint8)
 
 _STEP_BYTES = 512 * 1024
@@ -63,7 +64,8 @@ async def unpack(run: Run, shards: ShardSet, part: Part, flat: Array) -> None:
 
 
 def _view(shards: ShardSet, block: Block) -> Array:
-    return shards.views[block.slot][boxes.index_in(shards.labels[block.slot].box, block.box)]
+    array: Array = shards.views[block.slot][boxes.index_in(shards.labels[block.slot].box, block.box)]
+    return array
 
 
 async def copy(run: Run, target: Array, source: Array) -> None:
@@ -80,33 +82,51 @@ async def copy(run: Run, target: Array, source: Array) -> None:
 
 
 class Stock:
-    """A route's parts on a rank that passes them on, as they become ready."""
+    """A route's parts on a rank that passes them on, as they become ready.
 
-    def __init__(self, route: Route, whole: Callable[[int], Awaitable[Array]]) -> None:
-        self.route, self._whole = route, whole
+    They are read from `shards`, unless a sender adds them from its copy.
+    """
+
+    def __init__(self, run: Run, route: Route, shards: ShardSet) -> None:
+        self._run, self.route, self._shards = run, route, shards
         self.ready = 0
-        self._deltas: dict[int, Array] = {}
+        self._flats: dict[int, Array] = {}
+        self._deltas: dict[int, Sequence[Array]] = {}
         """Kept for the whole run, since a later wave may ask for them."""
         self._grown = asyncio.Event()
 
-    def add(self, delta: Array | None = None) -> None:
-        if delta is not None:
-            self._deltas[self.ready] = delta
+    @property
+    def is_whole(self) -> bool:
+        return self.ready == len(self.route.parts)
+
+    def add(self, deltas: Sequence[Array] = (), flat: Array | None = None) -> None:
+        """The next part is ready, perhaps with a delta for each of its slices."""
+        self._deltas[self.ready] = deltas
+        if flat is not None:
+            self._flats[self.ready] = flat
         self.ready += 1
         self._grown.set()
 
     async def serve(self, line: Line, patching: bool) -> None:
         """What becomes of the receiver is for the leader to find out."""
-        try:
+        with contextlib.suppress(*PEER_ERRORS):
             async with line:
                 for index in range((await line.request()).first_part, len(self.route.parts)):
                     while index >= self.ready:
                         self._grown.clear()
                         await self._grown.wait()
-                    if patching:
-                        await line.send(self._deltas.get(index, NO_DELTA))
-                    if not patching or index not in self._deltas:
-                        await line.send(await self._whole(index))
+                    await self._send(line, index, patching)
                 await line.flush()
-        except PEER_ERRORS:
-            pass
+
+    async def _send(self, line: Line, index: int, patching: bool) -> None:
+        part, flat, deltas = (
+            self.route.parts[index],
+            self._flats.get(index),
+            iter(self._deltas.get(index, ())),
+        )
+        for piece, span in part.slices() if patching else [(part, slice(None))]:
+            if patching:
+                await line.send(delta := next(deltas, NO_DELTA))
+                if delta.size:
+                    continue
+            await line.send(await read(self._run, self._shards, piece) if flat is None else flat[span])

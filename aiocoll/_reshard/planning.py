@@ -103,11 +103,13 @@ async def _make_routes(group: Group, parcels: list[_Parcel]) -> tuple[list[Route
             found.setdefault((comes_in, sender, mask), {}).setdefault(dtype, []).append(block)
         await group._breathe()
     routes: tuple[list[Route], list[Route]] = [], []
+    hosts = group.hosts
     for (comes_in, sender, mask), by_type in sorted(found.items()):
         route = Route(sender, frozenset(_ranks_in(mask)), f"{digest(sender, mask):x}", [])
         routes[comes_in].append(route)
+        on_one_host = all(hosts[rank] == hosts[sender] for rank in route.receivers)
         for dtype, pieces in sorted(by_type.items()):
-            for part in cut_into_parts(dtype, pieces):
+            for part in cut_into_parts(dtype, pieces, on_one_host):
                 route.parts.append(part)
                 await group._breathe()
     return routes

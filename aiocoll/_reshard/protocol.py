@@ -119,7 +119,7 @@ class Run:
         self.leader = layout.senders[0] if layout.senders else self.rank
         self.patience: float = ctx._comm.timeout
         """How long to wait for a sender."""
-        self.pacer = Pacer()
+        self.pacer = Pacer(ctx._comm.reactor)
         self.bytes_sent = self.bytes_received = 0
         self.failed: list[int] = []
         self.lines: dict[Line, None] = {}
@@ -240,7 +240,7 @@ class Line:
         loop, ends = asyncio.get_running_loop(), []
         while self._under_way:
             ends.append(ended := loop.create_future())
-            self._under_way.popleft()._when_done(lambda *_, ended=ended: ended.set_result(None))  # type: ignore[misc]
+            self._under_way.popleft()._when_done(lambda *_, ended=ended: ended.set_result(None))
         if not all(ended.done() for ended in ends):
             await asyncio.wait(ends)
 

@@ -3,13 +3,12 @@
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial
 
 from aiocoll._reshard import deltas, moving
 from aiocoll._reshard.crew import Crew
 from aiocoll._reshard.moving import Stock
 from aiocoll._reshard.protocol import PEER_ERRORS, SLACK, Chains, Hello, Line, Request, Run, Wave
-from aiocoll._reshard.routes import Part, Route
+from aiocoll._reshard.routes import Part
 from aiocoll._reshard.shards import ShardSet
 from aiocoll_transports.devices.memory import Array
 from aiocoll_transports.errors import AbortedError, CollectiveTimeoutError, PeerLostError
@@ -34,7 +33,7 @@ class _LeaveWave(Exception):
 class Receiver:
     def __init__(self, run: Run, holding: Holding, target: ShardSet) -> None:
         self._run, self._holding, self._target = run, holding, target
-        self._stocks = [Stock(route, partial(self._whole, route)) for route in run.layout.incoming]
+        self._stocks = [Stock(run, route, target) for route in run.layout.incoming]
         self._base: ShardSet | None = None
         self._base_version = 0
         self._overwrites_base = True
@@ -58,7 +57,7 @@ class Receiver:
             if self._overwrites_base:
                 holding.clear()
             await self._take_part(wave)
-            if self._is_whole():
+            if all(stock.is_whole for stock in self._stocks):
                 break
         line.tell()
         line.finish()
@@ -75,9 +74,6 @@ class Receiver:
             base.check_layout(target.labels)
             return base
         return None
-
-    def _is_whole(self) -> bool:
-        return all(stock.ready == len(stock.route.parts) for stock in self._stocks)
 
     async def _take_part(self, wave: Wave) -> None:
         run, chains = self._run, Chains(wave)
@@ -103,7 +99,7 @@ class Receiver:
         finally:
             for line in lines:
                 line.close()
-        if slow := {stock.route.sender for stock in direct if stock.ready < len(stock.route.parts)}:
+        if slow := {stock.route.sender for stock in direct if not stock.is_whole}:
             raise CollectiveTimeoutError(
                 f"rank {run.rank} did not get version {run.version} from {name_ranks(slow)} within the "
                 f"senders' receiver_timeout of {wave.seconds:g} s; run again for the next version",
@@ -130,17 +126,20 @@ class Receiver:
             stock.add()
 
     async def _fetch_deltas(self, line: Line, stock: Stock) -> None:
-        relays = len(stock.route.receivers) > 1
         for part in stock.route.parts[stock.ready :]:
-            delta = self._count(line, await line.receive())
-            flat = moving.room_for(self._target, part)
-            if delta.size:
-                await self._patch(flat, part, delta)
-            else:
-                line.post_receive(flat)
-                self._count(line, await line.next_received())
-            await moving.unpack(self._run, self._target, part, flat)
-            stock.add(delta if delta.size and relays else None)
+            received = [await self._fetch_slice(line, piece) for piece, _ in part.slices()]
+            stock.add(received if len(stock.route.receivers) > 1 else ())
+
+    async def _fetch_slice(self, line: Line, piece: Part) -> Array:
+        delta = self._count(line, await line.receive())
+        flat = moving.room_for(self._target, piece)
+        if delta.size:
+            await self._patch(flat, piece, delta)
+        else:
+            line.post_receive(flat)
+            self._count(line, await line.next_received())
+        await moving.unpack(self._run, self._target, piece, flat)
+        return delta
 
     async def _patch(self, flat: Array, part: Part, delta: Array) -> None:
         run, base = self._run, self._base
@@ -156,6 +155,3 @@ class Receiver:
         if line.peer != self._run.rank:
             self._run.bytes_received += data.nbytes
         return data
-
-    async def _whole(self, route: Route, index: int) -> Array:
-        return await moving.read(self._run, self._target, route.parts[index])

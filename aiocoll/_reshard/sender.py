@@ -1,15 +1,14 @@
 """The role of a rank that has arrays: it brings its copy up to date, and serves the head of each chain."""
 
 import itertools
-from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
-from aiocoll._reshard import deltas, moving
+from aiocoll._reshard import deltas, moving, native
 from aiocoll._reshard.boxes import Box
 from aiocoll._reshard.crew import Crew
-from aiocoll._reshard.moving import Stock
+from aiocoll._reshard.moving import NO_DELTA, Stock
 from aiocoll._reshard.protocol import SLACK, Begin, Chains, End, Ready, Run, Wave, checked
 from aiocoll._reshard.routes import Part, Route
 from aiocoll._reshard.shards import ShardSet
@@ -41,12 +40,14 @@ class Copy:
                 if flat is not None:
                     await run.pacer.step()
                     by_part[_contents(part)] = flat
-                    by_block.update({(part.dtype, *block[:2]): flat[span] for block, span in part.spans()})
+                    for piece, within in part.slices():
+                        for block, span in piece.spans():
+                            by_block[part.dtype, block.name, block.box] = flat[within][span]
         arranged: dict[Route, list[Array | None]] = {route: [] for route in routes}
         for route, flats in arranged.items():
             for part in route.parts:
                 flat = by_part.pop(_contents(part), None)
-                keys = [(part.dtype, *block[:2]) for block in part.blocks] if flat is None else []
+                keys = _blocks_of(part) if flat is None else []
                 await run.pacer.step(part.nbytes if keys else 0)
                 if keys and all(key in by_block for key in keys):
                     flat = np.concatenate([by_block[key] for key in keys])
@@ -56,6 +57,10 @@ class Copy:
 
 def _contents(part: Part) -> _Contents:
     return part.dtype, tuple((block.name, block.box) for block in part.blocks)
+
+
+def _blocks_of(part: Part) -> list[tuple[str, str, Box]]:
+    return [(part.dtype, block.name, block.box) for piece, _ in part.slices() for block in piece.blocks]
 
 
 class Sender:
@@ -70,27 +75,17 @@ class Sender:
         self._line.tell(Ready(copy.version))
         begin = await self._line.expect(Begin, run.patience)
         self._line.tell()
-        stocks, copied = [], []
-        for route in run.layout.outgoing:
-            if keep_copy and route.receivers != {run.rank}:
-                copied.append(stock := Stock(route, partial(self._from_copy, route)))
+        stocks, copied = [Stock(run, route, shards) for route in run.layout.outgoing], []
+        for stock in stocks:
+            if keep_copy and stock.route.receivers != {run.rank}:
+                copied.append(stock)
             else:
-                stock = Stock(route, partial(self._from_shards, shards, route))
-                stock.ready = len(route.parts)
-            stocks.append(stock)
+                stock.ready = len(stock.route.parts)
         async with Crew() as crew:
             if keep_copy:
                 crew.start(self._refresh(shards, copied, compares=delta and 0 < copy.version == begin.base))
             crew.start(self._follow_leader(crew, stocks, begin))
             await crew.join()
-
-    async def _from_copy(self, route: Route, index: int) -> Array:
-        flat = self._copy.parts[route][index]
-        assert flat is not None
-        return flat
-
-    async def _from_shards(self, shards: ShardSet, route: Route, index: int) -> Array:
-        return await moving.read(self._run, shards, route.parts[index])
 
     async def _refresh(self, shards: ShardSet, stocks: list[Stock], compares: bool) -> None:
         """It waits for no receiver, and takes the routes in turn so that all their links are busy."""
@@ -103,15 +98,35 @@ class Sender:
             for stock in stocks:
                 part, flats = stock.route.parts[index], copy.parts[stock.route]
                 if (kept := flats[index]) is not None and compares:
-                    new = await moving.read(run, shards, part)
-                    await run.pacer.step(2 * part.nbytes)
-                    stock.add(deltas.encode(kept, new, part.width))
+                    found = [await self._compare(kept[span], shards, piece) for piece, span in part.slices()]
+                    stock.add(found, kept)
                     continue
                 if kept is None:
-                    kept = flats[index] = np.empty(part.nbytes, np.uint8)
-                await moving.pack(run, kept, shards, part)
-                stock.add()
+                    kept = flats[index] = self._allocate(stock.route, part.nbytes)
+                for piece, span in part.slices():
+                    await self._replace(kept[span], shards, piece)
+                stock.add(flat=kept)
         copy.version = run.version
+
+    async def _compare(self, kept: Array, shards: ShardSet, piece: Part) -> Array:
+        new = await moving.read(self._run, shards, piece)
+        await self._run.pacer.step(piece.nbytes)
+        delta = deltas.encode(kept, new, piece.width)
+        return NO_DELTA if delta is None else delta
+
+    async def _replace(self, kept: Array, shards: ShardSet, piece: Part) -> None:
+        if (new := moving.in_place(shards, piece)) is None:
+            await moving.pack(self._run, kept, shards, piece)
+        else:
+            await self._run.pacer.step(piece.nbytes)
+            native.write_through(kept, new)
+
+    def _allocate(self, route: Route, nbytes: int) -> Array:
+        """Receivers on this host read shared memory where it lies."""
+        ctx = self._run.ctx
+        is_near = any(ctx.transport_to(rank) == "shm" for rank in route.receivers)
+        flat: Array = ctx.empty(nbytes, np.uint8) if is_near else np.empty(nbytes, np.uint8)
+        return flat
 
     async def _follow_leader(self, crew: Crew, stocks: list[Stock], begin: Begin) -> None:
         run = self._run

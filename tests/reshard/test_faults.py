@@ -74,7 +74,7 @@ def test_a_slow_receiver_fails_alone_and_is_sent_everything_next_time(victim, ho
             has_missed = rank.reshard.version is None
         else:
             assert (await rank.run(1)).failed == ([] if ctx.rank else [victim])
-            has_missed = ctx.rank == 0 and None
+            has_missed = False
         await ctx.barrier()
         report = await rank.run(2, receiver_timeout=99)
         assert report.failed == []
@@ -172,7 +172,8 @@ def test_a_cancelled_run_fails_alone_and_writes_no_more(victim):
     async def rank(ctx):
         rank = await Rank(ctx).plan()
         if ctx.rank != victim:
-            return (await rank.run(1)).failed
+            assert (await rank.run(1)).failed == ([] if ctx.rank else [victim])
+            return
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(rank.run(1), 0.15)
         assert rank.reshard.version is None
@@ -180,11 +181,11 @@ def test_a_cancelled_run_fails_alone_and_writes_no_more(victim):
         await asyncio.sleep(5)
         assert (rank.array == 7).all()
 
-    assert Network(bandwidth=RATE).run(rank, 4)[0] == [victim]
+    Network(bandwidth=RATE).run(rank, 4)
 
 
 def test_after_a_new_plan_only_a_newcomer_needs_everything():
-    """The small arrays of two routes merge into one, so the sender's copy is cut anew."""
+    """The small arrays of two routes merge into one, and the newcomer's host changes the parts."""
 
     async def rank(ctx):
         def arrays(version):
@@ -210,7 +211,7 @@ def test_after_a_new_plan_only_a_newcomer_needs_everything():
             assert_same_bits(mine[name], array)
         return report.bytes_received / sum(array.nbytes for array in mine.values())
 
-    _, kept, _, newcomer = Network().run(rank, 4)
+    _, kept, _, newcomer = Network().run(rank, 4, hosts="aaab")
     assert kept < 0.03
     assert newcomer == 1
 
@@ -221,7 +222,8 @@ def test_versions_go_on_after_a_shrink():
         await rank.run(1)
         await ctx.barrier()
         if ctx.rank == 1:
-            return testing.kill(ctx)
+            testing.kill(ctx)
+            return
         await rank.run(2)
         async with await ctx.shrink() as rank.ctx:
             await rank.plan(previous=rank.reshard)

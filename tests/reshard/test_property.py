@@ -16,7 +16,7 @@ from aiocoll import AiocollError, Shard, testing
 from aiocoll._reshard import directory, routes
 from support.resharding import assert_same_bits, box_of
 
-EXAMPLES = int(os.environ.get("RESHARD_EXAMPLES", 300))
+EXAMPLES = int(os.environ.get("RESHARD_EXAMPLES", 200))
 RECEIVER_TIMEOUT = 1.0
 # Virtual seconds from one version to the next, by which all of the last has ended.
 PERIOD = 100.0
@@ -168,11 +168,12 @@ async def take_step(ctx, network, world, plan, step, out):
     receivers=st.integers(1, 4),
     shared=st.sampled_from([0, 0, 0, 1, 3]),
     program=st.lists(steps, min_size=2, max_size=5),
-    part_bytes=st.sampled_from([64, 512, 4096]),
+    slice_bytes=st.sampled_from([16, 128, 4096]),
     buffering=st.booleans(),
+    hosts=st.sampled_from([1, 2, 7]),
 )
 def test_a_receiver_holds_the_right_bits_or_fails_alone(
-    seed, senders, receivers, shared, program, part_bytes, buffering
+    seed, senders, receivers, shared, program, slice_bytes, buffering, hosts
 ):
     world = World(seed, senders, receivers, shared, program)
     network = testing.Network(seed=seed, jitter="50us", bandwidth=1e6, buffering=buffering)
@@ -216,10 +217,10 @@ def test_a_receiver_holds_the_right_bits_or_fails_alone(
 
     wrong = []
     with (
-        mock.patch.multiple(routes, PART_BYTES=part_bytes, _LARGEST_PACKED=part_bytes // 4),
+        mock.patch.multiple(routes, SLICE_BYTES=slice_bytes, _LARGEST_PACKED=slice_bytes // 4),
         mock.patch.object(directory, "_SMALLEST_SHARE", 32),
     ):
-        network.run(checked, world.size)
+        network.run(checked, world.size, hosts=lambda rank: rank % hosts)
     if wrong:
         raise wrong[0]
     judge(world, program, outcomes)

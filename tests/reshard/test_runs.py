@@ -49,7 +49,7 @@ def test_rows_become_columns_of_another_type(run):
 
 
 def publish(size, senders, runs, network=None, **options):
-    """All senders have the whole of one array, and all others want it. Returns the reports by run and rank."""
+    """All senders have the whole of one array, and all others want it. Returns reports by run and rank."""
 
     async def rank(ctx):
         arrays = {"w": np.zeros_like(weights(0))}
@@ -131,7 +131,8 @@ def test_boxes_of_several_names_fill_one_fused_array():
     async def rank(ctx):
         parts = {"q": weights(0), "k": weights(1)}
         if ctx.rank == 0:
-            return await (await ctx.plan_reshard(have=parts)).run()
+            await (await ctx.plan_reshard(have=parts)).run()
+            return
         fused = np.zeros((256, 384, 2), np.float32)
         await (await ctx.plan_reshard(want={"q": fused[..., 0], "k": fused[..., 1]})).run()
         assert_same_bits(fused, np.stack(list(parts.values()), -1))
