@@ -8,8 +8,10 @@ import pytest
 
 import aiocoll
 from aiocoll.testing import Network
+from aiocoll_transports.net import tcp_info
+from aiocoll_transports.net.trial import Trial
 from support.groups import PATIENCE, assert_same, assert_usable
-from support.links import check_delivery, stripes_of
+from support.links import LINKS, channel_of, check_delivery, streams_to, stripes_of
 from support.net import until
 
 MiB = 1 << 20
@@ -106,3 +108,29 @@ async def test_the_smaller_number_of_streams_holds(first, second, streams, tmp_p
 async def test_a_bad_number_of_streams_is_refused(setting):
     with pytest.raises((ValueError, TypeError), match="tcp_streams"):
         await aiocoll.connect(size=1, tcp_streams=setting)
+
+
+async def test_each_end_changes_how_many_streams_it_uses_while_frames_flow():
+    async with LINKS["streams"]() as (a, b):
+        for most in 1, 3, 2, 16, 1:
+            calls = asyncio.gather(check_delivery(a, b, 3 * MiB), check_delivery(b, a, 3 * MiB + 1))
+            await asyncio.sleep(0)
+            channel_of(a).link.connection.send_over(most)
+            await calls
+            before = [tcp_info.read(sock).bytes_acked for sock in streams_to(a, 1)]
+            await check_delivery(a, b, 3 * MiB)
+            after = [tcp_info.read(sock).bytes_acked for sock in streams_to(a, 1)]
+            assert sum(np.subtract(after, before) > MiB // 2) == min(most, 3)
+
+
+@pytest.mark.parametrize(("rates", "is_kept"), [([60, 100, 100], True), ([15, 50, 25], False)])
+def test_streams_are_kept_only_if_they_carry_more(rates, is_kept):
+    trial = Trial()
+    for rate in 25, 25, 25:
+        assert not trial.favours_several
+        trial.observe(rate * MiB // 4, [0.25], 0.25)
+    for rate in rates:  # of three links that take turns
+        assert trial.favours_several
+        trial.observe(rate * MiB // 4, [0.08] * 3, 0.25)
+    trial.observe(1000 * MiB, [1.0], 1.0)
+    assert trial.favours_several == is_kept
