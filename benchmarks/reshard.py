@@ -162,7 +162,7 @@ async def on_one_host(ctx, shape, path, rounds):
 
 
 async def over_links(index, shape, path, rounds, address, token):
-    os.environ.update(GLOO_SOCKET_IFNAME="eth0", OMP_NUM_THREADS="1")
+    os.environ.update(GLOO_SOCKET_IFNAME="eth0", OMP_NUM_THREADS="1", TORCH_CPP_LOG_LEVEL="ERROR")
     import torch
     import torch.distributed as dist
 
@@ -331,7 +331,7 @@ def main(parts, model, shapes, rounds, transport, mbits, tensors, ranks, json_pa
         rows = measure_host(path, rounds, shapes or [Shape(1, 1, 1), Shape(2, 1, 2)], transport)
         tables["host"] = list(show(f"One host, {transport}, float32", rows))
     if "link" in parts:
-        rows = measure_link(path, rounds, shapes or [Shape(2, 1, 2), Shape(2, 2, 2)], mbits)
+        rows = measure_link(path, rounds, shapes or [Shape(1, 1, 1), Shape(2, 1, 2), Shape(2, 2, 2)], mbits)
         tables["link"] = list(show(f"{mbits} Mbit/s, float32 to bfloat16, {CHANGED:.0%} changed", rows))
     if "plan" in parts:
         cases = (tensors // 4, 2), (tensors // 2, 2), (tensors, 2), (tensors, 8)

@@ -49,8 +49,8 @@ from aiocoll_transports.protocol.matching.ledger import OwnTag
 PEER_ERRORS = AbortedError, CollectiveTimeoutError, PeerLostError, TransportError
 # Seconds past a wave's end in which the leader must hear from its receivers.
 SLACK = 1.0
-# Parts under way on one line.
-_WINDOW = 4
+# Parts under way on one line. Sends take turns on a link, so with more of them a relay would get each later.
+_RECEIVES_AHEAD, _SENDS_AHEAD = 4, 2
 
 # A connection that breaks loses only payloads, so these always arrive.
 _OK, _SAY_AGAIN = np.empty(0, np.uint8), np.empty((0, 0), np.uint8)
@@ -199,7 +199,7 @@ class Line:
         self._under_way.append(self._ctx.send(data, self.peer, tag=self._out))
         if self.peer != self._run.rank:
             self._run.bytes_sent += data.nbytes
-        if self.is_full:
+        if len(self._under_way) >= _SENDS_AHEAD:
             await self._oldest()
 
     async def flush(self) -> None:
@@ -208,7 +208,7 @@ class Line:
 
     @property
     def is_full(self) -> bool:
-        return len(self._under_way) >= _WINDOW
+        return len(self._under_way) >= _RECEIVES_AHEAD
 
     async def _oldest(self) -> Any:
         self.is_awaited = True

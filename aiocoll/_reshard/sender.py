@@ -10,9 +10,9 @@ from aiocoll._reshard.boxes import Box
 from aiocoll._reshard.crew import Crew
 from aiocoll._reshard.moving import NO_DELTA, Stock
 from aiocoll._reshard.protocol import SLACK, Begin, Chains, End, Ready, Run, Wave, checked
-from aiocoll._reshard.routes import Part, Route
+from aiocoll._reshard.routes import SLICE_BYTES, Part, Route
 from aiocoll._reshard.shards import ShardSet
-from aiocoll_transports.devices.memory import Array
+from aiocoll_transports.devices.memory import Array, steps
 
 _Contents: TypeAlias = tuple[str, tuple[tuple[str, Box], ...]]
 
@@ -103,8 +103,7 @@ class Sender:
                     continue
                 if kept is None:
                     kept = flats[index] = self._allocate(stock.route, part.nbytes)
-                for piece, span in part.slices():
-                    await self._replace(kept[span], shards, piece)
+                await self._replace(kept, shards, part)
                 stock.add(flat=kept)
         copy.version = run.version
 
@@ -114,12 +113,13 @@ class Sender:
         delta = deltas.encode(kept, new, piece.width)
         return NO_DELTA if delta is None else delta
 
-    async def _replace(self, kept: Array, shards: ShardSet, piece: Part) -> None:
-        if (new := moving.in_place(shards, piece)) is None:
-            await moving.pack(self._run, kept, shards, piece)
-        else:
-            await self._run.pacer.step(piece.nbytes)
-            native.write_through(kept, new)
+    async def _replace(self, kept: Array, shards: ShardSet, part: Part) -> None:
+        if (new := moving.in_place(shards, part)) is None:
+            await moving.pack(self._run, kept, shards, part)
+            return
+        for target, source in steps(kept, new, nbytes=SLICE_BYTES):
+            await self._run.pacer.step(target.nbytes)
+            native.write_through(target, source)
 
     def _allocate(self, route: Route, nbytes: int) -> Array:
         """Receivers on this host read shared memory where it lies."""

@@ -28,4 +28,6 @@ def read(sock: socket.socket) -> TcpInfo:
     raw = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAYOUT.size).ljust(_LAYOUT.size, b"\0")
     state, retransmits, probes, last_ack_ms, acked, unsent, min_rtt_us, busy_us = _LAYOUT.unpack(raw)
     silence, round_trip = last_ack_ms / 1e3, min_rtt_us % _NEVER_MEASURED / 1e6
-    return TcpInfo(state == _CLOSE_WAIT, retransmits + probes, silence, acked, unsent, round_trip, busy_us / 1e6)
+    return TcpInfo(
+        state == _CLOSE_WAIT, retransmits + probes, silence, acked, unsent, round_trip, busy_us / 1e6
+    )
