@@ -130,6 +130,13 @@ def start(*args):
     return process
 
 
+async def see_through(trainer):
+    while trainer.is_alive():
+        await asyncio.sleep(0.1)
+    if trainer.exitcode:
+        raise RuntimeError("a trainer has failed")
+
+
 async def operate(index, job, mishaps, request):
     """Stands in for a scheduler and a client: keeps a server running, and asks until it is up to date."""
     listener, seen = socket.create_server(("127.0.0.1", 0)), 0
@@ -159,10 +166,8 @@ async def main():
         with tempfile.TemporaryDirectory() as folder:
             job = {"store": store.url, "token": token}
             trainers = [start(train, rank, job, f"file://{folder}/store", *request) for rank in range(2)]
-            await asyncio.gather(
-                operate(0, job, {2: "killed"}, request), operate(1, job, {1: "slow"}, request)
-            )
-            await asyncio.gather(*(asyncio.to_thread(trainer.join) for trainer in trainers))
+            servers = operate(0, job, {2: "killed"}, request), operate(1, job, {1: "slow"}, request)
+            await asyncio.gather(*servers, *map(see_through, trainers))
 
 
 if __name__ == "__main__":

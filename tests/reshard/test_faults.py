@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from aiocoll import AbortedError, AiocollError, CollectiveTimeoutError, PeerLostError, testing
+from aiocoll._reshard import leader
 from aiocoll.testing import Network
-from support.groups import assert_usable
+from support.groups import assert_usable, on_every_link
 from support.resharding import assert_same_bits, box_of, shard, share, weights
 
 pytestmark = pytest.mark.usefixtures("small_parts")
@@ -55,6 +56,25 @@ def test_a_dead_receiver_fails_alone_and_at_once(victim, moment):
     assert first.bytes_sent < (1.9 if moment else 1.1) * NBYTES  # those behind go on from where they were
     assert second.bytes_sent < 0.04 * NBYTES
     assert network.elapsed < 2
+
+
+@on_every_link
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_death_in_mid_message_on_real_links(run, victim, monkeypatch):
+    monkeypatch.setattr(leader, "_GATHERING", 60)  # so that rank 1 relays, however busy the machine
+
+    async def rank(ctx):
+        rank = await Rank(ctx).plan()
+        if ctx.rank == victim:
+            testing.kill(ctx, after_bytes=NBYTES // 3)
+        if victim:
+            assert (await rank.run(1, receiver_timeout=None)).failed == ([] if ctx.rank else [victim])
+        else:
+            with pytest.raises((PeerLostError, AbortedError)):
+                await rank.run(1, receiver_timeout=None)
+            assert rank.reshard.version is None
+
+    run(rank, 4)
 
 
 @on_each_receiver

@@ -10,7 +10,7 @@ import pytest
 
 import aiocoll
 from aiocoll import Shard
-from aiocoll._reshard import boxes
+from aiocoll._reshard import boxes, leader
 from aiocoll.testing import Network
 from support.groups import Setup, on_every_link
 from support.resharding import assert_same_bits, box_of, shard, share, weights
@@ -21,7 +21,8 @@ NBYTES = weights(0).nbytes
 
 
 @on_every_link
-def test_rows_become_columns_of_another_type(run):
+def test_rows_become_columns_of_another_type(run, monkeypatch):
+    monkeypatch.setattr(leader, "_GATHERING", 60)  # one wave, however busy the machine
     shape = 1031, 2304  # several parts, of uneven shards
     versions = [weights(version, shape) for version in range(3)]
 
