@@ -43,7 +43,7 @@ steps = st.builds(
     changed=st.sampled_from([0.02, 0, 0.3, 1]),
     delta=st.sampled_from([True, True, True, False]),
     keep_copy=st.booleans(),
-    fault=st.sampled_from([None, "kill", "stall", "reset", "late", "cancel", "scribble"]),
+    fault=st.sampled_from([None, "kill", "stall", "reset", "late", "cancel"]),
     victim=st.integers(0, 6),
     after_bytes=st.integers(0, 1500),
 )
@@ -85,7 +85,7 @@ class World:
         self.have, self.sets = {}, {}
         self.versions = [{} for _ in program]
         for name in map(str, range(rng.integers(1, 5))):
-            shape = tuple(rng.integers(1, 14, rng.choice([0, 1, 2, 2, 3])).tolist())
+            shape = tuple(rng.integers(1, 18, rng.choice([0, 1, 2, 2, 3])).tolist())
             had, wanted = map(np.dtype, TYPES[rng.integers(len(TYPES))])
             whole = tuple((0, length) for length in shape)
             # A second tiling overlaps the first, and some boxes have two holders.
@@ -168,7 +168,7 @@ async def take_step(ctx, network, world, plan, step, out):
     receivers=st.integers(1, 4),
     shared=st.sampled_from([0, 0, 0, 1, 3]),
     program=st.lists(steps, min_size=2, max_size=5),
-    slice_bytes=st.sampled_from([16, 128, 4096]),
+    slice_bytes=st.sampled_from([128, 48, 4096]),
     buffering=st.booleans(),
     hosts=st.sampled_from([1, 2, 7]),
 )
@@ -186,9 +186,8 @@ def test_a_receiver_holds_the_right_bits_or_fails_alone(
         for version, step in enumerate(program, 1):
             await asyncio.sleep(version * PERIOD - clock())
             world.train(ctx.rank, version)
-            is_scribbled = sets and step.fault == "scribble" and ctx.rank == step.victim % ctx.size
-            if is_scribbled:
-                world.scribble(newest := newest or sets[0])
+            if newest and world.rng.random() < 0.25:
+                world.scribble(newest)
                 newest = None
             target = sets and sets[world.rng.integers(2)]
             outcome = await take_step(ctx, network, world, plan, step, target)
