@@ -84,20 +84,18 @@ class Receiver:
                 for stock in self._stocks:
                     chain = chains.of(stock.route, patching)
                     place = chain.index(run.rank, 1)
-                    lines.append(
-                        line := run.data_line(chain[place - 1], wave, stock.route, is_upstream=False)
-                    )
-                    crew.start(self._fetch(line, stock, patching))
+                    lines.append(run.data_line(chain[place - 1], wave, stock.route, is_upstream=False))
+                    crew.start(self._fetch(lines[-1], stock, patching))
                     for follower in chain[place + 1 : place + 2]:
-                        lines.append(line := run.data_line(follower, wave, stock.route, is_upstream=True))
-                        crew.start(stock.serve(line, patching))
+                        lines.append(run.data_line(follower, wave, stock.route, is_upstream=True))
+                        crew.start(stock.serve(lines[-1], patching))
                     if place == 1:
                         direct.append(stock)
                 await crew.join(wave.seconds)
         except _LeaveWave:
             return
         finally:
-            for line in lines:
+            for line in lines:  # a task that was cancelled before it began has not closed its own
                 line.close()
         if slow := {stock.route.sender for stock in direct if not stock.is_whole}:
             raise CollectiveTimeoutError(
