@@ -72,7 +72,7 @@ def test_a_rank_that_cannot_hold_a_message_at_all_leaves_and_the_others_go_on(si
         await ctx.barrier()
         if ctx.rank == 1:
             asyncio.get_running_loop().set_exception_handler(lambda *_: None)
-            # Where two ranks dialled each other, the spare link's rings would be unmapped later, and make room.
+            # Where two ranks dialled each other, the spare link would be unmapped later, and make room.
             connector = ctx._member.meeting.connector
             await until(lambda: not connector._listener._connections and not connector._tasks._running)
             hoard = []
