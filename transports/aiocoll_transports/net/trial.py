@@ -1,7 +1,7 @@
 """Finds out whether more streams carry more.
 
-A cap on each flow looks just like a full link, on which more streams only get in each other's way. So they are
-tried once. A process judges all its links together, since one link can gain at the cost of the others.
+A cap on each flow looks just like a full link, on which more streams only get in each other's way. So they
+are tried once. A process judges all its links together, since one link can gain at the cost of the others.
 """
 
 import enum
