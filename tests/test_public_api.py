@@ -48,6 +48,7 @@ def describe(name, value):
         yield name + signature(value) * callable(value)
         return
     bases = [base.__name__ for base in value.__mro__[1:-1] if issubclass(value, BaseException | tuple)]
+    bases = [base for base in bases if not base.startswith("_")]
     yield f"class {name}({', '.join(bases)})"
     own = [base for base in value.__mro__ if base.__module__.startswith("aiocoll")]
     fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []

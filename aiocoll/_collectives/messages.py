@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
@@ -38,6 +38,10 @@ class Message(_Received):
 
     tag: int | str = 0
     """The sender's, which tells a receive of `ANY` what it has got."""
+
+    def _replace(self, /, **fields: Any) -> Self:  # type: ignore[misc, override]
+        vars(changed := super()._replace(**fields)).update(vars(self))
+        return changed
 
 
 def check_destination(dst: object, size: int) -> int | Nobody:

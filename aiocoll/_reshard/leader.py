@@ -20,6 +20,9 @@ class Leader:
         self._waiting: dict[int, tuple[Hello, asyncio.Future[Wave]]] = {}
         self._unsettled = len(self._receivers)
         self._failed: list[int] = []
+        self._news_lines: dict[int, list[Line]] = {}
+        """For each receiver, those to the members of its last wave."""
+        self._unused_news_lines: set[Line] = set()
         self._changed = asyncio.Event()
         for rank in sorted(set(run.layout.receivers).difference(run.layout.senders)):
             run.summon(rank)
@@ -40,7 +43,7 @@ class Leader:
             crew.start(self._launch_waves(begin))
             await crew.join()
         await self._tell_senders(End(sorted(self._failed)))
-        for line in self._senders:
+        for line in *self._senders, *self._unused_news_lines:  # closing the others drops what is unread
             line.finish()
 
     async def _tell_senders(self, note: Begin | Wave | End) -> None:
@@ -72,6 +75,10 @@ class Leader:
         else:
             line.close()
             self._failed.append(line.peer)
+            for news in self._news_lines.get(line.peer, ()):
+                if news.peer != line.peer:
+                    self._unused_news_lines.discard(news)
+                    news.tell_of_loss(line.peer)
         self._unsettled -= 1
         self._changed.set()
 
@@ -92,6 +99,9 @@ class Leader:
             order = sorted(waiting, key=lambda rank: (rank in self._failed_before, hosts[rank], rank))
             members = [(rank, 0 < waiting[rank][0].held == begin.base) for rank in order]
             wave = Wave(number, begin.seconds, members)
-            for _, future in waiting.values():
+            await self._tell_senders(wave)  # first, for a receiver gives up its version when it hears
+            lines = [self._run.news_line(rank, wave, is_upstream=True) for rank in order]
+            self._unused_news_lines.update(lines)
+            for rank, (_, future) in waiting.items():
+                self._news_lines[rank] = lines
                 future.set_result(wave)
-            await self._tell_senders(wave)

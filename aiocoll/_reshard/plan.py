@@ -106,12 +106,15 @@ class ReshardPlan:
         or takes longer than the senders' `receiver_timeout`, fails alone. With no `timeout`, a receiver
         waits for the senders to begin for as long as that takes.
         """
-        # A sender's call counts whatever becomes of it, or two senders could pair different steps' weights.
-        if self._ctx.rank in self._layout.senders or self._ctx.rank not in self._layout.receivers:
-            self._latest += 1
+        self._count_run()
         follow = following_later(None) if stream is None else partial(following, stream)
         options = _Options(delta, out, keep_copy, receiver_timeout, timeout)
         return self._run(Run(self._ctx, self._layout, self._latest, follow), options)
+
+    def _count_run(self) -> None:
+        """A sender's call counts whatever becomes of it, or two senders could mix different steps."""
+        if self._ctx.rank in self._layout.senders or self._ctx.rank not in self._layout.receivers:
+            self._latest += 1
 
     async def _run(self, run: Run, options: _Options) -> ReshardReport:
         self._ctx._executor.check_usable()

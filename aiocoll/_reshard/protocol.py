@@ -18,6 +18,9 @@ There is one way to recover. A receiver whose relay is dead or slow, whose data 
 a checksum leaves its wave, says hello again, and goes on in a later wave from where it was. That frees those
 behind it to do the same. Only a receiver that was slow with nobody before it, or is silent, is given up. So
 each wave ends the run for at least its first receiver, unless connections keep breaking.
+
+A rank may leave before it has heard of its wave, and then cannot close the lines that it never opened. So the
+leader tells a wave of each member that it gives up, and of its own failure.
 """
 
 import asyncio
@@ -138,6 +141,9 @@ class Run:
     def line_from_leader(self, role: _Role, rank: int) -> "Line":
         return Line(self, rank, role, is_upstream=True)
 
+    def news_line(self, peer: int, wave: Wave, *, is_upstream: bool) -> "Line":
+        return Line(self, peer, f"wave {wave.number} news", is_upstream=is_upstream)
+
     def data_line(self, peer: int, wave: Wave, route: Route, *, is_upstream: bool) -> "Line":
         return Line(self, peer, f"wave {wave.number} route {route.name}", is_upstream=is_upstream)
 
@@ -180,6 +186,16 @@ class Line:
     async def request(self) -> Request:
         """No `hear` answers it, so if it is lost the line fails."""
         return checked(_decoder.decode((await self.receive()).data), Request)
+
+    # News, which only the leader sends
+
+    def tell_of_loss(self, rank: int) -> None:
+        """The rank is the shape of an empty array, so it cannot be lost."""
+        _post(self._ctx, np.empty((0, rank), np.uint8), self.peer, self._out)
+
+    async def hear_of_loss(self) -> int:
+        rank: int = (await self._ctx.recv(None, self.peer, tag=self._in)).data.shape[1]
+        return rank
 
     # Data
 

@@ -11,7 +11,7 @@ from aiocoll._reshard.protocol import PEER_ERRORS, SLACK, Chains, Hello, Line, R
 from aiocoll._reshard.routes import Part
 from aiocoll._reshard.shards import ShardSet
 from aiocoll_transports.devices.memory import Array
-from aiocoll_transports.errors import AbortedError, CollectiveTimeoutError, PeerLostError
+from aiocoll_transports.errors import AbortedError, AiocollError, CollectiveTimeoutError, PeerLostError
 from aiocoll_transports.protocol.observe.wording import name_ranks
 
 
@@ -78,19 +78,21 @@ class Receiver:
     async def _take_part(self, wave: Wave) -> None:
         run, chains = self._run, Chains(wave)
         patching = chains.patches[run.rank]
-        direct, lines = [], []
+        direct, lines, from_senders = [], [], set()
         try:
-            async with Crew() as crew:
+            async with Crew() as listener, Crew() as crew:
                 for stock in self._stocks:
                     chain = chains.of(stock.route, patching)
                     place = chain.index(run.rank, 1)
                     lines.append(run.data_line(chain[place - 1], wave, stock.route, is_upstream=False))
                     crew.start(self._fetch(lines[-1], stock, patching))
+                    if place == 1:
+                        direct.append(stock)
+                        from_senders.add(lines[-1])
                     for follower in chain[place + 1 : place + 2]:
                         lines.append(run.data_line(follower, wave, stock.route, is_upstream=True))
                         crew.start(stock.serve(lines[-1], patching))
-                    if place == 1:
-                        direct.append(stock)
+                listener.start(self._heed_news(wave, lines, from_senders))
                 await crew.join(wave.seconds)
         except _LeaveWave:
             return
@@ -103,6 +105,20 @@ class Receiver:
                 f"senders' receiver_timeout of {wave.seconds:g} s; run again for the next version",
                 slow,
             )
+
+    async def _heed_news(self, wave: Wave, lines: list[Line], from_senders: set[Line]) -> None:
+        news = self._run.news_line(self._run.leader, wave, is_upstream=False)
+        news.finish()  # only the leader closes it
+        with contextlib.suppress(AiocollError):  # a death closes the lines by itself
+            try:
+                while True:
+                    lost = await news.hear_of_loss()
+                    for line in lines:
+                        if line.peer == lost and line not in from_senders:
+                            line.close()
+            except AbortedError:
+                for line in lines:
+                    line.close()
 
     async def _fetch(self, line: Line, stock: Stock, patching: bool) -> None:
         try:

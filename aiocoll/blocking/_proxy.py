@@ -117,9 +117,12 @@ class ReshardPlan(StandIn):
         """As `aiocoll.ReshardPlan.run`. With `wait=False` it returns a future."""
 
         def begin(pending: Pending) -> None:
-            pending.begin([self._inner.run(**options)], lambda reports: reports[0], False)
+            executor.check_usable()  # which counts the runs that were refused
+            running, pending.attempted = self._inner.run(**options), True
+            pending.begin([running], lambda reports: reports[0], False)
 
-        pending = start(self._portal, begin)
+        executor = self._inner._ctx._executor
+        pending = start(self._portal, begin, refuse=lambda _: executor.before_next_call(self._inner._count_run))
         return pending.wait() if wait else pending
 
 

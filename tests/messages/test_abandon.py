@@ -160,3 +160,21 @@ def test_collectives_that_only_one_rank_ever_made_are_forgotten(size, quitter, m
         await assert_usable(ctx)
 
     Network().run(main, size)
+
+
+@pytest.mark.parametrize("by", [0, 1])
+def test_a_receive_of_any_tag_lets_go_of_an_abandoned_message(by):
+    async def main(ctx):
+        await ctx.barrier()
+        room = np.zeros(1 << 20, np.uint8)
+        call = ctx.recv(room, 0, tag=aiocoll.ANY) if ctx.rank else ctx.send(pattern(1 << 20), 1, tag="r")
+        await asyncio.sleep(0.5)
+        if ctx.rank == by:
+            ctx.abandon(1 - by, "r")
+            assert call.done()
+        with pytest.raises(aiocoll.AbortedError, match="with tag 'r' failed"):
+            await call
+        assert not room[-1]
+        await ctx.barrier()
+
+    Network(bandwidth=1e6, latency=0.01).run(main, 2)

@@ -110,4 +110,5 @@ async def test_a_message_pickles_with_its_tag():
         pickled = pickle.dumps(await ctx.recv(src=NOBODY, tag="t"))
     assert b"aiocoll._" not in pickled
     copy = pickle.loads(pickled)
+    assert copy._replace(src=1).tag == "t"
     assert (copy.src, copy.tag) == (NOBODY, "t")

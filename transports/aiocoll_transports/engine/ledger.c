@@ -181,13 +181,22 @@ entry_t *ledger_find_abandoned(ledger_t *ledger, channel_t *channel, const envel
     return entry;
 }
 
-static bool has_transfer_with(call_t *call, channel_t *channel) {
+static bool is_affected(call_t *call, channel_t *channel, const envelope_t *name) {
     list_for_each(transfer, &call->transfers, transfer_t, in_call) {
         if (transfer->state == TRANSFER_OVER) continue;
         arrival_t *arrival = transfer_is_send(transfer) ? NULL : transfer->arrival;
-        if ((arrival ? arrival->channel : transfer->channel) == channel) return true;
+        if ((arrival ? arrival->channel : transfer->channel) == channel &&
+            tags_equal(arrival ? arrival->envelope : call->envelope, name))
+            return true;
     }
     return false;
+}
+
+static void report_abandoned(lane_t *lane, channel_t *channel, envelope_t *name) {
+    list_for_each(call, &lane->calls, call_t, in_lane) {
+        if (is_affected(call, channel, name))
+            call_report(call, (trouble_t){.kind = ABANDONED, .channel = channel, .theirs = name});
+    }
 }
 
 bool ledger_abandon(ledger_t *ledger, channel_t *channel, envelope_t *name) {
@@ -196,12 +205,10 @@ bool ledger_abandon(ledger_t *ledger, channel_t *channel, envelope_t *name) {
     if (!abandoned) return false;
     *abandoned = (abandoned_t){.channel = channel, .name = envelope_retain(name)};
     table_add(&ledger->abandoned, &abandoned->in_table, key_of(channel, name));
+    if (ledger->any_lane) report_abandoned(ledger->any_lane, channel, name);
     lane_t *lane = ledger_find_lane(ledger, name);
     if (!lane) return true;
-    list_for_each(call, &lane->calls, call_t, in_lane) {
-        if (has_transfer_with(call, channel))
-            call_report(call, (trouble_t){.kind = ABANDONED, .channel = channel});
-    }
+    report_abandoned(lane, channel, name);
     mailbox_empty(&lane->mailbox, channel);
     drop_if_unused(ledger, lane);
     return true;

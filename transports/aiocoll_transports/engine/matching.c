@@ -147,9 +147,15 @@ static void misfit(transfer_t *receive, trouble_kind kind) {
     receive_reject(receive);
 }
 
+static void report(const transfer_t *receive, trouble_kind kind) {
+    arrival_t *arrival = receive->arrival;
+    call_report(receive->call,
+                (trouble_t){.kind = kind, .channel = arrival->channel, .theirs = arrival->envelope});
+}
+
 /* With a receipt, so that a `recv` that is cancelled puts the loss back like a message. */
 static void report_loss(transfer_t *receive) {
-    call_report(receive->call, (trouble_t){.kind = DATA_LOST, .channel = receive->arrival->channel});
+    report(receive, DATA_LOST);
     write_receipt(receive);
     receive_reject(receive);
 }
@@ -326,7 +332,7 @@ void arrival_withdraw(arrival_t *arrival) {
         discard(arrival);
         ledger_tidy(was.ledger, was.lane, was.call);
     } else if (receive) {
-        call_report(receive->call, (trouble_t){.kind = WITHDRAWN, .channel = arrival->channel});
+        report(receive, WITHDRAWN);
         receive_reject(receive);
     } else {
         discard(arrival);

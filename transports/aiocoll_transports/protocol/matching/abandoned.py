@@ -8,7 +8,7 @@ from collections import OrderedDict
 from typing import TYPE_CHECKING, TypeAlias
 
 from aiocoll_transports.errors import TransportError
-from aiocoll_transports.protocol.matching.ledger import MESSAGE
+from aiocoll_transports.protocol.matching.ledger import MESSAGE, OWN_MESSAGE
 from aiocoll_transports.protocol.wire import notes
 from aiocoll_transports.protocol.wire.channel import Channel
 from aiocoll_transports.protocol.wire.notes import Abandon, Failure
@@ -25,18 +25,20 @@ class AbandonedTags:
     def __init__(self, comm: "Communicator") -> None:
         self._comm = comm
         self._unanswered: dict[_Key, Failure] = {}
-        self._settled: OrderedDict[_Key, Failure] = OrderedDict()
+        # The library's own are kept apart, so that a program's many requests do not displace them.
+        self._users: OrderedDict[_Key, Failure] = OrderedDict()
+        self._own: OrderedDict[_Key, Failure] = OrderedDict()
 
     def __len__(self) -> int:
-        return len(self._unanswered) + len(self._settled)
+        return len(self._unanswered) + len(self._users) + len(self._own)
 
     def failure(self, channel: Channel, tag: bytes) -> Failure:
-        known = self._unanswered.get((channel, tag)) or self._settled.get((channel, tag))
+        known = self._unanswered.get((channel, tag)) or self._settled(tag).get((channel, tag))
         return known or Failure("aborted", "its tag was abandoned", self._comm.rank)
 
     def abandon(self, channel: Channel, tag: bytes) -> None:
         comm, key = self._comm, (channel, tag)
-        if key in self._unanswered or key in self._settled:
+        if key in self._unanswered or key in self._settled(tag):
             return
         text = f"rank {comm.rank} abandoned this tag's messages with rank {comm.ranks[channel]}"
         failure = self._unanswered[key] = Failure("aborted", f"{text}; use a new tag", comm.rank)
@@ -75,7 +77,10 @@ class AbandonedTags:
         if failure := self._unanswered.pop(key, None):
             self._remember(key, failure)
 
+    def _settled(self, tag: bytes) -> OrderedDict[_Key, Failure]:
+        return self._own if tag.startswith(OWN_MESSAGE) else self._users
+
     def _remember(self, key: _Key, failure: Failure) -> None:
-        self._settled.setdefault(key, failure)
-        if len(self._settled) > TAGS_KEPT:
-            self._comm.mark_abandoned(*self._settled.popitem(last=False)[0], False)
+        (settled := self._settled(key[1])).setdefault(key, failure)
+        if len(settled) > TAGS_KEPT:
+            self._comm.mark_abandoned(*settled.popitem(last=False)[0], False)

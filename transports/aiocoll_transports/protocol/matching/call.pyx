@@ -368,6 +368,8 @@ cdef class Call(Waitable):
 
     cdef int on_trouble(self, trouble_t* trouble) except -1:
         cdef Channel channel = channel_of(trouble.channel)
+        if trouble.theirs != NULL and self.tag[0] == TAG_OF_MESSAGE:
+            self.tag = tag_of(trouble.theirs)  # so that a `recv` of any tag says which has failed
         if trouble.kind == MISMATCHED:
             self.owner.mismatched(self, channel, signature_of(trouble.theirs))
         elif trouble.kind == MISFIT_TYPE:

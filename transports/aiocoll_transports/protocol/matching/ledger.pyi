@@ -12,6 +12,7 @@ MESSAGE: bytes
 AGREEMENT: bytes
 UPKEEP: bytes
 DEFAULT_TAG: bytes
+OWN_MESSAGE: bytes
 WILDCARD: object
 WILDCARD_TAG: bytes
 DEFAULT_MESSAGE_TAG: bytes

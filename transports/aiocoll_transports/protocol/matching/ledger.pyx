@@ -15,6 +15,7 @@ from aiocoll_transports.protocol.matching.call cimport copy_pointers, make_envel
 COLLECTIVE, MESSAGE, AGREEMENT, UPKEEP = b"c", b"m", b"a", b"u"
 
 DEFAULT_TAG, DEFAULT_MESSAGE_TAG = b"c#0", b"m#0"
+OWN_MESSAGE = b"m!"  # how an `OwnTag` begins
 # What a `recv` of any tag gives as its tag, and how that is encoded.
 WILDCARD, WILDCARD_TAG = object(), b"m*"
 GENERATION = CALLS_PER_GENERATION
