@@ -39,7 +39,7 @@ class Message(_Received):
     tag: int | str = 0
     """The sender's, which tells a receive of `ANY` what it has got."""
 
-    def _replace(self, /, **fields: Any) -> Self:  # type: ignore[misc, override]
+    def _replace(self, /, **fields: Any) -> Self:
         vars(changed := super()._replace(**fields)).update(vars(self))
         return changed
 

@@ -122,7 +122,9 @@ class ReshardPlan(StandIn):
             pending.begin([running], lambda reports: reports[0], False)
 
         executor = self._inner._ctx._executor
-        pending = start(self._portal, begin, refuse=lambda _: executor.before_next_call(self._inner._count_run))
+        pending = start(
+            self._portal, begin, refuse=lambda _: executor.before_next_call(self._inner._count_run)
+        )
         return pending.wait() if wait else pending
 
 

@@ -13,7 +13,16 @@ from aiocoll.testing import Network
 from support.groups import assert_usable
 
 LOCAL = {"abort", "close", "describe", "empty", "stats", "transport_to"}
-NOT_IN_THE_ORDER = LOCAL | {"send", "recv", "sendrecv"}
+NOT_IN_THE_ORDER = LOCAL | {
+    "abandon",
+    "send",
+    "recv",
+    "sendrecv",
+    "send_many",
+    "recv_many",
+    "send_object",
+    "recv_object",
+}
 APART = {"agree", "shrink", "grow", "subgroup"}
 COLLECTIVES = [
     name

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -196,11 +197,12 @@ def test_many_arrays_each_keep_their_own_bound(compress):
 
 
 def test_scratch_does_not_grow_with_the_buffer():
-    async def rank(ctx):
-        await ctx.allreduce(np.ones(1_000_000, np.float16), compress="int8")
+    async def rank(ctx, count):
+        await ctx.allreduce(np.ones(count, np.float16), compress="int8")
         return ctx._comm.pool.used
 
-    assert all(0 < used <= 512 * 1024 for used in simulate(rank, chunk_size="16K"))
+    small, large = (simulate(partial(rank, count=count), chunk_size="16K") for count in (400_000, 4_000_000))
+    assert 0 < max(large) <= max(small) < 1024 * 1024
 
 
 def test_a_repeated_call_is_not_planned_again_nor_taken_for_another(monkeypatch):

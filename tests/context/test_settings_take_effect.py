@@ -68,5 +68,7 @@ async def test_liveness_timeout_is_on_every_socket_that_the_kernel_probes():
     async with aiocoll.local_group(2, transport="tcp", liveness_timeout=1000) as group:
         await asyncio.gather(*map(assert_usable, group))
         added = set(timeouts()) - before
-    assert len(added) >= 2
-    assert all(500 < seconds <= 1000 for _, seconds in added), added
+    # The other half carry data. They are probed too, but must outlast a peer that reads nothing.
+    limited = [seconds for _, seconds in added if seconds]
+    assert 2 * len(limited) == len(added) >= 4
+    assert all(500 < seconds <= 1000 for seconds in limited), added

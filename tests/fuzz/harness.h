@@ -60,7 +60,7 @@ void rank_turn(void);
 /* Each of these does nothing unless the call is in a state that allows it. */
 void rank_open(int call, int context, const char *tag, const char *signature);
 /* `step` has its sizes, and is given its memory. */
-void rank_post(int call, step_t step, uint64_t strand, bool in_place);
+void rank_post(int call, step_t step, uint64_t strand, bool in_place, bool is_scattered);
 /* The call's coroutine returns. */
 void rank_leave(int call);
 void rank_cancel(int call);

@@ -11,6 +11,8 @@ typedef struct {
     latch_t latch;
     event_t done;
     char *src, *dst;
+    piece_t halves[2];
+    pieces_t pieces;
 } work_t;
 
 typedef struct {
@@ -71,7 +73,18 @@ void rank_open(int index, int context, const char *tag, const char *signature) {
     envelope_release(envelope);
 }
 
-void rank_post(int index, step_t step, uint64_t strand, bool in_place) {
+/* The message is the second half of `src`, and then the first. A send gathers its frames into `dst`. */
+static void scatter(work_t *work, step_t *step) {
+    size_t size = step->src_size, half = size / 2;
+    work->halves[0] = (piece_t){work->src + half, size - half, size - half};
+    work->halves[1] = (piece_t){work->src, size, half};
+    work->pieces = (pieces_t){work->halves, !!size + !!half};
+    step->pieces = &work->pieces;
+    step->src = work->dst;
+    step->dst = NULL;
+}
+
+void rank_post(int index, step_t step, uint64_t strand, bool in_place, bool is_scattered) {
     operation_t *operation = &rank.operations[index];
     if (!may_post(operation) || operation->steps == STEPS) return;
     /* A call has one receipt, and so a `recv` one receive, of plain bytes. */
@@ -80,6 +93,7 @@ void rank_post(int index, step_t step, uint64_t strand, bool in_place) {
     bool is_fetched = step.is_indirect && step.src_size > MAX_EAGER;
     if (step.kind != STEP_CLAIM) step.operand = step.dst = work->dst = malloc(step.dst_size);
     if (!is_fetched) step.src = in_place ? work->dst : (work->src = malloc(step.src_size));
+    if (is_scattered) scatter(work, &step);
     work->done.owner = work;
     step_post(operation->call, &step, strand, &work->latch);
     if (work->latch.pending) work->latch.event = &work->done;

@@ -15,6 +15,7 @@
  *   W                                   the striped link gets a third stripe
  *   E  peer                             its window doubles
  *   G  context, tag                     a lane starts its next generation
+ *   A  context, tag, peer, undo         a tag's messages with that peer are abandoned, or no longer
  *   R  context                          the context enters its next epoch
  *   Q  context                          it is closed
  *   V  port                             the frame that is arriving there turns out to be spoilt
@@ -23,10 +24,12 @@
 #include "harness.h"
 
 enum { REDUCES = 1, IN_PLACE = 2, INDIRECT = 4, LARGE = 8, OTHER_STRAND = 16, INCOMING_FIRST = 32 };
+enum { SCATTERED = 64 };
 /* Enough to exceed the window. More would only slow the search. */
 enum { MOST_ZEROS = WINDOW + 2 * MAX_EAGER };
 
-static const char *const TAGS[] = {"m#0", "m#1", "c#0", "c#1", "u#0"}, *const SIGNATURES[] = {"", "a", "b"};
+static const char *const TAGS[] = {"m#0", "m#1", "c#0", "c#1", "u#0", "m*"};
+static const char *const SIGNATURES[] = {"", "a", "b"};
 static const char ZEROS[PAYLOAD_UNIT << 16];
 
 typedef struct {
@@ -90,7 +93,8 @@ static void post(script_t *script) {
     step.src_size = step.dst_size = size;
     step.is_indirect = flags & INDIRECT;
     step.incoming_first = flags & INCOMING_FIRST;
-    rank_post(call, step, !!(flags & OTHER_STRAND), flags & IN_PLACE && step.kind == STEP_EXCHANGE);
+    rank_post(call, step, !!(flags & OTHER_STRAND), flags & IN_PLACE && step.kind == STEP_EXCHANGE,
+              flags & SCATTERED && step.kind <= STEP_RECEIVE && !step.kernel && !step.is_indirect);
 }
 
 static void fence(script_t *script) {
@@ -99,6 +103,20 @@ static void fence(script_t *script) {
     if (*tag == TAG_OF_MESSAGE || ledger->is_closed) return;
     envelope_t *name = envelope_new(ledger->context, tag, strlen(tag), "", 0);
     ledger_fence(ledger_lane(ledger, name));
+    envelope_release(name);
+}
+
+static void abandon(script_t *script) {
+    ledger_t *ledger = rank_ledger(take(script, CONTEXTS));
+    const char *tag = take_one_of(script, TAGS);
+    channel_t *channel = rank_channel(take(script, PEERS));
+    if (*tag != TAG_OF_MESSAGE || ledger->is_closed) return;
+    envelope_t *name = envelope_new(ledger->context, tag, strlen(tag), "", 0);
+    if (take(script, 2)) {
+        ledger_forget_abandoned(ledger, channel, name);
+    } else {
+        ledger_abandon(ledger, channel, name);
+    }
     envelope_release(name);
 }
 
@@ -121,6 +139,7 @@ static void act(script_t *script) {
     case 'W': rank_widen(); break;
     case 'E': enlarge(rank_channel(take(script, PEERS))); break;
     case 'G': fence(script); break;
+    case 'A': abandon(script); break;
     case 'R': ledger_renumber(rank_ledger(take(script, CONTEXTS))); break;
     case 'Q': ledger_close(rank_ledger(take(script, CONTEXTS))); break;
     case 'V': port_spoil(rank_port(take(script, PORTS))); break;

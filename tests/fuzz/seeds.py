@@ -7,9 +7,9 @@ from pathlib import Path
 
 from support.frames import ACK, CANCEL, CREDIT, DATA, EAGER, GRANT, LOST, NOTE, OFFER, WIDTH, frame
 
-TAGS = [b"m#0", b"m#1", b"c#0", b"c#1", b"u#0"]
+TAGS = [b"m#0", b"m#1", b"c#0", b"c#1", b"u#0", b"m*"]
 SEND, RECEIVE, EXCHANGE, CLAIM = range(4)
-REDUCES, IN_PLACE, INDIRECT, LARGE = 1, 2, 4, 8
+REDUCES, IN_PLACE, INDIRECT, LARGE, SCATTERED = 1, 2, 4, 8, 64
 PLAIN, STRETCHED, STRIPED, RESUMABLE, OTHER_STRIPE, LATE_STRIPE = range(6)
 MiB = 1 << 20
 TURN, LEAVE, CANCEL_CALL = b"T", b"L\0", b"C\0"
@@ -55,7 +55,9 @@ def receiving():
 
 
 def sending():
-    for port, flags in itertools.product([PLAIN, STRETCHED, STRIPED, RESUMABLE], [LARGE, LARGE | INDIRECT]):
+    for port, flags in itertools.product(
+        [PLAIN, STRETCHED, STRIPED, RESUMABLE], [LARGE, LARGE | INDIRECT, LARGE | SCATTERED]
+    ):
         grants = feed(port, frame(GRANT, number=1, size=64, strand=1) * 2)
         yield (
             b"B%c" % port
@@ -79,6 +81,13 @@ def healing():
             yield post + broken + LEAVE + TURN
             yield broken + post + CANCEL_CALL + TURN + post + LEAVE + TURN
     yield feed(RESUMABLE, frame(NOTE, b"note")) + TURN + redial + feed(RESUMABLE, frame(ACK, sequence=1))
+
+
+def requests():
+    post, abandon = call(b"m*", RECEIVE, PLAIN, 96, SCATTERED), b"A\0\0%c\0" % PLAIN
+    for (first, rest), upset in itertools.product(messages(TAGS[0]), [b"", abandon, CANCEL_CALL]):
+        yield post + feed(PLAIN, first) + upset + TURN + feed(PLAIN, rest) + LEAVE + TURN
+        yield feed(PLAIN, first) + upset + TURN + post + feed(PLAIN, rest) + LEAVE + TURN
 
 
 def growing():
@@ -106,5 +115,7 @@ def limits():
 
 
 if __name__ == "__main__":
-    for number, seed in enumerate(itertools.chain(receiving(), sending(), healing(), growing(), limits())):
+    for number, seed in enumerate(
+        itertools.chain(receiving(), sending(), healing(), requests(), growing(), limits())
+    ):
         Path(sys.argv[1], str(number)).write_bytes(seed)

@@ -106,7 +106,12 @@ def test_a_blocking_plan(tmp_path):
                 np.copyto(array, weights(1))
             report = plan.run(delta=True, wait=False).result()
             assert_same_bits(array, weights(1))
-            return plan.version, report.bytes_received < 0.04 * array.nbytes
+            version = plan.version
+            if index == 0:  # a sender's refused call uses up its version
+                with pytest.raises(TypeError, match="misspelt"):
+                    plan.run(misspelt=True)
+            assert plan.run().version == 4
+            return version, report.bytes_received < 0.04 * array.nbytes
 
     with ThreadPoolExecutor(2) as threads:
         assert list(threads.map(rank, range(2))) == [(None, True), (2, True)]

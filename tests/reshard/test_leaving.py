@@ -18,7 +18,9 @@ def leave_early(leaver, after, seed=None):
 
     async def main(ctx):
         array = np.full(1000, float(ctx.rank < 2))
-        arrays = {"have": {f"w{ctx.rank}": array}} if ctx.rank < 2 else {"want": {WANTED[ctx.rank - 2]: array}}
+        arrays = (
+            {"have": {f"w{ctx.rank}": array}} if ctx.rank < 2 else {"want": {WANTED[ctx.rank - 2]: array}}
+        )
         plan = await ctx.plan_reshard(**arrays)
         await plan.run()
         await ctx.barrier()

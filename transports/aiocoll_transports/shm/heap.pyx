@@ -30,8 +30,11 @@ def process_heap():
     global current
     cdef Heap heap = current()
     if heap is None or heap.fd < 0:
-        heap = Heap()
-        current = weakref.ref(heap)
+        fresh = Heap()
+        reference = weakref.ref(fresh)
+        heap = current()  # another thread may have made one meanwhile, which its links already know
+        if heap is None or heap.fd < 0:
+            heap, current = fresh, reference
     return heap
 
 
