@@ -79,7 +79,19 @@ class _Courier:
             self._take(timeout=None)
 
     def _stop_before_finalize(self) -> None:
-        """MPI_Finalize begins by deleting COMM_SELF's attributes; mpi4py's own comes after `atexit`."""
+        """MPI_Finalize begins by deleting COMM_SELF's attributes; mpi4py's own comes after `atexit`.
+
+        But MPICH has turned its locks off by then, and aborts if this thread was inside a call. So the
+        program's `MPI.Finalize` stops the thread first.
+        """
+        finalize = self._mpi.Finalize
+
+        @functools.wraps(finalize)
+        def stop_and_finalize() -> None:
+            self._stop()
+            finalize()
+
+        self._mpi.Finalize = stop_and_finalize
         key = self._mpi.Comm.Create_keyval(delete_fn=lambda *_: self._stop())
         self._mpi.COMM_SELF.Set_attr(key, self)
         atexit.register(self._stop)

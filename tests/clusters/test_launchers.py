@@ -122,6 +122,9 @@ def test_the_loop_turns_while_mpi_starts_and_the_program_can_use_mpi(mpirun, scr
             async with await connecting as ctx:
                 from mpi4py import MPI
                 assert MPI.COMM_WORLD.allreduce(1) == ctx.size
+                is_quiet = aiocoll._stores.mpi._courier()._quiet.is_set
+                first_step = MPI.Comm.Create_keyval(delete_fn=lambda *_: print(f"quiet: {{is_quiet()}}"))
+                MPI.COMM_SELF.Set_attr(first_step, None)
                 MPI.Finalize()
                 await ctx.barrier()
             try:
@@ -130,7 +133,8 @@ def test_the_loop_turns_while_mpi_starts_and_the_program_can_use_mpi(mpirun, scr
                 print(error)
         aiocoll.run(main())
     """)
-    assert mpirun([2], path).count("MPI has been finalized") == 2
+    output = mpirun([2], path)
+    assert output.count("MPI has been finalized") == output.count("quiet: True") == 2
 
 
 @pytest.mark.slow
