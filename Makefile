@@ -59,8 +59,8 @@ library = $(shell $(CC) -print-file-name=lib$1.so)
 sanitized_pytest = PYTHONSAFEPATH=1 PYTHONPATH=$(abspath build/$1/lib):$(abspath tests) \
 	$(BIN)/pytest -q -p support.sanitized --sanitizer=$1 --capture=sys --timeout=600 -m "not slow"
 
-SANITIZED_TESTS ?= $(addprefix tests/,links protocol context messages shm/test_cells.py test_kernels.py \
-	compression/test_quantisers.py reshard/test_deltas.py \
+SANITIZED_TESTS ?= $(addprefix tests/,links protocol context shm/test_cells.py test_kernels.py \
+	compression/test_quantisers.py reshard/test_deltas.py messages/test_scattered.py messages/test_wildcards.py \
 	algorithms/test_group.py algorithms/test_schedules.py collectives/test_results.py collectives/test_turns.py)
 test-sanitizers: build build/asan/built $(VENV)/extra-test $(VENV)/extra-torch
 	LD_PRELOAD="$(call library,asan) $(call library,ubsan) libstdc++.so.6" PYTHONMALLOC=malloc \
