@@ -8,7 +8,7 @@ import pytest
 
 import aiocoll
 from aiocoll.testing import Network
-from aiocoll_transports.net import tcp_info
+from aiocoll_transports.net import tcp_info, widening
 from aiocoll_transports.net.trial import Trial
 from support.groups import PATIENCE, assert_same, assert_usable
 from support.links import LINKS, channel_of, check_delivery, streams_to, stripes_of
@@ -134,3 +134,23 @@ def test_streams_are_kept_only_if_they_carry_more(rates, is_kept):
         trial.observe(rate * MiB // 4, [0.08] * 3, 0.25)
     trial.observe(1000 * MiB, [1.0], 1.0)
     assert trial.favours_several == is_kept
+
+
+async def test_a_widening_that_fails_as_it_is_forgotten_leaves_the_next_alone(monkeypatch):
+    async def dial(*_):
+        try:
+            await asyncio.Future()
+        except asyncio.CancelledError:  # as a TaskGroup does, one of whose tasks has just failed
+            raise ConnectionResetError from None
+
+    monkeypatch.setattr(widening, "dial", dial)
+    async with LINKS["tcp"]() as (a, _):
+        connector, member = a._member.meeting.connector, channel_of(a).member
+        flows = connector._flows[member]
+        connector._widen(member, flows, 2)
+        await asyncio.sleep(0)
+        forgotten = connector._widenings[member]
+        connector.forget(member)
+        connector._widen(member, flows, 2)
+        await forgotten
+        assert member in connector._widenings

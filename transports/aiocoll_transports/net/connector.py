@@ -337,7 +337,8 @@ class SocketConnector:
                 await widening.dial(flows, streams, partial(self._open, self._cards[member]))
             except OSError as error:
                 log.debug("the link to member %x keeps its %d streams: %s", member, flows.streams, error)
-            del self._widenings[member]
+            if self._widenings.get(member) is asyncio.current_task():  # a failure can overtake `forget`
+                del self._widenings[member]
 
         if member not in self._widenings:
             self._widenings[member] = self._tasks.spawn(widen())
