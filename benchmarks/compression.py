@@ -6,7 +6,6 @@ Each timed call first rewrites its float32 buffer with new numbers, as a backwar
 
 import contextlib
 import json
-import os
 import secrets
 import statistics
 import tempfile
@@ -16,7 +15,7 @@ from pathlib import Path
 
 import click
 import numpy as np
-from hosts import Cluster, check_needs
+from hosts import Cluster, check_needs, join_gloo
 
 import aiocoll
 from aiocoll.cli._types import SIZE
@@ -25,18 +24,12 @@ PLAIN = "uncompressed"
 
 
 def gloo_contenders(stack, store, rank, size):
-    import torch
-    import torch.distributed as dist
-
-    os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", store, rank=rank, world_size=size)
-    stack.callback(dist.destroy_process_group)
+    torch = join_gloo(stack, store, rank, size)
 
     async def allreduce(buf, dtype):
         """As DDP's hooks do it."""
         tensor = torch.from_numpy(buf)
-        dist.all_reduce(cast := tensor.to(dtype))
+        torch.distributed.all_reduce(cast := tensor.to(dtype))
         tensor.copy_(cast)
 
     return {

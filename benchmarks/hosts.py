@@ -50,14 +50,20 @@ def can_make_hosts():
     return os.geteuid() == 0 and shutil.which("tc") is not None
 
 
-def gloo_contender(stack, store, rank, layout):
-    import torch
-    import torch.distributed as dist
+def join_gloo(stack, store, rank, size):
+    """Returns `torch`, with a default group on Gloo until `stack` closes."""
+    import torch.distributed
 
     os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", store, rank=rank, world_size=layout.ranks)
-    stack.callback(dist.destroy_process_group)
+    torch.distributed.init_process_group("gloo", store, rank=rank, world_size=size)
+    stack.callback(torch.distributed.destroy_process_group)
+    return torch
+
+
+def gloo_contender(stack, store, rank, layout):
+    torch = join_gloo(stack, store, rank, layout.ranks)
+    dist = torch.distributed
 
     async def run(buf):
         tensor = torch.from_numpy(buf)

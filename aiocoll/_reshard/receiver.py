@@ -1,7 +1,7 @@
 """The role of a rank that wants arrays: it fetches or patches their parts, and passes them on."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 
 from aiocoll._reshard import deltas, moving
@@ -78,7 +78,8 @@ class Receiver:
     async def _take_part(self, wave: Wave) -> None:
         run, chains = self._run, Chains(wave)
         patching = chains.patches[run.rank]
-        direct, lines, from_senders = [], [], set()
+        lines: list[Line] = []
+        direct: dict[Line, Stock] = {}  # what comes straight from a sender
         try:
             async with Crew() as listener, Crew() as crew:
                 for stock in self._stocks:
@@ -87,26 +88,25 @@ class Receiver:
                     lines.append(run.data_line(chain[place - 1], wave, stock.route, is_upstream=False))
                     crew.start(self._fetch(lines[-1], stock, patching))
                     if place == 1:
-                        direct.append(stock)
-                        from_senders.add(lines[-1])
+                        direct[lines[-1]] = stock
                     for follower in chain[place + 1 : place + 2]:
                         lines.append(run.data_line(follower, wave, stock.route, is_upstream=True))
                         crew.start(stock.serve(lines[-1], patching))
-                listener.start(self._heed_news(wave, lines, from_senders))
+                listener.start(self._heed_news(wave, lines, direct))
                 await crew.join(wave.seconds)
         except _LeaveWave:
             return
         finally:
             for line in lines:  # a task that was cancelled before it began has not closed its own
                 line.close()
-        if slow := {stock.route.sender for stock in direct if not stock.is_whole}:
+        if slow := {stock.route.sender for stock in direct.values() if not stock.is_whole}:
             raise CollectiveTimeoutError(
                 f"rank {run.rank} did not get version {run.version} from {name_ranks(slow)} within the "
                 f"senders' receiver_timeout of {wave.seconds:g} s; run again for the next version",
                 slow,
             )
 
-    async def _heed_news(self, wave: Wave, lines: list[Line], from_senders: set[Line]) -> None:
+    async def _heed_news(self, wave: Wave, lines: list[Line], direct: Container[Line]) -> None:
         news = self._run.news_line(self._run.leader, wave, is_upstream=False)
         news.finish()  # only the leader closes it
         with contextlib.suppress(AiocollError):  # a death closes the lines by itself
@@ -114,7 +114,7 @@ class Receiver:
                 while True:
                     lost = await news.hear_of_loss()
                     for line in lines:
-                        if line.peer == lost and line not in from_senders:
+                        if line.peer == lost and line not in direct:
                             line.close()
             except AbortedError:
                 for line in lines:
