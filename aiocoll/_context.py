@@ -103,7 +103,8 @@ class Context:
         self._comm.devices, self._comm.pool = self._device_ops, member.pool
         chunk_size = member.chunk_size(members)
         self._executor = Executor(self._comm, self._device_ops, self.rank, hosts, chunk_size)
-        self._planner = Planner(self.rank, hosts, member.situation(members), chunk_size, self._executor)
+        situation = member.situation(members)
+        self._planner = Planner(self.rank, hosts, situation, chunk_size, self._executor, settings)
         self._collective = Dispatcher(self._planner, COLLECTIVE).start
         self._message = Dispatcher(self._planner, MESSAGE).start
         member.observe(self._comm)

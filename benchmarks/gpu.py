@@ -4,6 +4,7 @@
 
 Each row is the best of some interleaved rounds, and every result is checked. The two ranks use two GPUs
 if there are two. Their link is shared memory, and its rate is that of the same allreduce on host buffers.
+The counts of events are the same on any machine.
 """
 
 import argparse
@@ -17,11 +18,20 @@ import numpy as np
 
 import aiocoll
 from aiocoll._settings.units import parse_size
-from aiocoll_transports.devices.cuda import driver
+from aiocoll_transports.devices.cuda import driver, kernels, modules, streams
 from aiocoll_transports.devices.cuda.gpu import Gpu
 
 CALLS = 5
-CHUNK_SIZE = "4MiB"
+SMALL, BUCKET = 8 * 1024, 25 * 1024 * 1024  # as in inference, and DDP's default
+MOST_EVENTS = 20
+# Each route, and the algorithm that takes it.
+WAYS = {
+    "link": (None, "auto"),
+    "staged": ("staged", "auto"),
+    "mapped": ("mapped", "auto"),
+    "one shot": ("single_kernel", "cuda_one_shot"),
+    "two shot": ("single_kernel", "cuda_two_shot"),
+}
 
 
 def ones(count, factor=1):
@@ -32,25 +42,42 @@ def device_of(rank):
     return rank % driver.load().cuda.runtime.getDeviceCount()
 
 
-async def allreduce(ctx, count, route):
+async def allreduce(ctx, count, route, algorithm):
+    """The seconds and the events of one call."""
     cupy = driver.load()
     cupy.cuda.Device(device_of(ctx.rank)).use()
     buf, fresh = (ones(count) if route is None else cupy.asarray(ones(count)) for _ in range(2))
-    await ctx.allreduce(buf)
+    await ctx.allreduce(buf, algorithm=algorithm)
     await ctx.barrier()
-    start = perf_counter()
+    start, first_event = perf_counter(), next(streams._serials) + 1
     for _ in range(CALLS):
         np.copyto(buf, fresh)
-        await ctx.allreduce(buf)
-    seconds = (perf_counter() - start) / CALLS
+        await ctx.allreduce(buf, algorithm=algorithm)
+    seconds, events = perf_counter() - start, next(streams._serials) - first_event
     assert (cupy.asnumpy(buf) == 2).all()
     sent = ctx.stats().gpu_routes.get(1 - ctx.rank, {})
-    assert route == max(sent, key=sent.get, default=None), f"the bytes went {sent}, not {route}"
-    return seconds
+    if count * 4 > SMALL or route == "single_kernel":  # other small messages are always staged
+        assert route == max(sent, key=sent.get, default=None), f"the bytes went {sent}, not {route}"
+    return seconds / CALLS, events / CALLS
 
 
-def ours(count, route):
-    return max(aiocoll.spawn(allreduce, 2, count, route, cuda_ipc=route == "mapped", chunk_size=CHUNK_SIZE))
+async def each_way(ctx, counts, ways):
+    results = {}
+    for way in ways:
+        for count in counts:
+            async with await ctx.split(0) as own:  # for its own statistics
+                results[way, count] = await allreduce(own, count, *WAYS[way])
+    return results
+
+
+def ours(counts):
+    """By way and count, the seconds and events of the slower rank."""
+    results = {}
+    for ipc in False, True:
+        ways = [way for way, (route, _) in WAYS.items() if ipc == (route not in (None, "staged"))]
+        ranks = aiocoll.spawn(each_way, 2, counts, ways, cuda_ipc=ipc, cuda_across_bridges=True)
+        results |= {key: max(rank[key] for rank in ranks) for key in ranks[0]}
+    return results
 
 
 async def gloo_rank(ctx, count, kind, path):
@@ -90,11 +117,11 @@ def on_stream(gpu, enqueue, *args):
     stream = gpu.streams[0]
     with driver.using(gpu.index):
         enqueue(stream, *args)
-        stream.synchronize()
+        stream.record().block()
         start = perf_counter()
         for _ in range(CALLS):
             enqueue(stream, *args)
-        stream.synchronize()
+        stream.record().block()
         return (perf_counter() - start) / CALLS
 
 
@@ -109,7 +136,8 @@ def local_measures(count):
         on_stream(gpu, gpu.copy, a, pinned)
         on_stream(gpu, gpu.copy, b, pinned)
         operands = out.view(dtype), None, a.view(dtype), b.view(dtype)
-        seconds = on_stream(gpu, gpu.reduce, gpu.module(dtype).result(), "sum", *operands)
+        functions = modules.functions(gpu.index, kernels.Module("reductions", dtype)).result()
+        seconds = on_stream(gpu, gpu.reduce, functions, "sum", *operands)
         on_stream(gpu, gpu.copy, pinned, out)
         assert (pinned.view(dtype) == 2).all()
         return seconds
@@ -135,19 +163,30 @@ def main():
         measures = local_measures(count)
     except aiocoll.DeviceError as error:
         raise SystemExit(str(error)) from None
-    measures |= {
-        route or "link": functools.partial(ours, count, route) for route in (None, "staged", "mapped")
-    }
     measures["gloo"] = functools.partial(gloo, count, options.gloo)
-    rounds = [{name: measure() for name, measure in measures.items()} for _ in range(options.rounds)]
-    best = {name: min(filter(None, (times[name] for times in rounds)), default=None) for name in measures}
+    small, bucket = SMALL // 4, BUCKET // 4
+    rounds = []
+    for _ in range(options.rounds):
+        calls = ours(sorted({small, bucket, count}))
+        rounds.append({name: measure() for name, measure in measures.items()})
+        rounds[-1] |= {(way, length): seconds for (way, length), (seconds, _) in calls.items()}
+    best = {name: min(filter(None, (times[name] for times in rounds)), default=None) for name in rounds[0]}
+    best |= {way: best[way, count] for way in WAYS}
 
-    for name, seconds in best.items():
-        print(f"{name:12}", f"{4 * count / seconds / 1e9:8.2f} GB/s" if seconds else "needs torch with CUDA")
+    for name in [*measures, *WAYS]:
+        rate = f"{4 * count / best[name] / 1e9:8.2f} GB/s" if best[name] else "needs torch with CUDA"
+        small_call = f"{best[name, small] * 1e6:8.0f} µs for 8 KiB" if name in WAYS else ""
+        print(f"{name:12}", rate, small_call)
+    for way in list(WAYS)[1:]:
+        _, events = calls[way, bucket]
+        verdict = "met" if events <= MOST_EVENTS else "missed"
+        print(f"{f'events for 25 MiB, {way}':42}{events:6.2f}  goal at most {MOST_EVENTS}: {verdict}")
     bound = max(best["copy out"], best["copy in"], best["link"])
     ratios = [("staged / slower of pinned copy and link", bound / best["staged"], 0.8)]
     if best["gloo"]:
         ratios.append((f"mapped / Gloo on {options.gloo}", best["gloo"] / best["mapped"], 5))
+    ratios.append(("two shot / mapped", best["mapped"] / best["two shot"], 1))
+    ratios.append(("one shot / staged, 8 KiB", best["staged", small] / best["one shot", small], 1))
     for name in "float32", "float16", "bfloat16":  # a sum moves three bytes for a copy's two
         ratios.append((f"{name} sum / device copy", 1.5 * best["device copy"] / best[name], 0.8))
     for name, ratio, goal in ratios:

@@ -9,6 +9,8 @@ import aiocoll
 
 
 async def train(ctx):
+    await aiocoll.cuda.warm_up("float32", device=ctx.rank)  # or else the first call loads the kernels
+
     # The current device and stream belong to the thread, so no `await` goes inside these blocks.
     with cupy.cuda.Device(ctx.rank):
         stream = cupy.cuda.Stream(non_blocking=True)
@@ -20,7 +22,7 @@ async def train(ctx):
 
 
 async def main():
-    async with aiocoll.local_group(cupy.cuda.runtime.getDeviceCount(), chunk_size="4MiB") as contexts:
+    async with aiocoll.local_group(cupy.cuda.runtime.getDeviceCount()) as contexts:
         await asyncio.gather(*map(train, contexts))
 
 

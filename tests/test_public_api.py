@@ -10,6 +10,7 @@ import inspect
 import pickle
 import pkgutil
 import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import click
@@ -114,4 +115,10 @@ def test_pickles_name_no_private_module(value):
 
 
 if __name__ == "__main__":
-    PINNED.write_text("\n".join("\n".join([f"# {name}", *describe_module(name), ""]) for name in SECTIONS))
+    sections = {
+        name: pinned()[name]
+        if name == CHECKED_ELSEWHERE and not find_spec("torchft")
+        else describe_module(name)
+        for name in SECTIONS
+    }
+    PINNED.write_text("\n".join("\n".join([f"# {name}", *lines, ""]) for name, lines in sections.items()))

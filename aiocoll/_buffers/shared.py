@@ -22,7 +22,7 @@ _CHECKED_FROM = 1 << 20
 
 
 def empty(shape: object, dtype: object, like: object) -> Any:
-    kind, lengths, element = check_like(like), _check_shape(shape), _check_type(dtype)
+    kind, lengths, element = check_like(like), _check_shape(shape), check_type(dtype)
     if kind.name not in ("numpy", "torch") or kind.is_on_gpu:
         raise TypeError(
             f"like={like!r:.80} asks for an array that is on a GPU or cannot be written in place; "
@@ -46,7 +46,7 @@ def _check_shape(shape: Any) -> tuple[int, ...]:
     return lengths
 
 
-def _check_type(dtype: Any) -> np.dtype[Any]:
+def check_type(dtype: Any) -> np.dtype[Any]:
     try:
         element = _read_type(dtype)
     except (TypeError, ValueError):

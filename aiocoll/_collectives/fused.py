@@ -84,7 +84,8 @@ def allreduce_many(
         )
 
     invoke = Invocation if feedback is None else feedback.invoke
-    return invoke(signature, bundle.run, transfer, result=bundle.result)
+    invocation = invoke(signature, bundle.run, transfer, result=bundle.result)
+    return planner.gpu_chunks.offer(invocation, *bundle.arrays)
 
 
 def broadcast_many(planner: Planner, arrays: object, root: object, algorithm: object) -> Invocation:
@@ -97,7 +98,8 @@ def broadcast_many(planner: Planner, arrays: object, root: object, algorithm: ob
     def transfer(group: Group, array: Array, start: int) -> Awaitable[None]:
         return broadcast_array(group, planner.choose("broadcast", algorithm, array.nbytes), array, root)
 
-    return Invocation(signature, bundle.run, transfer, result=bundle.result)
+    invocation = Invocation(signature, bundle.run, transfer, result=bundle.result)
+    return planner.gpu_chunks.offer(invocation, *bundle.arrays)
 
 
 class _Bundle:
@@ -175,6 +177,8 @@ class _Bundle:
         while self.suspects:
             await group._breathe()
             self.check_apart()
+        if group.chunk_size > self.planner.chunk_size:  # all are on GPUs, which do the packing
+            self.lay_out(group.chunk_size, self.alignment)
         if self.arrays:
             buckets = self.layout.buckets
             starts = accumulate((count for _, count, _ in buckets), initial=0)

@@ -31,14 +31,16 @@ def allgather(planner: Planner, buf: object, out: object, algorithm: object) -> 
     choice = planner.prepare("allgather", algorithm, source, source.itemsize * planner.size)
     chosen, counts = choice.algorithm, [source.size] * planner.size
     if isinstance(target, list):
-        return Invocation(choice.signature, _allgather_apart, chosen, source, target, result=result)
+        invocation = Invocation(choice.signature, _allgather_apart, chosen, source, target, result=result)
+        return planner.gpu_chunks.offer(invocation, source, *target)
     if are_plain(source, target, result=result):
         if not overlap(source, target):
             plan = choice.plan(partial(allgather_body, chosen), fit=partial(_fit_stack, planner.size))
             return plan.on(source, target, result=result)
         if same_elements(source, target[planner.rank, ...]):
             return choice.plan(partial(_from_own_piece, chosen)).on(target, result=result)
-    return filling(result, choice.signature, allgather_array, chosen, source, target, counts)
+    invocation = filling(result, choice.signature, allgather_array, chosen, source, target, counts)
+    return planner.gpu_chunks.offer(invocation, source, target)
 
 
 def gather(planner: Planner, buf: object, root: object, out: object, algorithm: object) -> Invocation:

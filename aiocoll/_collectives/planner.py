@@ -13,7 +13,8 @@ from aiocoll._collectives.arguments import Array
 from aiocoll._collectives.plans import plan_for
 from aiocoll._engine.executor import Executor
 from aiocoll._engine.plans import Plan
-from aiocoll._settings import CHUNK_SIZE
+from aiocoll._gpu.chunks import GpuChunks
+from aiocoll._settings import CHUNK_SIZE, Settings
 from aiocoll.algorithms._selection import Algorithm, Situation, choose, size_limits, sizes_like
 
 _LONGEST_PART = 400
@@ -45,12 +46,19 @@ class Choice(NamedTuple):
 
 class Planner:
     def __init__(
-        self, rank: int, hosts: tuple[int, ...], situation: Situation, chunk_size: int, executor: Executor
+        self,
+        rank: int,
+        hosts: tuple[int, ...],
+        situation: Situation,
+        chunk_size: int,
+        executor: Executor,
+        settings: Settings,
     ) -> None:
         self.rank = rank
         self.size = len(hosts)
         self.hosts = hosts
         self.chunk_size = chunk_size
+        self.gpu_chunks = GpuChunks(settings, self.size, chunk_size)
         self.executor = executor
         self._choose_anew = partial(_choose, situation)
         self._choose_again = lru_cache(_ANSWERS_KEPT)(self._choose_anew)

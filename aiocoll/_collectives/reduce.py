@@ -25,7 +25,7 @@ from aiocoll._collectives.replicas import Replicas, replica_views
 from aiocoll._collectives.residual import Feedback
 from aiocoll._collectives.staging import contiguous, copy, copy_to_all, on_gpu, steps, workspace
 from aiocoll._engine.plans import Invocation
-from aiocoll._gpu import nccl
+from aiocoll._gpu import nccl, single_kernel
 from aiocoll._gpu.work import DeviceWork
 from aiocoll.algorithms import Group, Span
 from aiocoll.algorithms._blocks import block_size
@@ -54,7 +54,7 @@ def allreduce(
         compression = check_compression(planner, compress, reduction.name, algorithm, base)
         return _compressed(planner, compression, residual, reduction, sources, targets, result)
     choice = _prepare(planner, "allreduce", algorithm, reduction, sources, base)
-    return _in_place(choice, reduction, sources, targets, planner.size, result)
+    return _in_place(planner, choice, reduction, sources, targets, planner.size, result)
 
 
 def _compressed(
@@ -80,7 +80,7 @@ def _compressed(
     else:
         choice = _prepare(planner, "allreduce", "auto", reduction, sources, compress=compression.name)
     if feedback is None:
-        return _in_place(choice, reduction, sources, targets, planner.size, result)
+        return _in_place(planner, choice, reduction, sources, targets, planner.size, result)
     args = choice.algorithm, reduction, sources, targets, planner.size
     return feedback.invoke(choice.signature, reduce_in_place, *args, reducer=reduction.reducer, result=result)
 
@@ -92,10 +92,13 @@ def scan(
     targets = _targets(sources, out)
     reduction = check_reduction(op, sources[0].dtype, accumulate)
     choice = _prepare(planner, "scan", algorithm, reduction, sources)
-    return _in_place(choice, reduction, sources, targets, planner.rank + 1, buf if out is None else out)
+    return _in_place(
+        planner, choice, reduction, sources, targets, planner.rank + 1, buf if out is None else out
+    )
 
 
 def _in_place(
+    planner: Planner,
     choice: Choice,
     reduction: Reduction,
     sources: list[Array],
@@ -108,7 +111,8 @@ def _in_place(
         plan = choice.plan(partial(_in_place_body, chosen, reduction, ranks), reducer=reducer)
         return plan.on(*_distinct(sources, targets), result=result)
     args = chosen, reduction, sources, targets, ranks
-    return Invocation(choice.signature, reduce_in_place, *args, reducer=reducer, result=result)
+    invocation = Invocation(choice.signature, reduce_in_place, *args, reducer=reducer, result=result)
+    return invocation if _is_single_kernel(chosen) else planner.gpu_chunks.offer(invocation, sources[0])
 
 
 def reduce(
@@ -131,7 +135,8 @@ def reduce(
     if _need_no_staging(reduction, sources, targets):
         return choice.plan(body, reducer=reducer).on(*_distinct(sources, targets), result=result)
     args = body, reduction, sources[0], targets
-    return Invocation(choice.signature, _staged_reduce, *args, reducer=reducer, result=result)
+    invocation = Invocation(choice.signature, _staged_reduce, *args, reducer=reducer, result=result)
+    return planner.gpu_chunks.offer(invocation, sources[0])
 
 
 def reduce_scatter(
@@ -172,7 +177,8 @@ def reduce_scatter(
     body = partial(_reduce_scatter_body, choice.algorithm, reduction, planner.size * len(sources))
     if in_use or not (_need_no_staging(reduction, sources, targets) and are_plain(result=out)):
         args = body, reduction, sources, elements, targets, in_use
-        return filling(out, choice.signature, _staged_reduce_scatter, *args, reducer=reducer)
+        invocation = filling(out, choice.signature, _staged_reduce_scatter, *args, reducer=reducer)
+        return planner.gpu_chunks.offer(invocation, first)
     if is_aliased:
         plan = choice.plan(partial(_into_own_piece, body), reducer=reducer)
         return plan.on(first, result=out, args=[elements])
@@ -193,6 +199,10 @@ def _fit_even_piece(
     rows = _even_rows(shape[0], size)
     piece, row = (rows[rank], *shape[1:]), math.prod(shape[1:])
     return (piece, ([count * row for count in rows],)) if out in (None, piece) else None
+
+
+def _is_single_kernel(algorithm: Algorithm) -> bool:
+    return algorithm.name in PRESETS and PRESETS[algorithm.name].single_kernel is not None
 
 
 def _need_no_staging(reduction: Reduction, sources: list[Array], targets: list[Array]) -> bool:
@@ -315,16 +325,26 @@ async def reduce_in_place(
 ) -> None:
     """Run an algorithm that replaces its buffer with the reduction over so many `ranks`."""
     preset = PRESETS.get(algorithm.name)
-    count = len(sources)
+    contributions = ranks * len(sources)
+    if preset and preset.single_kernel:
+        source, target = sources[0], targets[0]
+        if len(sources) > 1 or not (source.flags.c_contiguous and target.flags.c_contiguous):
+            await DeviceWork(group).prepare(target)  # until then its GPU has no room for a working copy
+            await _combine(group, target := workspace(group, target, reduction.dtype), sources)
+            sources = [source := target]
+        form = single_kernel.Form(reduction.dtype, reduction.averages, contributions, preset.single_kernel)
+        if await single_kernel.allreduce(DeviceWork(group), source, target, form):
+            await copy_to_all(group, targets, target)
+            return
 
     async def reduce_block(arrays: Sequence[Array]) -> None:
-        inputs, outputs = arrays[:count], arrays[count:]
+        inputs, outputs = arrays[: len(sources)], arrays[len(sources) :]
         if preset and preset.on_host and on_gpu(*arrays):
             work = await _combine_on_host(DeviceWork(group), reduction, inputs)
         else:
             work = workspace(group, outputs[0], reduction.dtype)
             await _combine(group, work, inputs)
-        await _in_place_body(algorithm, reduction, ranks * count, group, Span.of(work))
+        await _in_place_body(algorithm, reduction, contributions, group, Span.of(work))
         await copy_to_all(group, outputs, work)
 
     if preset and preset.pipelined:

@@ -45,7 +45,8 @@ def broadcast(planner: Planner, buf: object, root: object, algorithm: object) ->
     run = choice.algorithm.run
     if not others and are_plain(first):
         return choice.plan(lambda group, span: run(group, span, root)).on(first, result=buf)
-    return Invocation(choice.signature, broadcast_array, choice.algorithm, first, root, *others, result=buf)
+    args = choice.algorithm, first, root, *others
+    return planner.gpu_chunks.offer(Invocation(choice.signature, broadcast_array, *args, result=buf), first)
 
 
 async def broadcast_array(

@@ -236,7 +236,7 @@ cdef class Executor:
         cdef envelope_t* envelope = NULL
         cdef envelope_t* expected = NULL
         operation.result, operation.discard = invocation.result, invocation.discard
-        call.receives = invocation.receives
+        call.receives, call.survey = invocation.receives, invocation.survey
         if sized is not None and sized.expected != NULL:
             expected, call.receives = envelope_retain(sized.expected), True
             operation.message_type, operation.first = sized.plan.message_type, invocation.args

@@ -52,6 +52,7 @@ cdef class Invocation:
     cdef Reducer reducer
     cdef object result
     cdef object discard
+    cdef object survey
     cdef Plan plan
     cdef list arrays
     cdef Sized sized

@@ -5,6 +5,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiocoll_transports.devices.span import Reducer
+from aiocoll_transports.protocol.surveys import Survey
 
 _Body: TypeAlias = Callable[..., Coroutine[Any, Any, Any]]
 _Shape: TypeAlias = tuple[int, ...]
@@ -44,3 +45,4 @@ class Invocation:
         receives: bool = False,
         expects: str | None = None,
     ) -> None: ...
+    def begin_with(self, prelude: _Body, survey: Survey) -> None: ...

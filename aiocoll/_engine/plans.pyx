@@ -97,3 +97,7 @@ cdef class Invocation:
         self.signature, self.body, self.args, self.reducer = encoded(signature), body, args, reducer
         self.result, self.discard, self.receives = result, discard, receives
         self.expects = None if expects is None else encoded(expects)
+
+    def begin_with(self, prelude, survey):
+        """Run `prelude(group, survey, body, *args)` instead, in a call that takes part in `survey`."""
+        self.body, self.args, self.survey = prelude, (survey, self.body, *self.args), survey

@@ -107,6 +107,11 @@ cdef class Bridge:
         group.call = side
         return group
 
+    def with_chunk_size(self, Py_ssize_t nbytes):
+        cdef Group group = self.group.derive()
+        group.chunk_size = nbytes
+        return group
+
     def send(self, peer, Span src not None):
         """Send host memory, ahead of whatever is deferred."""
         return self.group.post_send(peer, src)

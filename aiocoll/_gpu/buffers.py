@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aiocoll._gpu.events import read_stream, record_event
-from aiocoll_transports.devices.cuda.driver import load, using
+from aiocoll_transports.devices.cuda.driver import current, current_device, load
 from aiocoll_transports.devices.dtypes import numpy_type, torch_type
 from aiocoll_transports.devices.memory import Array, DeviceArray, Origin
 from aiocoll_transports.devices.span import array_at
@@ -45,8 +45,8 @@ def following_later(stream: object) -> Callable[[], contextlib.AbstractContextMa
     if stream is not None:
         read_stream(stream)
         return partial(following, stream)
-    current = {(library, device): _current(library, device) for library, device in _devices_in_use()}
-    return partial(_choosing, _ChosenStreams(None, current)) if current else contextlib.nullcontext
+    at_call = {(library, device): _current(library, device) for library, device in _devices_in_use()}
+    return partial(_choosing, _ChosenStreams(None, at_call)) if at_call else contextlib.nullcontext
 
 
 @contextlib.contextmanager
@@ -81,8 +81,8 @@ def _followed(library: str, device: int) -> list[object]:
     given, at_call = _choice.get(_ChosenStreams())
     if given is not None:
         return [given]
-    current = _current(library, device)
-    return [current, at_call.get((library, device), current)]
+    now = _current(library, device)
+    return [now, at_call.get((library, device), now)]
 
 
 def from_cupy(array: Any) -> Array:
@@ -95,16 +95,14 @@ def from_tensor(tensor: Any, dtype: np.dtype[Any]) -> Array:
 
 def from_dlpack(producer: Any) -> Array:
     """The producer makes CuPy's current stream wait for it."""
-    device = producer.__dlpack_device__()[1]
-    with using(device):
-        return _from_cupy(
-            load().from_dlpack(producer), [_current("cupy", device), *_followed("cupy", device)]
-        )
+    cupy, device = load(), producer.__dlpack_device__()[1]
+    with current(device, keep_gil=True):
+        return _from_cupy(cupy.from_dlpack(producer), [_current("cupy", device), *_followed("cupy", device)])
 
 
 def _device_of(array: Any) -> int:
     device: int = array.data.device_id
-    return device if device >= 0 else load().cuda.runtime.getDevice()  # an empty array has no memory
+    return device if device >= 0 else current_device()  # an empty array has no memory
 
 
 def _from_cupy(array: Any, streams: list[object]) -> Array:
@@ -129,7 +127,7 @@ def _placed(view: DeviceArray, device: int, streams: list[object]) -> Array:
 
 
 def new_cupy(device: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Array, Any]:
-    with using(device):
+    with current(device, keep_gil=True):
         try:
             array = load().empty(shape, numpy_type(dtype))
         except (TypeError, ValueError) as error:

@@ -9,6 +9,7 @@ from aiocoll._gpu.runtime import Registration
 from aiocoll._gpu.work import DeviceWork
 from aiocoll_transports.devices.cuda import gpudirect
 from aiocoll_transports.devices.cuda.gpu import Gpu
+from aiocoll_transports.devices.cuda.topology import pci_address
 from aiocoll_transports.devices.memory import Array
 from aiocoll_transports.devices.span import address_of
 from aiocoll_transports.errors import TransportError
@@ -22,14 +23,19 @@ def rdma_link(channel: Channel) -> Any:
     return link if link is not None and link.transport == "rdma" else None
 
 
-def registration(work: DeviceWork, peer: int, gpu: Gpu) -> Registration | None:
+async def registration(work: DeviceWork, peer: int, gpu: Gpu) -> Registration | None:
     """None if this route is not asked for, or not to be had."""
     channel, registrations = work.bridge.channel(peer), work.runtime.registrations
     if not work.runtime.settings.gpudirect or (link := rdma_link(channel)) is None:
         return None
+
+    def register() -> None:
+        if (channel, gpu) not in registrations:  # another call may have done it while this one waited
+            work.runtime.forget_closed_channels()
+            registrations[channel, gpu] = _register(link, gpu)
+
     if (channel, gpu) not in registrations:
-        work.runtime.forget_closed_channels()
-        registrations[channel, gpu] = _register(link, gpu)
+        await work.call(gpu, register)
     return registrations[channel, gpu]
 
 
@@ -45,7 +51,7 @@ def _register(link: Any, gpu: Gpu) -> Registration | None:
                 window = link.share(Memory(*extent, way))
             except OSError:
                 continue
-            return Registration(link, window, link.nearest_rail(gpudirect.pci_address(gpu.index)), gpu)
+            return Registration(link, window, link.nearest_rail(pci_address(gpu.index)), gpu)
     return None
 
 
@@ -68,10 +74,8 @@ class Direct(Staged):
             raise TransportError(f"a peer announced an RDMA handle of {length} bytes")
         await self.work.prepare(src)
         await self.hear(handle := np.empty(length, np.uint8))
-        self.theirs, self.registration = (
-            handle.tobytes(),
-            registration(self.work, self.peer, self.work.gpu_of(src)),
-        )
+        self.theirs = handle.tobytes()
+        self.registration = await registration(self.work, self.peer, self.work.gpu_of(src))
 
     async def send(self, src: Array) -> None:
         slot = None if self.registration is None else await self.in_workspace(src)
@@ -102,11 +106,11 @@ class Direct(Staged):
             written = await self.hear_number() != NO_ROOM
         except BaseException:
             if slot is not None:
-                self.ops.keep_until_heard(channel, slot)
+                self.ops.keep_until_heard([channel], slot)
             raise
         if slot is None or not written:
             await super().receive(dst, combine)
             return
-        gpudirect.flush_writes(gpu.index)
+        await self.work.call(gpu, gpudirect.flush_writes, gpu.index)
         self.bridge.account(self.peer, received=dst.nbytes)
         await self.deliver(dst, combine, slot)

@@ -1,11 +1,9 @@
-"""Callers' streams and events, whichever library's, as `StreamEvent`s."""
+"""Callers' streams, whichever library's, as `StreamEvent`s."""
 
-import sys
-from types import SimpleNamespace
 from typing import Any
 
-from aiocoll_transports.devices.cuda.driver import StreamEvent, load
-from aiocoll_transports.errors import DeviceError
+from aiocoll_transports.devices.cuda.driver import current_device
+from aiocoll_transports.devices.cuda.streams import StreamEvent
 
 
 def read_stream(stream: Any, argument: str = "stream") -> tuple[int | None, int]:
@@ -25,17 +23,5 @@ def read_stream(stream: Any, argument: str = "stream") -> tuple[int | None, int]
 def record_event(stream: Any, device: int | None = None) -> StreamEvent:
     """Its end as it stands. One that names no device is taken to be on `device`, else on the current one."""
     named, handle = read_stream(stream)
-    torch_cuda = sys.modules.get("torch.cuda")
-    if torch_cuda is not None and isinstance(stream, torch_cuda.Stream):
-        # By torch itself, so that CuPy can be imported later, off the loop.
-        try:
-            (event := torch_cuda.Event(blocking=True)).record(stream)
-        except RuntimeError as error:
-            raise DeviceError(f"GPU {named} failed: {error}") from error
-        return wrap_torch_event(event, handle)
     device = device if named is None else named
-    return StreamEvent(load().cuda.runtime.getDevice() if device is None else device, handle)
-
-
-def wrap_torch_event(event: Any, stream: int = 0) -> StreamEvent:
-    return StreamEvent(event.device.index, stream, SimpleNamespace(ptr=event.cuda_event, owner=event))
+    return StreamEvent(current_device() if device is None else device, handle, stream)

@@ -12,14 +12,13 @@ from aiocoll._gpu import direct
 from aiocoll._gpu.bridge import Bridge
 from aiocoll._gpu.routes import Mapped, Staged
 from aiocoll._gpu.work import DeviceWork
-from aiocoll_transports.devices.cuda.sharing import HANDLE_BYTES
+from aiocoll_transports.devices.cuda.sharing import CARD
 from aiocoll_transports.devices.memory import Array, DeviceArray, blocks
 from aiocoll_transports.errors import TransportError
 
 _MAGIC = 0x74656B6369746761
 PROPOSAL = np.dtype(
-    [(name, "<u8") for name in ("magic", "number", "nbytes", "part_size", "route", "workspace_size")]
-    + [("workspace", "V16"), ("handle", f"V{HANDLE_BYTES}")]
+    [(name, "<u8") for name in ("magic", "number", "nbytes", "part_size", "route")] + [("workspace", CARD)]
 )
 _ROUTES: list[type[Staged]] = [Staged, Mapped, direct.Direct]
 _LANES = 2
@@ -40,13 +39,12 @@ def best_route(work: DeviceWork, peer: int) -> type[Staged]:
 async def write(work: DeviceWork, peer: int, src: Array) -> Array:
     channel, ops = work.bridge.channel(peer), work.group._devices
     route = best_route(work, peer) if type(src) is DeviceArray else Staged
-    workspace = 0, b"", b""
+    card = np.zeros((), CARD)
     if route is Mapped:
-        ours = await work.result(work.gpu_of(src).start())
-        workspace = ours.nbytes, ours.name, b"" if ops.is_in_process(channel) else ours.export()
+        card = (await work.result(work.gpu_of(src).start())).card(export=not ops.is_in_process(channel))
     part_size = max(1, work.part_size // (16 * src.itemsize)) * 16 * src.itemsize
     fields = _MAGIC, ops.next_proposal(channel), src.nbytes, part_size, _ROUTES.index(route)
-    return np.array((*fields, *workspace), PROPOSAL)
+    return np.array((*fields, card), PROPOSAL)
 
 
 async def send_parts(staged: Staged, proposal: Array, src: Array) -> None:
@@ -112,14 +110,16 @@ async def _choose(work: DeviceWork, peer: int, proposal: Array, dst: Array) -> S
     if type(dst) is not DeviceArray:
         return Staged(work, peer)
     await work.prepare(dst)
-    *_, offered, size, name, handle = proposal.item()
+    offered = proposal["route"]
     runtime, channel, gpu = work.runtime, work.bridge.channel(peer), work.gpu_of(dst)
     if offered == _ROUTES.index(Mapped) and runtime.settings.cuda_ipc:
-        if region := await work.result(runtime.region(channel, gpu, name, handle, size)):
+        if region := await work.result(runtime.region(channel, gpu, proposal["workspace"])):
             mapped = Mapped(work, peer)
             mapped.region = region
             return mapped
-    elif offered == _ROUTES.index(direct.Direct) and (registration := direct.registration(work, peer, gpu)):
+    elif offered == _ROUTES.index(direct.Direct) and (
+        registration := await direct.registration(work, peer, gpu)
+    ):
         written = direct.Direct(work, peer)
         written.registration = registration
         return written

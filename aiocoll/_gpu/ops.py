@@ -127,14 +127,14 @@ class DeviceOps(Devices):
             self.routes[channel] = Counter()
         self.routes[channel][route] += nbytes
 
-    def keep_until_heard(self, channel: Channel, slot: Array) -> None:
-        """Keep a piece of the workspace from reuse until the peer knows that its call has failed."""
+    def keep_until_heard(self, channels: list[Channel], slot: Array) -> None:
+        """Keep a piece of the workspace from reuse until these peers know that its call has failed."""
 
         async def keep(slot: Array) -> None:
             for _ in range(2):  # news of a death takes effect a turn of the loop after it is read
-                await self._endpoint.ping([channel])
+                await self._endpoint.ping(channels)
 
         loop = self.runtime.reactor.loop
-        if not loop.is_closed() and not channel.closed:
+        if not loop.is_closed() and not all(channel.closed for channel in channels):
             self._keepers.add(task := loop.create_task(keep(slot), name="aiocoll cuda"))
             task.add_done_callback(self._keepers.discard)

@@ -137,7 +137,7 @@ class Mapped(Staged):
             await self.tell_number(address_of(slot) - self.work.gpu_of(src).workspace.address)
             await self.hear_number()
         except BaseException:
-            self.ops.keep_until_heard(channel, slot)
+            self.ops.keep_until_heard([channel], slot)
             raise
         self.count(self.name, src)
         self.bridge.account(self.peer, sent=src.nbytes)

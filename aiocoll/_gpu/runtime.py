@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 from aiocoll._gpu.bridge import Latch, Poller
 from aiocoll._settings import Settings
 from aiocoll_transports.devices.cuda.arena import Region
-from aiocoll_transports.devices.cuda.driver import StreamEvent, threads
+from aiocoll_transports.devices.cuda.driver import threads
 from aiocoll_transports.devices.cuda.gpu import Gpu
 from aiocoll_transports.devices.cuda.sharing import open_workspace
+from aiocoll_transports.devices.cuda.streams import StreamEvent
+from aiocoll_transports.devices.memory import Array
 from aiocoll_transports.engine.reactor import Reactor
 from aiocoll_transports.protocol.wire.channel import Channel
 
@@ -35,8 +37,8 @@ class GpuRuntime(Poller):
         super().__init__(reactor)
         self.settings = settings
         self.gpus: dict[int, Gpu] = {}
-        self.nccl_comms: dict[tuple[int, ...], Future[tuple[Any, list[Any]]]] = {}
-        """NCCL and its communicators, for each list of devices."""
+        self.warnings: set[str] = set()
+        """Those that have been logged."""
         self.registrations: dict[tuple[Channel, Gpu], Registration | None] = {}
         self._regions: dict[tuple[Channel, Gpu, bytes], Future[Region | None]] = {}
         self._queues: dict[tuple[int, int], list[tuple[int, int, StreamEvent, Latch, object]]] = {}
@@ -47,16 +49,14 @@ class GpuRuntime(Poller):
             self.gpus[index] = Gpu(index, self.settings.cuda_streams, self.settings.cuda_workspace_size)
         return self.gpus[index]
 
-    def region(
-        self, channel: Channel, gpu: Gpu, name: bytes, handle: bytes, nbytes: int
-    ) -> Future[Region | None]:
+    def region(self, channel: Channel, gpu: Gpu, card: Array) -> Future[Region | None]:
         """A peer's workspace as `gpu` sees it, or None if that is out of reach."""
-        if (channel, gpu, name) not in self._regions:
+        if (key := (channel, gpu, card["name"].tobytes())) not in self._regions:
             self.forget_closed_channels()
-            self._regions[channel, gpu, name] = threads().submit(
-                open_workspace, gpu.index, name, handle, nbytes
+            self._regions[key] = threads().submit(
+                open_workspace, gpu.index, card.copy(), across_bridges=self.settings.cuda_across_bridges
             )
-        return self._regions[channel, gpu, name]
+        return self._regions[key]
 
     def forget_closed_channels(self) -> None:
         """A peer's workspace stays allocated while it is mapped, so replacing peers must not pile them up."""
@@ -69,7 +69,7 @@ class GpuRuntime(Poller):
         """Memory goes back to CUDA as soon as no work uses it."""
         for registration in filter(None, self.registrations.values()):
             registration.close()
-        self.gpus, self.nccl_comms, self.registrations, self._regions = {}, {}, {}, {}
+        self.gpus, self.registrations, self._regions = {}, {}, {}
 
     def open_at(self, event: StreamEvent, latch: Latch, used: object = None) -> None:
         """Open `latch` once `event` is settled, and keep `used` alive until then.

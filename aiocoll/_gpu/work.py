@@ -11,14 +11,17 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from aiocoll._gpu.bridge import Bridge
+from aiocoll._gpu.bridge import Bridge, Latch
 from aiocoll._gpu.runtime import GpuRuntime
+from aiocoll._settings import Settings
 from aiocoll.algorithms import Group, Span
 from aiocoll_transports.devices import kernels as host_kernels
-from aiocoll_transports.devices.cuda import kernels
+from aiocoll_transports.devices.cuda import kernels, modules
 from aiocoll_transports.devices.cuda.arena import Arena
-from aiocoll_transports.devices.cuda.driver import StreamEvent, threads, using
+from aiocoll_transports.devices.cuda.driver import threads, using
+from aiocoll_transports.devices.cuda.gate import Closed
 from aiocoll_transports.devices.cuda.gpu import Gpu
+from aiocoll_transports.devices.cuda.streams import Stream, StreamEvent
 from aiocoll_transports.devices.memory import STEP_BYTES, Array, DeviceArray, PinnedArray, steps
 from aiocoll_transports.devices.span import address_of
 
@@ -35,6 +38,11 @@ class Mirror(NamedTuple):
     copy: Array
 
 
+def part_size(settings: Settings, peers: int) -> int:
+    """Bytes that move at a time: two parts each way for every peer fit the workspace."""
+    return max(4096, settings.cuda_workspace_size // (4 * max(2, peers)))
+
+
 class DeviceWork:
     def __init__(self, group: Group) -> None:
         self.group, self.bridge = group, Bridge(group)
@@ -44,9 +52,7 @@ class DeviceWork:
 
     @property
     def part_size(self) -> int:
-        """Bytes that move at a time: two parts each way for every peer fit the workspace."""
-        peers = self.group.size - 1 if self.bridge.is_collective else 1
-        return max(4096, self.runtime.settings.cuda_workspace_size // (4 * max(2, peers)))
+        return part_size(self.runtime.settings, self.group.size - 1 if self.bridge.is_collective else 1)
 
     # Memory
 
@@ -88,25 +94,47 @@ class DeviceWork:
     async def result(self, future: Future[_T], *, holds: bool = False) -> _T:
         """What a thread returns."""
         if not future.done():
-            latch, runtime = self.bridge.latch(holds=holds), self.runtime
-            future.add_done_callback(lambda _: runtime.from_thread(latch.open))
-            await latch
+            await self._latch_of(future, holds=holds)
         return future.result()
+
+    def hold_until(self, future: Future[None]) -> None:
+        """Keep the call from ending before that, even if it fails."""
+        self._latch_of(future, holds=True)
+
+    def _latch_of(self, future: Future[Any], *, holds: bool) -> Latch:
+        latch, runtime = self.bridge.latch(holds=holds), self.runtime
+        future.add_done_callback(lambda _: runtime.from_thread(latch.open))
+        return latch
+
+    async def functions(self, gpu: Gpu, module: kernels.Module) -> modules.Functions:
+        return await self.result(modules.functions(gpu.index, module))
+
+    async def call(self, gpu: Gpu, function: Callable[..., _T], *args: object) -> _T:
+        """Call a function that uses CUDA, with `gpu` current, as soon as that would not block."""
+        while True:
+            try:
+                with using(gpu.index, on_loop=True):
+                    return function(*args)
+            except Closed as closed:
+                reopened = closed.reopened
+            await self.result(reopened)
 
     async def all(self, coroutines: Iterable[Coroutine[Any, Any, object]]) -> None:
         for started in [self.bridge.spawn(coroutine) for coroutine in coroutines]:
             await started
 
     async def _run(self, gpu: Gpu, enqueue: Callable[..., None], *args: Any) -> None:
-        stream = gpu.next_stream()
-        try:
-            with using(gpu.index):
+        def start() -> StreamEvent:
+            stream = gpu.next_stream()
+            try:
                 enqueue(stream, *args)
-        except Exception:
-            # Some of it may be queued. A latch holds the call and `args` even though nobody awaits it.
-            self.runtime.open_at(StreamEvent(gpu.index, stream.ptr), self.bridge.latch(holds=True), args)
-            raise
-        await self.reach(StreamEvent(gpu.index, stream.ptr), args)
+            except Exception:
+                # Some of it may be queued. A latch holds the call and `args` even though nobody awaits it.
+                self.runtime.open_at(stream.record(), self.bridge.latch(holds=True), args)
+                raise
+            return stream.record()
+
+        await self.reach(await self.call(gpu, start), args)
 
     async def prepare_to_write(self, target: Array, *sources: Array) -> None:
         """`prepare`, and drop the mirrors that writing to `target` makes stale."""
@@ -144,7 +172,7 @@ class DeviceWork:
 
     async def _move_strided(self, gpu: Gpu, target: Array, source: Array) -> None:
         if gpu.reaches(target) and gpu.reaches(source):
-            module = await self.result(gpu.module(kernels.COPIES))
+            module = await self.functions(gpu, kernels.COPIES)
             await self._run(gpu, gpu.copy_strided, module, target, source)
             return
         spare: Arena | None = None
@@ -191,7 +219,7 @@ class DeviceWork:
         op = None if self.bridge.kernel is None else kernels.operations(out.dtype).get(self.bridge.kernel)
         gpu = self.gpu_of(out) if op and type(out) is DeviceArray else None
         if gpu and op and all(gpu.reaches(array) and kernels.is_aligned(array) for array in (out, a, b)):
-            module = await self.result(gpu.module(out.dtype))
+            module = await self.functions(gpu, kernels.Module("reductions", out.dtype))
             await self._run(gpu, gpu.reduce, module, op, out, mirror, a, b)
             return mirror is not None
         for parts in steps(out, a, b, nbytes=self.part_size):
@@ -221,7 +249,8 @@ class DeviceWork:
         if not array.size:
             return
         if kernels.is_aligned(array):
-            await self._run(gpu, gpu.divide, await self.result(gpu.module(array.dtype)), array, n)
+            module = await self.functions(gpu, kernels.Module("reductions", array.dtype))
+            await self._run(gpu, gpu.divide, module, array, n)
             return
         for (part,) in steps(array):
             host_kernels.divide(quotient := await self.on_host(part), n)
@@ -234,7 +263,8 @@ class DeviceWork:
         if not all(_is_direct(a) and gpu.reaches(a) and kernels.is_aligned(a) for a in (target, source)):
             return False
         narrow = min(target.dtype, source.dtype, key=lambda dtype: dtype.itemsize)
-        await self._run(gpu, gpu.convert, await self.result(gpu.module(narrow)), target, source)
+        module = await self.functions(gpu, kernels.Module("reductions", narrow))
+        await self._run(gpu, gpu.convert, module, target, source)
         return True
 
 
@@ -243,7 +273,7 @@ def _is_direct(array: Array) -> bool:
     return type(array) in (DeviceArray, PinnedArray) and array.flags.c_contiguous
 
 
-def _copy_each(stream: Any, gpu: Gpu, pairs: list[tuple[Array, Array]]) -> None:
+def _copy_each(stream: Stream, gpu: Gpu, pairs: list[tuple[Array, Array]]) -> None:
     for target, source in pairs:
         if target.nbytes:
             gpu.copy(stream, target, source)

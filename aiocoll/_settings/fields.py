@@ -67,7 +67,7 @@ class Settings:
     rdma_traffic_class: int = _setting(0, readers.integer(0, 255))
     """The traffic class of RDMA packets. On RoCE it is four times the DSCP, plus the ECN bits."""
     chunk_size: int | None = _setting(None, readers.size(1))
-    """Bytes in each of the segments into which algorithms cut a large buffer. By default, suits the links."""
+    """Bytes in each of the segments into which algorithms cut a large buffer. By default, aiocoll chooses."""
     pool_size: int = _setting(64 * 1024 * 1024, readers.size(0))
     """Bytes of scratch memory kept for reuse between calls."""
     progress: str = _setting("auto", readers.progress)
@@ -80,6 +80,8 @@ class Settings:
     """Bytes taken on each GPU, and as many again of pinned host memory."""
     cuda_ipc: bool = _setting(True, readers.flag)
     """Let the GPUs of one host read each other's workspaces, rather than stage through the host."""
+    cuda_across_bridges: bool = _setting(False, readers.flag)
+    """Let them do that even where the path between two GPUs leads through a processor's PCIe root."""
     cuda_nccl: bool = _setting(False, readers.flag)
     """Reduce and fill this rank's `Replicas` by NCCL, rather than by peer copies."""
     gpudirect: bool = _setting(False, readers.flag)
@@ -115,6 +117,7 @@ class Options(TypedDict, total=False):
     cuda_streams: int | None
     cuda_workspace_size: Size | None
     cuda_ipc: bool | None
+    cuda_across_bridges: bool | None
     cuda_nccl: bool | None
     gpudirect: bool | None
     liveness_timeout: Duration | None

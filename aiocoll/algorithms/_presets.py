@@ -1,6 +1,9 @@
-"""Gloo's CUDA allreduces. Each is a shared algorithm, and a choice of where and when replicas are reduced."""
+"""Allreduces for GPUs. Gloo's are an algorithm, and a choice of where and when replicas are reduced.
 
-from typing import NamedTuple
+The single kernels reduce in the order of the ranks. So does `ring`, which stands in where they cannot run.
+"""
+
+from typing import Literal, NamedTuple
 
 
 class Preset(NamedTuple):
@@ -9,6 +12,7 @@ class Preset(NamedTuple):
     """Copy all replicas to the host side by side, and reduce there."""
     pipelined: bool = False
     """Go block by block, so that reducing and filling the replicas overlaps the network's steps."""
+    single_kernel: Literal["one shot", "two shot"] | None = None
 
 
 PRESETS = {
@@ -16,4 +20,6 @@ PRESETS = {
     "cuda_ring_chunked": Preset("ring_chunked", pipelined=True),
     "cuda_halving_doubling": Preset("halving_doubling"),
     "cuda_halving_doubling_pipelined": Preset("halving_doubling", pipelined=True),
+    "cuda_one_shot": Preset("ring", single_kernel="one shot"),
+    "cuda_two_shot": Preset("ring", single_kernel="two shot"),
 }

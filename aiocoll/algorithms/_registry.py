@@ -77,7 +77,7 @@ ALGORITHMS: dict[str, dict[str, Body]] = {
 }
 
 # Programs could register these names before they were ours. Where one does, it keeps its own function.
-_YIELDED = ("shared", "shared_one_shot", "shared_two_shot")
+_YIELDED = ("shared", "shared_one_shot", "shared_two_shot", "cuda_one_shot", "cuda_two_shot")
 BUILT_IN = {collective: dict(bodies) for collective, bodies in ALGORITHMS.items()}
 
 # These depend on nothing but the lengths of their spans, so their work can be recorded.
@@ -126,7 +126,7 @@ def register(collective: str, name: str) -> Callable[[_Body], _Body]:
     def add(function: _Body) -> _Body:
         holder = ALGORITHMS[collective].get(key)
         is_free = holder is None or (key in _YIELDED and holder in RECORDABLE)
-        if key == "auto" or key in PRESETS or not is_free:
+        if key == "auto" or (key in PRESETS and key not in _YIELDED) or not is_free:
             raise ValueError(f"name={name!r:.80} is taken for {collective}; choose another")
         _check_function(function, collective)
         ALGORITHMS[collective][key] = function

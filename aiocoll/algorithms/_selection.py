@@ -129,13 +129,14 @@ SETTINGS: dict[tuple[str, str], dict[str, Callable[[Any], object]]] = {
 
 def choose(collective: str, algorithm: object, situation: Situation, **settings: object) -> Algorithm:
     """A setting that is None counts as not given."""
-    known = ALGORITHMS[collective]
+    known, built_in = ALGORITHMS[collective], BUILT_IN[collective]
     if collective == "allreduce":
-        known = known | {name: known[preset.algorithm] for name, preset in PRESETS.items()}
+        presets = {name: built_in[preset.algorithm] for name, preset in PRESETS.items()}
+        known, built_in = known | presets | known, built_in | presets
     name = normalise(algorithm) if isinstance(algorithm, str) else None
     if name == "auto":
         name = next(rule.algorithm for rule in AUTO[collective] if rule.fits(situation))
-        known = known | {name: BUILT_IN[collective][name]}
+        known = known | {name: built_in[name]}
     if name is None or name not in known:
         raise (TypeError if name is None else ValueError)(
             f"algorithm={algorithm!r:.80} is not known for {collective}; choose from auto, {', '.join(known)}"
@@ -149,7 +150,7 @@ def choose(collective: str, algorithm: object, situation: Situation, **settings:
                 + "".join(f", or pass algorithm={taker!r}" for taker in takers)
             )
     is_recordable = known[name] in RECORDABLE
-    if known[name] is not BUILT_IN[collective].get(name, known[name]):
+    if known[name] is not built_in.get(name, known[name]):
         return Algorithm(f"{name}(registered)", known[name])
     if not checks:
         return Algorithm(name, known[name], is_recordable)

@@ -6,14 +6,25 @@ import pytest
 
 import machine
 
+QUEUES = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "8")
+
 
 def pytest_report_header():
-    return f"CUDA: {'simulated' if machine.knobs else 'hardware'}, {machine.DEVICES} devices"
+    return f"CUDA: {'simulated' if machine.knobs else 'hardware'}, {machine.DEVICES} devices, {QUEUES} queues"
+
+
+def pytest_collection_modifyitems(config, items):
+    """Unless they are asked for, `test_programs.py` runs the tests that need more queues."""
+    if config.option.markexpr != "overlap":
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("overlap")])
+        items[:] = [item for item in items if not item.get_closest_marker("overlap")]
 
 
 @pytest.fixture(autouse=True)
-def _simulated_children(monkeypatch):
-    if machine.knobs:
+def _environment(monkeypatch):
+    if not machine.knobs:  # `machine.OPTIONS`, for the ranks that are processes
+        monkeypatch.setenv("AIOCOLL_CUDA_ACROSS_BRIDGES", "1")
+    else:
         paths = [str(machine.simulation.HERE / "site"), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
         monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, paths)))
 
@@ -21,8 +32,8 @@ def _simulated_children(monkeypatch):
 @pytest.fixture
 def knobs():
     """The simulation's faults and counters."""
-    if not machine.knobs:
-        pytest.skip("a real GPU takes no injected faults and has no counters")
+    if not machine.knobs or machine.DEVICES < 2:
+        pytest.skip("only the simulation, with both its GPUs, takes injected faults and has counters")
     machine.knobs.reset()
     yield machine.knobs
     machine.knobs.reset()

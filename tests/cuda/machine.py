@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import ctypes
 import itertools
-import os
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -32,8 +32,6 @@ def _has_gpu():
     return False
 
 
-# Streams that share one of a GPU's queues wait for each other, so holding one would hold its neighbours.
-os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 knobs = None if _has_gpu() else simulation.install()
 
 import cupy  # noqa: E402
@@ -42,15 +40,29 @@ DEVICES = cupy.cuda.runtime.getDeviceCount()
 # Elements of float32 that go by proposal, in several parts with `SMALL_WORKSPACE`.
 LONG = 100_003
 SMALL_WORKSPACE = 256 * 1024
+# The mapped route is tested however real GPUs are joined.
+OPTIONS = {"timeout": PATIENCE, "cuda_across_bridges": not knobs}
 COUNTS = pytest.mark.parametrize("count", [100, LONG])
 ROUTES = pytest.mark.parametrize("ipc", [True, False], ids=["mapped", "staged"])
+TYPES = [np.dtype(dtype) for dtype in calls.NUMBERS]
+
+
+def awkward(dtype, seed):
+    """Every pair of special values, then random bits: subnormals, NaNs with payloads, and bools above 1."""
+    random = np.random.default_rng(seed).integers(0, 256, 3000 * dtype.itemsize, np.uint8).view(dtype)
+    if dtype.kind in "fVc":
+        real = random.view(random.real.dtype)
+        special = np.array([0.0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 1e-40, 6e-8], real.dtype)
+        real[:81] = np.tile(special, 9) if seed % 2 else np.repeat(special, 9)
+    return random
 
 
 def pair(test, **options):
     """Run `test(a, b)` on two contexts that have used their GPUs: setting up may wait for a held stream."""
 
     async def main():
-        async with aiocoll.local_group(2, timeout=PATIENCE, **options) as contexts:
+        await asyncio.gather(*(aiocoll.cuda.warm_up("float64", device=device) for device in range(DEVICES)))
+        async with aiocoll.local_group(2, **OPTIONS | options) as contexts:
             for layout in np.ones(LONG), np.ones((4, 4)).T:
                 await asyncio.gather(*(ctx.allreduce(to_gpu(layout, ctx.rank)) for ctx in contexts))
             await test(*contexts)
@@ -63,7 +75,7 @@ def new_stream():
 
 
 def run(fn, size, **options):
-    return run_strictly(run_ranks(fn, size, **{"timeout": PATIENCE, **options}))
+    return run_strictly(run_ranks(fn, size, **OPTIONS | options))
 
 
 def to_gpu(array, device=0):
@@ -104,7 +116,7 @@ def copy_later(stream, target, source):
 
 @contextlib.contextmanager
 def holding(*streams):
-    """What is put on these streams waits until the block ends."""
+    """What is put on these streams waits until the block ends, as does all behind it in their queues."""
     memory = cupy.cuda.alloc_pinned_memory(4)
     word = np.frombuffer(memory, np.uint32, 1)
     word[0] = 0
@@ -112,9 +124,12 @@ def holding(*streams):
     for stream in streams:
         with cupy.cuda.Device(stream.device_id):
             assert not wait_for_value(ctypes.c_void_p(stream.ptr), ctypes.c_void_p(memory.ptr), 1, 0)
+    (rescue := threading.Timer(PATIENCE, word.fill, [1])).start()
     try:
         yield
+        assert not word[0], "the test waited for work that was queued behind a held stream"
     finally:
+        rescue.cancel()
         word[0] = 1
         _words.append(memory)  # a stream may not have looked yet
 

@@ -1,6 +1,7 @@
 """Device errors, exhausted memory, cancelling, deaths and bad input."""
 
 import asyncio
+import re
 
 import numpy as np
 import pytest
@@ -27,6 +28,7 @@ from machine import (
 from support.clock import count_time_in_turns
 from support.groups import assert_same, assert_usable, run_strictly, total, values
 
+pytestmark = pytest.mark.queues
 ILLEGAL_ADDRESS = 700
 
 
@@ -53,7 +55,7 @@ def test_a_device_error_reaches_the_task_and_aborts_the_peers(knobs, count, when
                 knobs.error[0] = ILLEGAL_ADDRESS
         mine, theirs = await asyncio.gather(*calls, return_exceptions=True)
         assert isinstance(mine, aiocoll.DeviceError)
-        assert "GPU 0 failed: cudaErrorIllegalAddress" in str(mine)
+        assert re.search("GPU 0 failed: (cudaErrorIllegalAddress|CUDA_ERROR_ILLEGAL_ADDRESS)", str(mine))
         assert isinstance(theirs, aiocoll.AbortedError)
         assert theirs.rank == 0
 
@@ -73,7 +75,7 @@ def test_wait_raises_a_device_error(knobs):
             waiting = asyncio.create_task(aiocoll.cuda.wait(stream))
             await stays_pending(waiting)
             knobs.error[0] = ILLEGAL_ADDRESS
-            with pytest.raises(aiocoll.DeviceError, match="cudaErrorIllegalAddress"):
+            with pytest.raises(aiocoll.DeviceError, match="CUDA_ERROR_ILLEGAL_ADDRESS"):
                 await waiting
 
     run_strictly(main())
@@ -106,6 +108,7 @@ def test_a_result_that_does_not_fit_is_a_clear_error(knobs):
 @COUNTS
 @ROUTES
 @pytest.mark.parametrize("ending", ["cancel", "timeout"])
+@pytest.mark.overlap
 def test_a_failed_call_ends_only_once_the_device_has_let_go(count, ipc, ending):
     async def test(a, b):
         bufs = [to_gpu(values(rank, count), rank) for rank in (0, 1)]
@@ -131,6 +134,7 @@ def test_a_failed_call_ends_only_once_the_device_has_let_go(count, ipc, ending):
 
 
 @pytest.mark.parametrize("cancelled", [False, True])
+@pytest.mark.overlap
 def test_a_copy_from_pageable_memory_is_waited_for(cancelled):
     async def rank(ctx):
         out = await ctx.allreduce(to_gpu(np.zeros(9)))
@@ -177,6 +181,7 @@ def test_a_call_that_waits_for_the_callers_stream_is_cancelled_at_once():
     pair(test)
 
 
+@pytest.mark.overlap
 def test_a_cancelled_sender_reuses_no_room_that_the_receiver_still_trusts():
     async def test(a, b):
         bufs = [to_gpu(values(rank, 4000), rank) for rank in (0, 1)]

@@ -115,6 +115,7 @@ def test_no_payload_touches_the_host(knobs, adapter):
     run(rank, 3, **APART | {"cuda_workspace_size": 16 * SMALL_WORKSPACE})
 
 
+@pytest.mark.overlap
 def test_messages_take_it_too_and_a_cancelled_recv_keeps_the_place_that_it_named(adapter):
     async def test(a, b):
         source, target = to_gpu(values(0, 3 * LONG)), to_gpu(np.zeros(3 * LONG), 1)

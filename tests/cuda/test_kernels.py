@@ -7,21 +7,9 @@ import pytest
 
 from aiocoll_transports.devices import kernels as host
 from aiocoll_transports.devices.cuda import kernels
-from machine import cupy, run, to_gpu, to_host
+from machine import TYPES, awkward, cupy, run, to_gpu, to_host
 from simulation import nvrtc_build
-from support.calls import NUMBERS, OPS
-
-TYPES = [np.dtype(dtype) for dtype in NUMBERS]
-
-
-def awkward(dtype, seed):
-    """Every pair of special values, then random bits: subnormals, NaNs with payloads, and bools above 1."""
-    random = np.random.default_rng(seed).integers(0, 256, 3000 * dtype.itemsize, np.uint8).view(dtype)
-    if dtype.kind in "fVc":
-        real = random.view(random.real.dtype)
-        special = np.array([0.0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 1e-40, 6e-8], real.dtype)
-        real[:81] = np.tile(special, 9) if seed % 2 else np.repeat(special, 9)
-    return random
+from support.calls import OPS
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
@@ -73,7 +61,10 @@ def test_the_gpu_has_every_operation_of_the_host():
             assert host.find(dtype, op) in kernels.operations(dtype)
 
 
-@pytest.mark.parametrize("module", [*TYPES, kernels.COPIES], ids=str)
+MODULES = [kernels.Module(kind, dtype) for kind in ("reductions", "allreduces") for dtype in TYPES]
+
+
+@pytest.mark.parametrize("module", [*MODULES, kernels.COPIES], ids=str)
 def test_compiles_for_real_gpus_without_flushing_or_fusing(module):
     source = kernels.source_of(module)
     for architecture in "sm_80", "sm_90":
@@ -81,8 +72,13 @@ def test_compiles_for_real_gpus_without_flushing_or_fusing(module):
     ptx = nvrtc_build(source, "compute_80").decode()
     assert not re.findall(r"\.ftz|\bfma\.|\bmad\.\w+\.f|\.approx|div\.full|(?:add|mul|sub)\.f\d\d", ptx)
     assert re.search(r"ld\.global\.(v4\.[a-z]32|v2\.[a-z]64)", ptx), "no wide loads"
+    if module.kind == "allreduces":
+        assert ".local" not in ptx, "a table or a value has left the registers"
+        assert ".nc" not in ptx, "a peer's outbox is read through a cache that does not see its writes"
+        assert re.search(r"membar\.sys|fence\.\w+\.sys", ptx)
 
 
 def test_that_check_would_see_a_flush(monkeypatch):
     monkeypatch.setattr(kernels, "_OPTIONS", ("--ftz=true",))
-    assert b".ftz" in nvrtc_build.__wrapped__(kernels.source_of(np.dtype(np.float32)), "compute_80")
+    source = kernels.source_of(kernels.Module("reductions", np.dtype(np.float32)))
+    assert b".ftz" in nvrtc_build.__wrapped__(source, "compute_80")

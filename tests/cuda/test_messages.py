@@ -173,6 +173,7 @@ def test_staging_takes_host_memory_for_a_few_parts_only(sides, call):
 
 
 @pytest.mark.parametrize(("sides", "held"), [("gpu-gpu", 0), ("gpu-gpu", 1), ("host-gpu", 1)])
+@pytest.mark.overlap
 def test_parts_arrive_while_another_is_being_copied(sides, held):
     async def test(*contexts):
         source, target = buffers(sides)
@@ -246,6 +247,7 @@ def test_fetching_needs_no_credit():
     pair(test, **PARTS)
 
 
+@pytest.mark.overlap
 def test_a_cancelled_recv_loses_no_message():
     async def test(a, b):
         buf = to_gpu(np.zeros(50))
@@ -293,6 +295,7 @@ def test_a_message_is_put_back_from_the_gpu_once_its_sender_has_gone(layout):
     pair(test, **PARTS)
 
 
+@pytest.mark.overlap
 def test_a_recv_cancelled_in_mid_transfer_frees_the_senders_room():
     async def test(a, b):
         source, target = buffers("gpu-gpu")
@@ -354,6 +357,7 @@ def test_a_buffer_that_does_not_fit_fails_both_ends(sides):
 
 
 @pytest.mark.parametrize(("sides", "failing"), [("gpu-host", 0), ("host-gpu", 1), ("gpu-gpu", 1)])
+@pytest.mark.overlap
 def test_a_failed_gpu_fails_both_ends(knobs, sides, failing):
     async def test(*contexts):
         source, target = buffers(sides)
@@ -400,6 +404,7 @@ def test_closing_refuses_what_it_was_fetching():
 @SIDES
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.parametrize("ending", [testing.kill, aiocoll.Context.abort])
+@pytest.mark.overlap
 def test_a_peer_that_goes_in_mid_transfer(sides, victim, ending):
     async def test(*contexts):
         source, target = buffers(sides)

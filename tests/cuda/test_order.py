@@ -27,6 +27,8 @@ from machine import (
 )
 from support.groups import assert_same, run_strictly, total, values
 
+pytestmark = pytest.mark.queues
+
 
 @pytest.mark.parametrize("kind", ["stream", "event", "current"])
 def test_wait(kind):
@@ -212,6 +214,7 @@ FIRST_WRITES = {
 
 
 @pytest.mark.parametrize("first_write", FIRST_WRITES)
+@pytest.mark.overlap
 def test_each_kind_of_step_follows_the_callers_stream(first_write):
     async def test(a, b):
         call, stream, ones = FIRST_WRITES[first_write], new_stream(), np.ones(2, np.float16)
@@ -228,6 +231,7 @@ def test_each_kind_of_step_follows_the_callers_stream(first_write):
     pair(test)
 
 
+@pytest.mark.overlap
 def test_a_new_result_follows_the_stream_whose_pool_it_came_from():
     async def test(a, b):
         stream = new_stream()
@@ -239,6 +243,7 @@ def test_a_new_result_follows_the_stream_whose_pool_it_came_from():
     pair(test)
 
 
+@pytest.mark.overlap
 def test_an_exchange_ends_only_once_its_source_has_been_read(monkeypatch):
     async def swap_and_overwrite(group, buf):
         peer, (mine, theirs) = 1 - group.rank, buf.split(2)
@@ -276,6 +281,7 @@ def test_a_chunk_that_is_changed_after_it_was_placed_is_sent_as_it_is_now(monkey
     run(rank, 2, cuda_ipc=ipc)
 
 
+@pytest.mark.overlap
 def test_a_late_stream_holds_up_no_other_call():
     async def test(a, b):
         stream, bufs = new_stream(), [to_gpu(values(index % 2, LONG), index) for index in range(4)]
@@ -291,6 +297,7 @@ def test_a_late_stream_holds_up_no_other_call():
 
 
 @pytest.mark.parametrize("cancelled", [False, True])
+@pytest.mark.overlap
 def test_a_later_send_does_not_overtake_one_that_waits_for_its_gpu(cancelled):
     async def test(a, b):
         stream, first, third = new_stream(), to_gpu(np.full(5, 0.0)), to_gpu(np.full(5, 2.0))
@@ -317,6 +324,7 @@ def test_a_later_send_does_not_overtake_one_that_waits_for_its_gpu(cancelled):
         ("cuda_halving_doubling_pipelined", True),
     ],
 )
+@pytest.mark.overlap
 def test_pipelined_presets_use_the_network_while_local_work_is_unfinished(algorithm, overlaps):
     async def test(a, b):
         replicas = aiocoll.Replicas([to_gpu(values(rank, LONG)) for rank in (0, 1)])

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import re
 import subprocess
 import sys
@@ -57,6 +58,13 @@ def test_the_benchmark():
     # torch cannot use the simulation, so there Gloo gets tensors on the host.
     gloo = ("--gloo", "cpu") if knobs and importlib.util.find_spec("torch") else ()
     output = python("benchmarks/gpu.py", "--size", "2MiB", "--rounds", "1", *gloo)
-    rows = ["staged /", "float32 sum /", "float16 sum /", "bfloat16 sum /"]
+    rows = ["staged /", "float32 sum /", "float16 sum /", "bfloat16 sum /", "two shot /", "one shot /"]
     for row in rows + ["mapped / Gloo on cpu"] * bool(gloo):
         assert re.search(rf"^{row}.* \d+\.\d\d  goal", output, re.MULTILINE), output
+    assert len(re.findall(r"^events for 25 MiB.*: met$", output, re.MULTILINE)) == 4, output
+
+
+def test_those_that_need_a_queue_for_each_stream():
+    """CUDA reads the number of its queues once, so they get a process of their own."""
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "overlap", Path(__file__).parent]
+    subprocess.run(command, env=os.environ | {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}, check=True)

@@ -61,6 +61,34 @@ def test_staging_takes_over_where_ipc_fails(knobs):
         assert host_accesses
 
 
+SWITCH, HOST_BRIDGE, SOCKETS = 20, 30, 50  # as NVML numbers them
+
+
+async def reduce_along(ctx, path):
+    machine.knobs.path = path
+    routes, host_accesses = await count_routes(ctx)
+    return list(routes), bool(host_accesses), bool(machine.knobs.remote_loads)
+
+
+@pytest.mark.parametrize(
+    ("path", "across_bridges", "route", "kernels_read_the_peer"),
+    [
+        (0, False, "mapped", True),
+        (SWITCH, False, "mapped", False),
+        (HOST_BRIDGE, False, "staged", False),
+        (SOCKETS, False, "staged", False),
+        (SOCKETS, True, "mapped", False),
+    ],
+)
+def test_the_route_suits_the_path_between_the_gpus(knobs, path, across_bridges, route, kernels_read_the_peer):
+    results = run(lambda ctx: reduce_along(ctx, path), 2, cuda_across_bridges=across_bridges)
+    assert results == [([route], route == "staged", kernels_read_the_peer)] * 2
+
+
+def test_nor_do_the_kernels_of_processes_read_across_pcie(knobs):
+    assert aiocoll.spawn(reduce_along, 2, SWITCH) == [(["mapped"], False, False)] * 2
+
+
 def test_the_route_is_chosen_for_each_peer():
     async def rank(ctx):
         await ctx.alltoall(to_gpu(np.zeros((3, LONG), np.uint8)))

@@ -117,6 +117,7 @@ def test_a_tensor_follows_torchs_current_stream(current_streams):
     pair(test)
 
 
+@pytest.mark.overlap
 def test_a_new_tensor_follows_the_stream_whose_pool_it_came_from(current_streams):
     async def test(a, b):
         with holding(as_cupy(current_streams[0])):
@@ -128,6 +129,7 @@ def test_a_new_tensor_follows_the_stream_whose_pool_it_came_from(current_streams
     pair(test)
 
 
+@pytest.mark.overlap
 def test_a_streamed_tensor_follows_the_stream_that_was_current_at_the_call(current_streams, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: machine.DEVICES)

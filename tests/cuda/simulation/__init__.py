@@ -13,7 +13,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from aiocoll_transports.devices.cuda import kernels
+from aiocoll_transports.devices.cuda import kernels, topology
 
 HERE = Path(__file__).parent
 CACHE = HERE.parents[2] / "build" / "simulated-cuda"
@@ -26,7 +26,10 @@ nvrtc_build = kernels.build
 class Knobs(ctypes.Structure):
     """Faults to inject and counters to read; `runtime.cpp` says what each means."""
 
-    _names = "fail_launches refuse_memory refuse_ipc refuse_peers host_accesses copies launches flushes"
+    _names = (
+        "fail_launches refuse_memory refuse_ipc refuse_peers host_accesses copies launches flushes "
+        "events_made events_recorded remote_loads loading stalls gil_releases path"
+    )
     _fields_ = (
         ("error", ctypes.c_long * 2),
         ("uses", ctypes.c_long * 2),
@@ -50,7 +53,7 @@ def install():
     for name, offset in offsets.items():
         if re.match("cuda[A-Z]", name) and name not in _KEPT:
             _redirect(base + offset, _address(getattr(model, f"sim_{name}", model.sim_unsupported)))
-    kernels.build = _build_for_host
+    kernels.build, topology._nvml = _build_for_host, lambda: model
     return Knobs.in_dll(model, "sim_knobs")
 
 
@@ -73,18 +76,19 @@ def _redirect(function, target):
 def _build_for_host(source, architecture):
     def with_launchers():
         expanded = subprocess.check_output(["g++", "-E", "-P", "-xc++", "-"], input=source, text=True)
-        names = re.findall(r"__global__\s+void\s+(\w+)", expanded)
+        names = re.findall(r"__global__\s+void\s+(?:__launch_bounds__\S+\s+)?(\w+)", expanded)
         return '#include "launch.h"\n' + source + "".join(f"\nSIMULATE({name})" for name in names)
 
     # A wide load from an address that does not suit it faults on a GPU, so it traps here.
     checks = "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"
     flags = "-DBUILDING_KERNELS", "-D__global__=", "-ffp-contract=off", "-fno-strict-aliasing", "-O1"
-    return _library(with_launchers, *flags, *checks, key=source).encode() + b"\0"
+    meeting = ["-DTHREADS_MEET"] * ("__syncthreads" in source)
+    return _library(with_launchers, *flags, *checks, *meeting, key=source).encode() + b"\0"
 
 
 def _library(make_source, *flags, key=None):
     """The path of a shared library, which is built unless an earlier run has left it."""
-    inputs = [key or make_source(), (HERE / "launch.h").read_text(), *flags]
+    inputs = [key or make_source(), *(header.read_text() for header in sorted(HERE.glob("*.h"))), *flags]
     path = CACHE / f"{hashlib.sha256(repr(inputs).encode()).hexdigest()[:20]}.so"
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)

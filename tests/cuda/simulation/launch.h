@@ -5,11 +5,12 @@ struct SimulatedKernel {
     int count;
     unsigned long sizes[8];
     unsigned long alignments[8];  // of what a pointer points to; 0 for other arguments
-    void (*run)(void **arguments, unsigned blocks, unsigned threads);
+    void (*run)(void **arguments, unsigned blocks, unsigned threads, unsigned resident_blocks);
 };
 
 #ifdef BUILDING_KERNELS
 #define __device__
+#define __launch_bounds__(threads)
 #define __forceinline__ inline
 
 struct Index {
@@ -17,15 +18,23 @@ struct Index {
 };
 static thread_local Index threadIdx, blockIdx, blockDim, gridDim;
 
+#ifdef THREADS_MEET
+#include "fibers.h"
+#else
+template <class Kernel> void run_threads(unsigned, Kernel kernel) {
+    for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++)
+        for (threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++) kernel();
+}
+#endif
+
 template <class T> constexpr unsigned long pointee_alignment = 0;
 template <class T> constexpr unsigned long pointee_alignment<T *> = alignof(T);
 
 template <class... Arguments> struct Caller {
     template <void (*kernel)(Arguments...), int... i>
-    static void call(void **arguments, unsigned blocks, unsigned threads) {
+    static void call(void **arguments, unsigned blocks, unsigned threads, unsigned resident_blocks) {
         gridDim.x = blocks, blockDim.x = threads;
-        for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++)
-            for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++) kernel(*(Arguments *)arguments[i]...);
+        run_threads(resident_blocks, [=] { kernel(*(Arguments *)arguments[i]...); });
     }
 
     template <void (*kernel)(Arguments...), int... i> static constexpr SimulatedKernel describe() {

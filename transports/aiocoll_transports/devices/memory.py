@@ -20,6 +20,8 @@ class Origin(NamedTuple):
     """The `StreamEvent`s in the caller's streams before which the memory must be left alone."""
     beyond: int | None = None
     """The GPU that it lies on, if that is another and only copies can get there."""
+    is_far: bool = False
+    """Whether it lies across PCIe, where a kernel's loads work but a copy is quicker."""
 
 
 class DeviceArray(np.ndarray[Any, Any]):

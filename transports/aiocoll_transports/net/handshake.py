@@ -30,7 +30,7 @@ from aiocoll_transports.net.credentials import Credentials
 from aiocoll_transports.net.sockets import Address, reason_of
 from aiocoll_transports.waiting import Backoff
 
-VERSION = 4  # Of all that travels: this handshake, cards, frames and notes.
+VERSION = 5  # Of all that travels: this handshake, cards, frames and notes.
 
 _MAGIC = b"aiocoll"
 _BANNER = struct.Struct("!7sB?4s")  # Ends in a blank line, which makes text servers answer at once.

@@ -271,6 +271,8 @@ class Communicator(Ledger):
         self.agreements.wake()
         died = self.departed[channel].kind == "died"
         for call in self.live_calls():
+            if call.survey is not None and not died:
+                call.survey.go_on()
             awaited = call.awaited()
             if died and call.tag.startswith((COLLECTIVE, UPKEEP)):
                 self.fail(call, self._loss([channel]), announce=False)

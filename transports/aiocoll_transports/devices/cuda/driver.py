@@ -1,24 +1,27 @@
-"""CuPy's view of CUDA: loading it, choosing a device, its errors, and points in streams."""
+"""CUDA's driver and CuPy: loading them, choosing a device, and their errors."""
 
 import contextlib
 import ctypes
 import functools
-import itertools
 import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from aiocoll_transports.devices.cuda.gate import gate_of
 from aiocoll_transports.errors import DeviceError
 
 INSTALL = "pip install 'aiocoll[cuda13]', or 'aiocoll[cuda12]' for CUDA 12"
+_NO_GPU = (
+    "CUDA finds no GPU ({}); install an NVIDIA driver for this version of CUDA, "
+    "and check nvidia-smi and CUDA_VISIBLE_DEVICES"
+)
 
-_OUT_OF_MEMORY, _NOT_READY = 2, 600
+# From cuda.h. The runtime's errors have the same numbers.
+_OUT_OF_MEMORY, _CAPTURE_ERRORS, _RELAXED_CAPTURE = 2, range(900, 909), 2
 # Each sleeps in CUDA for one stream, so the limit is only a backstop.
 _MOST_THREADS = 1024
-
-_serials = itertools.count()
 
 
 @functools.cache
@@ -31,10 +34,7 @@ def load() -> Any:
     try:
         cupy.cuda.runtime.getDeviceCount()
     except RuntimeError as error:
-        raise DeviceError(
-            f"CUDA finds no GPU ({error}); install an NVIDIA driver for this version of CUDA, "
-            "and check nvidia-smi and CUDA_VISIBLE_DEVICES"
-        ) from error
+        raise DeviceError(_NO_GPU.format(error)) from error
     return cupy
 
 
@@ -54,9 +54,15 @@ def preload(wheel: str, library: str) -> None:
 
 
 @functools.cache
-def libcuda() -> ctypes.CDLL:
-    """The driver, for calls that CuPy lacks, or makes without releasing the GIL. They need `using`."""
-    return ctypes.CDLL("libcuda.so.1")
+def libcuda(*, keep_gil: bool = False) -> ctypes.CDLL:
+    """The driver. Calls that return at once `keep_gil`: getting it back from a busy thread takes 5 ms."""
+    try:
+        library = (ctypes.PyDLL if keep_gil else ctypes.CDLL)("libcuda.so.1")
+    except OSError as error:
+        raise DeviceError(_NO_GPU.format(error)) from error
+    if status := library.cuInit(0):
+        raise DeviceError(_NO_GPU.format(f"error {status}"))
+    return library
 
 
 @functools.cache
@@ -65,98 +71,107 @@ def threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_MOST_THREADS, "aiocoll cuda")
 
 
-class using:
-    """Makes a device current, yields CUDA's runtime, and turns its errors into `DeviceError`.
+def check(device: int, status: int) -> None:
+    """Of a call to the driver."""
+    if status:
+        name = ctypes.c_char_p()
+        libcuda(keep_gil=True).cuGetErrorName(status, ctypes.byref(name))
+        raise _failure(device, status, (name.value or b"error %d" % status).decode())
 
-    The current device belongs to the thread, so nothing may be awaited inside. A thread that had no context
-    keeps this one: it counts as being on device 0, and going back there would take memory on that GPU.
+
+def capture_error(device: int, detail: str) -> DeviceError:
+    return DeviceError(
+        f"a stream of GPU {device} is being captured into a CUDA graph ({detail}), and aiocoll's calls "
+        "cannot be part of one; end the capture before the call, and capture what follows it in another graph"
+    )
+
+
+def _failure(device: int, status: int, detail: object) -> DeviceError:
+    if status in _CAPTURE_ERRORS:
+        return capture_error(device, str(detail))
+    if status == _OUT_OF_MEMORY:
+        return DeviceError(
+            f"GPU {device} is out of memory ({detail}); "
+            "free some, lower cuda_workspace_size, or pass out= for the result"
+        )
+    return DeviceError(f"GPU {device} failed: {detail}")
+
+
+@functools.cache
+def context_of(device: int) -> ctypes.c_void_p:
+    """Its primary context, which CuPy, torch and JAX use too."""
+    handle, context, driver = ctypes.c_int(), ctypes.c_void_p(), libcuda()
+    check(device, driver.cuDeviceGet(ctypes.byref(handle), device))
+    check(device, driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), handle))
+    return context
+
+
+def current_device() -> int:
+    """That of this thread, without making a context on any."""
+    device = ctypes.c_int()
+    return 0 if libcuda(keep_gil=True).cuCtxGetDevice(ctypes.byref(device)) else device.value
+
+
+class current:
+    """Makes a device current, yields the driver, and turns CuPy's errors into `DeviceError`.
+
+    The current device belongs to the thread, so nothing may be awaited inside. So does the capture mode,
+    which is relaxed meanwhile: otherwise querying an event would spoil a graph that another thread captures.
     """
 
-    __slots__ = ("cuda", "device", "previous")
+    __slots__ = ("_device", "_driver", "_mode")
 
-    def __init__(self, device: int) -> None:
-        self.device, self.cuda = device, load().cuda
+    def __init__(self, device: int, *, keep_gil: bool = False) -> None:
+        self._device, self._driver = device, libcuda(keep_gil=keep_gil)
+        self._mode = ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE))
 
-    def __enter__(self) -> Any:
-        try:
-            self.previous = self.cuda.driver.ctxGetCurrent()
-            self.cuda.runtime.setDevice(self.device)
-        except RuntimeError as error:
-            self._translate(error)
-            raise
-        return self.cuda.runtime
+    def __enter__(self) -> ctypes.CDLL:
+        check(self._device, self._driver.cuCtxPushCurrent_v2(context_of(self._device)))
+        self._driver.cuThreadExchangeStreamCaptureMode(self._mode)
+        return self._driver
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self.previous:
-            self.cuda.driver.ctxSetCurrent(self.previous)
-        if error is not None:
-            self._translate(error)
-
-    def _translate(self, error: BaseException) -> None:
-        cuda = self.cuda
-        failed = isinstance(error, cuda.runtime.CUDARuntimeError | cuda.driver.CUDADriverError)
-        if isinstance(error, cuda.memory.OutOfMemoryError) or (
-            failed and getattr(error, "status", None) == _OUT_OF_MEMORY
-        ):
-            raise DeviceError(
-                f"GPU {self.device} is out of memory ({error}); "
-                "free some, lower cuda_workspace_size, or pass out= for the result"
-            ) from error
-        if failed:
-            raise DeviceError(f"GPU {self.device} failed: {error}") from error
+        self._driver.cuThreadExchangeStreamCaptureMode(self._mode)
+        self._driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+        if error is None or not is_loaded():
+            return
+        cuda = load().cuda
+        if isinstance(error, cuda.memory.OutOfMemoryError):
+            raise _failure(self._device, _OUT_OF_MEMORY, error) from error
+        if isinstance(error, cuda.runtime.CUDARuntimeError | cuda.driver.CUDADriverError):
+            raise _failure(self._device, error.status, error) from error
 
 
-class StreamEvent:
-    """The point that a stream has been filled to, or an `event` that has been recorded.
+class using(current):
+    """`current`, inside the device's gate. A thread waits for that, but `on_loop` it raises `Closed`."""
 
-    Of that only the handle, `ptr`, is used, so making such an event does not load CuPy.
-    """
+    __slots__ = ("_on_loop",)
 
-    __slots__ = ("_error", "_event", "_passed", "device", "serial", "stream", "watched")
+    def __init__(self, device: int, *, on_loop: bool = False) -> None:
+        super().__init__(device, keep_gil=on_loop)
+        self._on_loop = on_loop
 
-    def __init__(self, device: int, stream: int, event: Any = None) -> None:
-        self.device, self.stream, self.serial = device, stream, next(_serials)
-        self.watched = self._passed = False
-        self._error: DeviceError | None = None
-        if event is None:
-            with using(device) as runtime:
-                event = load().cuda.Event(block=True, disable_timing=True)
-                runtime.eventRecord(event.ptr, stream)
-        self._event = event
-
-    def settled(self) -> bool:
-        """Whether the stream has passed this point, or never will."""
-        if not self._passed and self._error is None:
-            try:
-                with using(self.device) as runtime:
-                    # CuPy's `Event.done` cannot tell a failed device from a busy one.
-                    if (status := runtime.eventQuery(self._event.ptr)) not in (0, _NOT_READY):
-                        raise runtime.CUDARuntimeError(status)
-                self._passed = not status
-            except DeviceError as error:
-                self._error = DeviceError(*error.args)
-        return self._passed or self._error is not None
-
-    def block(self) -> None:
-        """Sleep until it is settled. For a thread: this releases the GIL."""
+    def __enter__(self) -> ctypes.CDLL:
+        gate_of(self._device).enter(wait=not self._on_loop)
         try:
-            with using(self.device) as runtime:
-                runtime.eventSynchronize(self._event.ptr)
-            self._passed = True
-        except DeviceError as error:
-            self._error = DeviceError(*error.args)  # with no traceback to keep buffers alive
+            return super().__enter__()
+        except BaseException:
+            gate_of(self._device).leave()
+            raise
 
-    def check(self) -> None:
-        if self._error is not None:
-            raise DeviceError(*self._error.args)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            super().__exit__(kind, error, traceback)
+        finally:
+            gate_of(self._device).leave()
 
 
-def free_after(owner: object, device: int, free: Callable[[int], None], address: int) -> None:
-    """Call `free(address)` once `owner` is gone, in a thread: freeing waits for all work on the device."""
+def free_after(owner: object, device: int, free: Callable[[], object]) -> None:
+    """Call `free` once `owner` is gone, in a thread: freeing waits for all work on the device."""
 
     def run() -> None:
-        with contextlib.suppress(DeviceError), using(device):  # a failed device has nothing to give back
-            free(address)
+        with contextlib.suppress(DeviceError), current(device):  # a failed device has nothing to give back
+            free()
 
     def start() -> None:
         # Not the pool's thread: a finalizer may run while the pool's lock is held.

@@ -1,8 +1,8 @@
-"""What one rank has on one GPU: streams, a workspace, pinned memory and kernels."""
+"""What one rank has on one GPU: streams, a workspace and pinned memory."""
 
 import itertools
-from collections.abc import Callable, Hashable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,10 @@ from numpy.lib.array_utils import byte_bounds
 
 from aiocoll_transports.devices.cuda import kernels
 from aiocoll_transports.devices.cuda.arena import WIDE_LOAD, Arena, Region
-from aiocoll_transports.devices.cuda.driver import StreamEvent, free_after, load, threads, using
+from aiocoll_transports.devices.cuda.driver import free_after, load, using
+from aiocoll_transports.devices.cuda.modules import Once
 from aiocoll_transports.devices.cuda.sharing import Workspace
+from aiocoll_transports.devices.cuda.streams import Stream
 from aiocoll_transports.devices.memory import Array, DeviceArray, Origin, PinnedArray
 from aiocoll_transports.devices.span import address_of
 
@@ -25,58 +27,39 @@ class Gpu:
         self.index, self.started = index, False
         self.workspace, self.pinned = Arena(0, 0, Origin(index)), Arena(0, 0, None)
         self._stream_count, self._workspace_size = stream_count, workspace_size
-        self._slow: dict[Hashable, Future[Any]] = {}
-
-    # What is slow is done once, in a thread.
-
-    def _once(self, key: Hashable, make: Callable[[], Any]) -> Future[Any]:
-        future = self._slow.get(key)
-        if future is None or (future.done() and future.exception()):
-            future = self._slow[key] = threads().submit(make)
-        return future
+        self._starting: Once[Workspace] = Once()
 
     def start(self) -> Future[Workspace]:
         """Import CuPy, and make the streams, the workspace, which it returns, and as much pinned memory."""
-        return self._once("start", self._start)
+        return self._starting.submit(self._start)
 
     def _start(self) -> Workspace:
-        with using(self.index) as runtime:
-            self.runtime = runtime
-            self.streams = [load().cuda.Stream(non_blocking=True) for _ in range(self._stream_count)]
-            multiprocessors = runtime.deviceGetAttribute(runtime.cudaDevAttrMultiProcessorCount, self.index)
+        runtime = self.runtime = load().cuda.runtime
+        with using(self.index):
+            self.streams = [Stream(self.index) for _ in range(self._stream_count)]
+            self.multiprocessors: int = runtime.deviceGetAttribute(
+                runtime.cudaDevAttrMultiProcessorCount, self.index
+            )
         self.next_stream = itertools.cycle(self.streams).__next__
-        self._most_blocks = multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
         workspace = Workspace(self.index, self._workspace_size)
         self.workspace, self.pinned = workspace, self.allocate_pinned(workspace.nbytes)
         self.started = True
         return workspace
 
     def allocate_pinned(self, nbytes: int) -> Arena:
-        with using(self.index) as runtime:
+        runtime = self.runtime
+        with using(self.index):
             flags = runtime.hostAllocPortable | runtime.hostAllocMapped
             arena = Arena(runtime.hostAlloc(nbytes, flags), nbytes, None)
-        free_after(arena, self.index, runtime.freeHost, arena.address)
+        free_after(arena, self.index, partial(runtime.freeHost, arena.address))
         return arena
 
-    def module(self, name: np.dtype[Any] | str) -> Future[Any]:
-        """By name, the kernels for a type or of `kernels.COPIES`."""
-
-        def make() -> Any:
-            cuda = load().cuda
-            with using(self.index):
-                architecture = f"sm_{cuda.Device(self.index).compute_capability}"
-                module = cuda.Module()
-                module.load(kernels.build(kernels.source_of(name), architecture))
-                # CUDA loads a kernel when it is first asked for, and may wait for the device then.
-                return {kernel: module.get_function(kernel) for kernel in kernels.contents(name)}
-
-        return self._once(name, make)
-
     def reaches(self, array: Array) -> bool:
-        """Whether a kernel here can address `array`. Peer access need not cover a caller's pool."""
+        """Whether a kernel here should take `array` as it lies. Peer access may not cover a caller's pool."""
         if type(array) is not DeviceArray:
             return type(array) is PinnedArray
-        return array.origin.device == self.index and array.origin.beyond is None
+        origin = array.origin
+        return origin.device == self.index and origin.beyond is None and not origin.is_far
 
     # Work that blocks
 
@@ -84,7 +67,7 @@ class Gpu:
         stream = self.next_stream()
         with using(self.index):
             self.copy(stream, target, source)
-        event = StreamEvent(self.index, stream.ptr)
+            event = stream.record()
         event.block()
         event.check()
 
@@ -98,38 +81,38 @@ class Gpu:
 
     # Work on a stream, with this device current
 
-    def copy(self, stream: Any, target: Array, source: Array) -> None:
+    def copy(self, stream: Stream, target: Array, source: Array) -> None:
         """Between contiguous arrays anywhere. It blocks if one is in pageable memory."""
         to, of, runtime = address_of(target), address_of(source), self.runtime
         if type(target) is DeviceArray and type(source) is DeviceArray:
-            here, (device, _, beyond) = target.origin.device, source.origin
+            here, (device, _, beyond, _) = target.origin.device, source.origin
             if here != (there := device if beyond is None else beyond):
                 runtime.memcpyPeerAsync(to, here, of, there, target.nbytes, stream.ptr)
                 return
         runtime.memcpyAsync(to, of, target.nbytes, runtime.memcpyDefault, stream.ptr)
 
-    def copy_strided(self, stream: Any, module: Any, target: Array, source: Array) -> None:
+    def copy_strided(self, stream: Stream, module: Any, target: Array, source: Array) -> None:
         for name, count, arguments in kernels.strided_copies(target, source):
             self._launch(stream, module[name], count, arguments)
 
     def reduce(
-        self, stream: Any, module: Any, op: str, out: Array, mirror: Array | None, a: Array, b: Array
+        self, stream: Stream, module: Any, op: str, out: Array, mirror: Array | None, a: Array, b: Array
     ) -> None:
         """Set `out`, and `mirror` if there is one, to the reduction of `a` and `b`."""
         arguments = *map(_pointer, (out, mirror, a, b)), np.uint64(out.size)
         self._launch(stream, module[f"reduce_{op}"], out.nbytes // WIDE_LOAD, arguments)
 
-    def divide(self, stream: Any, module: Any, array: Array, n: int) -> None:
+    def divide(self, stream: Stream, module: Any, array: Array, n: int) -> None:
         arguments = _pointer(array), np.float64(n), np.uint64(array.size)
         self._launch(stream, module["divide"], array.nbytes // WIDE_LOAD, arguments)
 
-    def convert(self, stream: Any, module: Any, target: Array, source: Array) -> None:
+    def convert(self, stream: Stream, module: Any, target: Array, source: Array) -> None:
         name = "to_float32" if target.itemsize > source.itemsize else "from_float32"
         arguments = _pointer(target), _pointer(source), np.uint64(target.size)
         self._launch(stream, module[name], target.size, arguments)
 
-    def _launch(self, stream: Any, function: Any, threads: int, arguments: tuple[Any, ...]) -> None:
-        blocks = min(threads // _THREADS_PER_BLOCK + 1, self._most_blocks)
+    def _launch(self, stream: Stream, function: Any, threads: int, arguments: tuple[Any, ...]) -> None:
+        blocks = min(threads // _THREADS_PER_BLOCK + 1, self.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR)
         function((blocks,), (_THREADS_PER_BLOCK,), arguments, stream=stream)
 
 

@@ -21,12 +21,6 @@ def _attribute(device: int, attribute: int) -> int:
     return 0 if libcuda().cuDeviceGetAttribute(ctypes.byref(value), attribute, device) else value.value
 
 
-@functools.cache
-def pci_address(device: int) -> str:
-    with using(device) as runtime:
-        return str(runtime.deviceGetPCIBusId(device)).lower()
-
-
 @contextlib.contextmanager
 def dma_buf(device: int, address: int, nbytes: int) -> Iterator[int | None]:
     """A descriptor for memory that starts on a page, or None if the driver offers none."""
@@ -34,8 +28,8 @@ def dma_buf(device: int, address: int, nbytes: int) -> Iterator[int | None]:
     exported = False
     if _attribute(device, _ATTRIBUTE_DMA_BUF):
         extent = ctypes.c_uint64(address), ctypes.c_size_t(nbytes + -nbytes % mmap.PAGESIZE)
-        with using(device):
-            export = libcuda().cuMemGetHandleForAddressRange
+        with using(device) as driver:
+            export = driver.cuMemGetHandleForAddressRange
             exported = not export(ctypes.byref(descriptor), *extent, _HANDLE_DMA_BUF, ctypes.c_uint64(0))
     try:
         yield descriptor.value if exported else None
@@ -56,8 +50,8 @@ def _orders_writes(device: int) -> bool:
 def flush_writes(device: int) -> None:
     """Make what an adapter has written visible to kernels, where the hardware does not."""
     if not _orders_writes(device):
-        with using(device):
-            if status := libcuda().cuFlushGPUDirectRDMAWrites(_CURRENT_CONTEXT, _OWNER):
+        with using(device) as driver:
+            if status := driver.cuFlushGPUDirectRDMAWrites(_CURRENT_CONTEXT, _OWNER):
                 raise DeviceError(
                     f"GPU {device} cannot flush an adapter's writes (error {status}); leave gpudirect out"
                 )

@@ -1,4 +1,4 @@
-"""Compiles `kernels.cu`, a module for each type, and works out the kernels' arguments.
+"""Compiles `kernels.cu` and `allreduce.cu`, in modules for each type, and works out the kernels' arguments.
 
 NVRTC is called directly, because CuPy compiles everything to flush subnormals to zero.
 """
@@ -6,7 +6,8 @@ NVRTC is called directly, because CuPy compiles everything to flush subnormals t
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -18,8 +19,18 @@ from aiocoll_transports.devices.memory import Array
 from aiocoll_transports.devices.span import address_of
 from aiocoll_transports.errors import DeviceError
 
-COPIES = "copies"
-"""The module of the strided copies. The others are named after their types."""
+
+class Module(NamedTuple):
+    """Kernels that are compiled and loaded together."""
+
+    kind: Literal["copies", "reductions", "allreduces"]
+    dtype: np.dtype[Any] | None = None
+
+    def __str__(self) -> str:
+        return self.kind if self.dtype is None else f"{type_name(self.dtype)} {self.kind}"
+
+
+COPIES = Module("copies")
 
 _OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true")
 _WORDS = {1: "uint8", 2: "uint16", 4: "uint32", 8: "uint64", 16: "Wide<uint64>"}
@@ -41,22 +52,31 @@ def _is_defined(dtype: np.dtype[Any], op: str) -> bool:
     return True
 
 
-def contents(module: np.dtype[Any] | str) -> dict[str, str]:
+def contents(module: Module) -> dict[str, str]:
     """Each kernel's name, and the line that defines it."""
-    if isinstance(module, str):
+    dtype = module.dtype
+    if dtype is None:
         return {f"copy_{size}": f"STRIDED_COPY({size}, {word})" for size, word in _WORDS.items()}
-    name = "boolean" if module.kind == "b" else type_name(module)
-    lines = {f"reduce_{op}": f"REDUCTION({name}, {op})" for op in operations(module).values()}
-    if _is_defined(module, "avg"):
+    name = "boolean" if dtype.kind == "b" else type_name(dtype)
+    ops, averages, is_half = operations(dtype).values(), _is_defined(dtype, "avg"), name.endswith("float16")
+    if module.kind == "allreduces":
+        return {
+            f"allreduce_{op}{suffix}": f"ALLREDUCE(allreduce_{op}{suffix}, {name}, {total}, {op})"
+            for op in [*ops, *["avg"] * averages]
+            for suffix, total in [("", name), *[("_in_float32", "float32")] * is_half]
+        }
+    lines = {f"reduce_{op}": f"REDUCTION({name}, {op})" for op in ops}
+    if averages:
         lines["divide"] = f"DIVISION({name})"
-    if name.endswith("float16"):
+    if is_half:
         lines |= {"to_float32": f"WIDENING({name})", "from_float32": f"NARROWING({name})"}
     return lines
 
 
-def source_of(module: np.dtype[Any] | str) -> str:
-    with open(__file__.removesuffix(".py") + ".cu") as file:
-        return "\n".join([file.read(), *contents(module).values(), ""])
+def source_of(module: Module) -> str:
+    files = ["kernels.cu", *["allreduce.cu"] * (module.kind == "allreduces")]
+    texts = [Path(__file__).with_name(file).read_text() for file in files]
+    return "\n".join([*texts, *contents(module).values(), ""])
 
 
 @functools.cache

@@ -4,13 +4,19 @@ import contextlib
 import ctypes
 import os
 from collections import defaultdict
+from functools import partial
 from weakref import WeakValueDictionary
 
-from aiocoll_transports.devices.cuda.arena import Arena, Region
-from aiocoll_transports.devices.cuda.driver import free_after, libcuda, load, using
-from aiocoll_transports.devices.memory import Origin
+import numpy as np
 
-HANDLE_BYTES = 64
+from aiocoll_transports.devices.cuda.arena import Arena, Region
+from aiocoll_transports.devices.cuda.driver import context_of, free_after, load, using
+from aiocoll_transports.devices.cuda.topology import Path, path_between, pci_address
+from aiocoll_transports.devices.memory import Array, Origin
+
+_HANDLE_BYTES = 64
+CARD = np.dtype([("name", "V16"), ("nbytes", "<u8"), ("pci_address", "S16"), ("handle", f"V{_HANDLE_BYTES}")])
+"""What a peer needs to open a workspace."""
 
 # Smaller allocations share a page, and an IPC handle would show peers all of it.
 _PAGE = 2 * 1024 * 1024
@@ -26,7 +32,7 @@ _vacant: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
 
 
 class _Handle(ctypes.Structure):
-    _fields_ = (("reserved", ctypes.c_uint8 * HANDLE_BYTES),)
+    _fields_ = (("reserved", ctypes.c_uint8 * _HANDLE_BYTES),)
 
 
 class Workspace(Arena):
@@ -34,9 +40,10 @@ class Workspace(Arena):
 
     def __init__(self, device: int, nbytes: int) -> None:
         self.device, self.name, self._handle = device, os.urandom(16), b""
+        self.pci_address = pci_address(device)
         allocated = nbytes + -nbytes % _PAGE
-        vacant = _vacant[device, allocated]
-        with using(device) as runtime:
+        vacant, runtime = _vacant[device, allocated], load().cuda.runtime
+        with using(device):
             try:
                 address = vacant.pop()
             except IndexError:
@@ -44,33 +51,39 @@ class Workspace(Arena):
             with contextlib.suppress(runtime.CUDARuntimeError):  # peers then fail to open it, and stage
                 self._handle = bytes(runtime.ipcGetMemHandle(address))
         super().__init__(address, nbytes, Origin(device))
-        free_after(self, device, lambda at: (vacant.append if at in _exported else runtime.free)(at), address)
+        free_after(self, device, lambda: (vacant.append if address in _exported else runtime.free)(address))
         _by_name[self.name] = self
 
-    def export(self) -> bytes:
-        """The handle by which another process opens it."""
-        _exported.add(self.address)
-        return self._handle
+    def card(self, *, export: bool) -> Array:
+        """A `CARD`. Only with `export` can another process open it."""
+        if export:
+            _exported.add(self.address)
+        return np.array((self.name, self.nbytes, self.pci_address, self._handle * export), CARD)
 
 
-def open_workspace(device: int, name: bytes, handle: bytes, nbytes: int) -> Region | None:
+def open_workspace(device: int, card: Array, *, across_bridges: bool) -> Region | None:
     """Another rank's workspace as `device` sees it, or None if it is out of reach. This blocks."""
+    name, nbytes, their_address, handle = card.item()
+    path = path_between(pci_address(device), their_address.decode("ascii", "replace"))
+    if path is Path.HOST_BRIDGE and not across_bridges:
+        return None
+    origin = Origin(device, is_far=path is not Path.DIRECT)
     if (nearby := _by_name.get(name)) is not None:
-        is_reached = nearby.device == device or _gain_access(device, nearby.device)
-        origin = Origin(device, beyond=None if is_reached else nearby.device)
+        if nearby.device != device and not _gain_access(device, nearby.device):
+            origin = Origin(device, beyond=nearby.device)
         return Region(nearby.address, nearby.nbytes, origin, nearby)
-    address, opener = ctypes.c_uint64(), libcuda().cuIpcOpenMemHandle_v2
-    with using(device):
-        if opener(ctypes.byref(address), _Handle.from_buffer_copy(handle), _LAZY_PEER_ACCESS):
+    address = ctypes.c_uint64()
+    with using(device) as driver:
+        if driver.cuIpcOpenMemHandle_v2(
+            ctypes.byref(address), _Handle.from_buffer_copy(handle), _LAZY_PEER_ACCESS
+        ):
             return None
-    region = Region(address.value, nbytes, Origin(device))
-    free_after(region, device, lambda at: libcuda().cuIpcCloseMemHandle(ctypes.c_uint64(at)), region.address)
+    region = Region(address.value, nbytes, origin)
+    free_after(region, device, partial(driver.cuIpcCloseMemHandle, address))
     return region
 
 
 def _gain_access(device: int, peer: int) -> bool:
     """Let kernels on `device` read the workspaces on `peer`, if the hardware allows it."""
-    with using(peer):
-        context = ctypes.c_void_p(load().cuda.driver.ctxGetCurrent())
-    with using(device):
-        return libcuda().cuCtxEnablePeerAccess(context, 0) in (0, _PEER_ACCESS_ENABLED)
+    with using(device) as driver:
+        return driver.cuCtxEnablePeerAccess(context_of(peer), 0) in (0, _PEER_ACCESS_ENABLED)

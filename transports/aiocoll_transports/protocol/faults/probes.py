@@ -8,12 +8,13 @@ how ranks that wait for each other in different calls find the mismatch.
 from typing import TYPE_CHECKING
 
 from aiocoll_transports.errors import CollectiveTimeoutError
+from aiocoll_transports.protocol import surveys
 from aiocoll_transports.protocol.matching.call import Call
 from aiocoll_transports.protocol.matching.ledger import COLLECTIVE, MESSAGE, UPKEEP
 from aiocoll_transports.protocol.observe.wording import name_call
 from aiocoll_transports.protocol.wire import notes
 from aiocoll_transports.protocol.wire.channel import Channel
-from aiocoll_transports.protocol.wire.notes import Abort, CallNote, Ended, Failure, Probe, Refusal
+from aiocoll_transports.protocol.wire.notes import Abort, CallNote, Ended, Failure, Probe, Refusal, Survey
 
 if TYPE_CHECKING:
     from aiocoll_transports.protocol.communicator import Communicator
@@ -63,6 +64,8 @@ def on_note(comm: "Communicator", channel: Channel, note: CallNote) -> None:
         _hold_against(comm, call, channel, note)
     elif isinstance(note, Probe):
         channel.send_note(notes.encode(Ended(comm.context, note.tag, comm.epoch, sequence)))
+    elif isinstance(note, Survey):
+        surveys.on_note(comm, channel, note, sequence, None)
 
 
 def late_offer(comm: "Communicator", channel: Channel, number: int, tag: bytes, sequence: int) -> None:
@@ -84,8 +87,10 @@ def _hold_against(comm: "Communicator", call: Call, channel: Channel, note: Call
     match note:
         case Abort(failure=failure):
             _on_abort(comm, call, channel, failure)
-        case Probe() if call.failure is not None:
+        case Probe() | Survey() if call.failure is not None:
             channel.send_note(notes.encode(Abort(*address(comm, call), call.failure)))
+        case Survey():
+            surveys.on_note(comm, channel, note, call.sequence, call)
         case Probe() if call.over:
             channel.send_note(notes.encode(Ended(*address(comm, call), call.signature)))
         case Probe(signature=signature) if signature != call.signature:

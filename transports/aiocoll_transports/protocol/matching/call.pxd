@@ -89,6 +89,7 @@ cdef class Call(Waitable):
     cdef uint64_t strand
     cdef Step last_step
     cdef list on_failure
+    cdef public object survey
     cdef receipt_t receipt
     cdef object receipt_memory
     cdef object read_back

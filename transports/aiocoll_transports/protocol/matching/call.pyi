@@ -1,11 +1,15 @@
 from collections.abc import Awaitable, Callable
-from typing import final
+from typing import Protocol, final
 
 from aiocoll_transports.devices.span import Span
 from aiocoll_transports.engine.reactor import Reactor, Waitable
 from aiocoll_transports.protocol.faults.watch import Watch
+from aiocoll_transports.protocol.surveys import Survey
 from aiocoll_transports.protocol.wire.channel import Channel
 from aiocoll_transports.protocol.wire.notes import Failure
+
+class _Dependant(Protocol):
+    def give_up(self) -> None: ...
 
 @final
 class Tally:
@@ -66,6 +70,7 @@ class Call(Waitable):
     failure: Failure | None
     timeout: float | None
     watch: Watch | None
+    survey: Survey | None
     @property
     def context(self) -> int: ...
     @property
@@ -92,6 +97,7 @@ class Call(Waitable):
     def held_signatures(self) -> list[tuple[Channel, bytes]]: ...
     def awaited(self, blocked_only: bool = False) -> list[Channel | None]: ...
     def count(self, channel: Channel, sent: int = 0, received: int = 0) -> None: ...
+    def notify_of_failure(self, dependant: _Dependant) -> None: ...
     def serve(self, principal: Call, on_end: Callable[[], object]) -> None: ...
     def finish(self) -> None: ...
     def abandon(self, error: BaseException) -> None: ...

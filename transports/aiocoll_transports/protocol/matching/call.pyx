@@ -265,6 +265,8 @@ cdef class Call(Waitable):
         if self.raw == NULL:
             return []
         found = copy_pointers(self.reactor, gather_blocked if blocked_only else gather_awaited, <void*>self)
+        if self.survey is not None and self.survey.awaited is not None:
+            found.append(<size_t><void*>self.survey.awaited)
         return [<Channel><void*><size_t>owner if owner else None for owner in dict.fromkeys(found)]
 
     def count(self, Channel channel not None, int64_t sent=0, int64_t received=0):
@@ -275,13 +277,17 @@ cdef class Call(Waitable):
             ledger_count(self.raw.accountant, raw, sent, received)
             self.reactor.release()
 
+    def notify_of_failure(self, dependant):
+        """Have `dependant.give_up()` called as soon as this call fails."""
+        self.on_failure = [*(self.on_failure or ()), dependant]
+
     def serve(self, Call principal not None, on_end):
         """Make this a side call. It counts as `principal`'s and holds it, and fails if that does.
 
         `on_end()` is called once this one is over, and before `principal` is let go.
         """
         principal.hold()
-        principal.on_failure = [*(principal.on_failure or ()), self]
+        principal.notify_of_failure(self)
         self.reactor.lock()
         self.raw.accountant = principal.raw.accountant
         self.reactor.release()
@@ -437,8 +443,8 @@ cdef class Call(Waitable):
         self.receipt, self.raw.receipt.envelope = self.raw.receipt, NULL
         self.reactor.unlock()
         self.put_back()
-        for side in self.on_failure or ():
-            side.give_up()
+        for dependant in self.on_failure or ():
+            dependant.give_up()
         step = self.last_step
         while step is not None:  # they stay listed, and keep their memory, until no link has it on loan
             if step.pending:

@@ -133,6 +133,13 @@ class Ended(CallNote, frozen=True):
     signature: Signature | None = None
 
 
+class Survey(CallNote, frozen=True):
+    """The least number that the sender knows of in a round of `surveys.py`. With None, it asks for that."""
+
+    round: Annotated[int, msgspec.Meta(ge=0, le=63)]
+    least: Id | None
+
+
 LONGEST_ROUTE = 64
 Route: TypeAlias = Annotated[tuple[Id, ...], msgspec.Meta(min_length=2, max_length=LONGEST_ROUTE)]
 Attendance: TypeAlias = Literal["absent", "present", "behind", "ended", "gone"]
@@ -190,6 +197,7 @@ Note: TypeAlias = (
     | Abort
     | Probe
     | Ended
+    | Survey
     | Question
     | Reply
     | Ballot

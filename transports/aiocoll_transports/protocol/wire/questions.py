@@ -9,9 +9,9 @@ import secrets
 from aiocoll_transports.errors import TransportError
 from aiocoll_transports.protocol.wire import notes
 from aiocoll_transports.protocol.wire.channel import Channel
-from aiocoll_transports.protocol.wire.notes import Ballot, Ping, Probe
+from aiocoll_transports.protocol.wire.notes import Ballot, Ping, Probe, Survey
 
-QUESTIONS = Ping | Probe | Ballot
+QUESTIONS = Ping | Probe | Ballot | Survey
 QUESTIONS_PER_PROOF = 50_000
 # A sound peer's pong may wait behind the probes of all its calls, and each call sends a few.
 QUESTIONS_PER_CALL = 4
