@@ -138,5 +138,6 @@ def new_cupy(device: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple
 def new_tensor(like: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Array, Any]:
     if (theirs := torch_type(dtype)) is None:
         raise TypeError(f"like: torch cannot hold the result, which is {dtype}; use like=numpy")
-    tensor = like.new_empty(shape, dtype=theirs)
+    with current(like.device.index, keep_gil=True):  # allocating must not spoil a capture either
+        tensor = like.new_empty(shape, dtype=theirs)
     return _from_tensor(tensor, dtype, [_current("torch", tensor.device.index)]), tensor

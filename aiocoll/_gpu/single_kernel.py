@@ -21,11 +21,20 @@ from aiocoll._gpu.work import DeviceWork
 from aiocoll_transports.devices.cuda import kernels, modules
 from aiocoll_transports.devices.cuda.arena import WIDE_LOAD, Region
 from aiocoll_transports.devices.cuda.gpu import Gpu
-from aiocoll_transports.devices.cuda.launch import MOST_BLOCKS, MOST_RANKS, THREADS, Launch, Seat, Terms
+from aiocoll_transports.devices.cuda.launch import (
+    EXPIRED,
+    MOST_BLOCKS,
+    MOST_RANKS,
+    THREADS,
+    Launch,
+    Seat,
+    Terms,
+)
 from aiocoll_transports.devices.cuda.sharing import CARD
 from aiocoll_transports.devices.memory import Array, DeviceArray
 from aiocoll_transports.devices.span import address_of
-from aiocoll_transports.errors import TransportError
+from aiocoll_transports.errors import CollectiveTimeoutError, TransportError
+from aiocoll_transports.protocol.observe.wording import name_call
 
 log = logging.getLogger("aiocoll")
 
@@ -113,6 +122,9 @@ class _Allreduce:
                 if event := await work.call(gpu, launch.start, gpu.next_stream(), *arguments):
                     await work.reach(event)
                 launch.end()
+                if abort is not None and abort[0] == EXPIRED:
+                    story = f"timed out after {terms.timeout:g} s: a peer's kernel did not come to run"
+                    raise CollectiveTimeoutError(f"{name_call(work.bridge.call)} {story}", [])
             await self._say_ended(launcher)
         except BaseException as error:
             launch.give_up()
@@ -168,7 +180,8 @@ class _Allreduce:
             raise _Unable("more ranks share a GPU than it has multiprocessors")
         blocks = min(MOST_BLOCKS, resident, -(-wides // THREADS))
         nonce, in_slices = int(self.offers[0]["nonce"]), self.form.shots == "two shot"
-        return Terms(nonce, piece_wides * WIDE_LOAD, blocks, self.form.contributions, in_slices)
+        timeout = self.work.group._devices.comm.timeout_of(self.work.bridge.call)
+        return Terms(timeout, nonce, piece_wides * WIDE_LOAD, blocks, self.form.contributions, in_slices)
 
     async def _open_workspaces(self, gpu: Gpu) -> list[Region | None]:
         """By rank. None for one that kernels here cannot address."""

@@ -11,6 +11,9 @@ from aiocoll import testing
 from aiocoll._settings import CHUNK_SIZE
 from aiocoll.algorithms._registry import ALGORITHMS
 from aiocoll_transports.devices.cuda.driver import using
+from aiocoll_transports.protocol.matching.ledger import DEFAULT_TAG
+from aiocoll_transports.protocol.surveys import Survey
+from aiocoll_transports.protocol.wire import notes
 from machine import LONG, check, cupy, own_streams, pair, run, stays_pending, to_gpu, to_host
 from support.calls import REDUCING, Case
 from support.groups import assert_same, total, values
@@ -119,6 +122,28 @@ def test_a_root_on_the_host_may_have_left_before_it_is_asked(transport):
         return assert_same(to_host(await ctx.broadcast(to_gpu(np.zeros(40_000)))), values(0, 40_000))
 
     run(rank, 2, transport=transport)
+
+
+@pytest.mark.parametrize("place", [to_gpu, np.copy])
+def test_a_late_rank_keeps_the_questions_that_came_early(place):
+    async def test(a, b):
+        await stays_pending(*(calls := [a.allreduce(to_gpu(values(0, LONG))) for _ in range(3)]))
+        for result in await asyncio.gather(*calls, *(b.allreduce(place(values(1, LONG))) for _ in calls)):
+            assert_same(to_host(result), total(2, LONG))
+
+    pair(test, max_unmatched=4)
+
+
+def test_the_answer_of_a_rank_whose_call_is_over_does_not_replace_its_number():
+    async def test(a, b):
+        survey = Survey(7)
+        for least in 5, 0:
+            survey.hear(notes.Survey(0, b"c0", 0, 0, 0, least))
+        call = a._comm.begin(DEFAULT_TAG, b"survey")
+        survey.run(a._comm, call, call.finish)
+        assert survey.least == 5
+
+    pair(test)
 
 
 def test_a_call_that_waits_for_an_answer_fails_as_any_other():

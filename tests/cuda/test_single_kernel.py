@@ -1,6 +1,7 @@
 """An allreduce as one kernel on each GPU: its results, what stands in for it, and how its spinning ends."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -281,6 +282,68 @@ def test_a_spinning_kernel_is_ended(form, ending, launches):
             await assert_works(a, b)
 
     pair(test)
+
+
+@spins
+def test_a_kernel_ends_by_the_timeout_though_the_loop_is_stuck_behind_it(knobs, monkeypatch):
+    def start_and_synchronize(*args, start=Launch.start):
+        (
+            event := start(*args)
+        ).block()  # as another task's synchronize() would, before the next rank's launch
+        return event
+
+    async def test(a, b):
+        with monkeypatch.context() as patch:
+            patch.setattr(Launch, "start", start_and_synchronize)
+            bufs = [to_gpu(values(rank, LONG), rank) for rank in (0, 1)]
+            calls = [ctx.allreduce(bufs[ctx.rank], algorithm=FORMS[1], timeout=0.5) for ctx in (a, b)]
+            results = await asyncio.gather(*calls, return_exceptions=True)
+        assert all(isinstance(result, aiocoll.AiocollError) for result in results)
+        assert any("kernel did not come to run" in str(result) for result in results)
+        await assert_works(a, b)
+
+    pair(test)
+
+
+@spins
+@pytest.mark.overlap
+def test_a_gpu_is_given_one_such_kernel_at_a_time(launches):
+    async def test(*contexts):
+        bufs = [[to_gpu(values(rank, 9), rank) for rank in (0, 1)] for _ in range(2)]
+        with holding(*own_streams(contexts[0], 0)):
+            calls = [
+                ctx.allreduce(bufs[tag][ctx.rank], tag=tag, algorithm=FORMS[0])
+                for tag in (0, 1)
+                for ctx in contexts
+            ]
+            await until(lambda: len(launches) >= min(2, DEVICES))
+            await stays_pending(*calls)
+            assert len(launches) == min(2, DEVICES)
+        for result in await asyncio.gather(*calls):
+            assert_same(to_host(result), total(2, 9))
+
+    pair(test)
+
+
+@pytest.mark.overlap
+def test_an_outbox_is_not_reused_while_a_peer_may_still_trust_it(knobs, launches):
+    async def test(a, b):
+        bufs = [to_gpu(values(rank, 9), rank) for rank in (0, 1)]
+        workspace, everything = a._member.gpu_runtime.gpus[0].workspace, np.empty(2**20, np.uint8)
+        with holding(*own_streams(b, 1)):
+            mine, theirs = (ctx.allreduce(bufs[ctx.rank], algorithm=FORMS[0]) for ctx in (a, b))
+            await until(lambda: len(launches) == 2)
+            testing.stall(b)
+            mine.cancel()
+            await asyncio.gather(mine, return_exceptions=True)
+            await stays_pending()
+            gc.collect()
+            assert workspace.take(everything) is None
+            testing.resume(b)
+        await asyncio.gather(theirs, return_exceptions=True)
+        await until(lambda: workspace.take(everything) is not None)
+
+    pair(test, cuda_workspace_size=2**20)
 
 
 async def outlive_a_peer(ctx):

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <stdlib.h>
+#include <time.h>
 #include <unistd.h>
 
 // Saves the registers that a callee must keep, leaves the stack pointer in `from`, and goes on at `to`.
@@ -83,7 +84,13 @@ inline int __syncthreads_or(int predicate) {
 
 inline void __syncthreads() { __syncthreads_or(0); }
 inline void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
-#define PAUSE() fibers::yield(fibers::READY)
+inline void __syncwarp() {}
+inline void relax() { fibers::yield(fibers::READY); }
+
+inline unsigned long long nanoseconds() {
+    timespec time;
+    return clock_gettime(CLOCK_MONOTONIC, &time), time.tv_sec * 1000000000ull + time.tv_nsec;
+}
 
 template <class Kernel> void run_threads(unsigned resident, Kernel kernel) {
     using namespace fibers;

@@ -7,10 +7,15 @@
 // Every rank gives the same 16 bytes to the same thread, so a block waits only for its twins. Pieces take
 // turns in the two halves of the outbox: whoever has raised the flag for one has finished reading the last.
 
-constexpr uint32 MOST_RANKS = 16, MOST_BLOCKS = 32, THREADS = 512;
+constexpr uint32 MOST_RANKS = 16, MOST_BLOCKS = 32, THREADS = 512, EXPIRED = 2;
 
-#ifndef PAUSE  // a simulation lets another thread run here
-#define PAUSE()
+#ifdef __CUDA_ARCH__
+INLINE uint64 nanoseconds() {
+    uint64 time;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+    return time;
+}
+INLINE void relax() {}  // a simulation lets another thread run here
 #endif
 
 struct Outbox {
@@ -25,10 +30,11 @@ struct Seat { const void *input; void *output; uint64 rank; };
 struct Meeting {
     Outbox *outboxes[MOST_RANKS];
     Seat seats[MOST_RANKS];
-    const volatile uint32 *abort;  // in pinned memory
-    uint64 nonce;                  // flags count up from here, so what an outbox held before means nothing
-    uint64 count;                  // of elements
-    uint64 piece;                  // in Wides
+    volatile uint32 *abort;  // in pinned memory
+    uint64 patience;         // nanoseconds for one wait. The host cannot abort while it is stuck behind us
+    uint64 nonce;            // flags count up from here, so what an outbox held before means nothing
+    uint64 count;            // of elements
+    uint64 piece;            // in Wides
     double divisor;
     uint32 size, seat_count, in_slices;
 };
@@ -38,14 +44,19 @@ INLINE bool meet(const Meeting &meeting, uint32 rank, uint32 block, uint64 step)
     const uint64 flag = meeting.nonce + step;
     bool is_aborted = false;
     __syncthreads();
-    if (threadIdx.x == rank) {
+    if (threadIdx.x == 0) {
         __threadfence_system();
         meeting.outboxes[rank]->flags[block] = flag;
-    } else if (threadIdx.x < meeting.size) {
+    }
+    __syncwarp();  // or a lane that spins might keep the one that raises the flag from running
+    if (threadIdx.x < meeting.size && threadIdx.x != rank) {
+        const uint64 began = nanoseconds();
         // A twin may be one step ahead. The abort flag lies across PCIe, so it is read only now and then.
         for (uint32 spins = 1; meeting.outboxes[threadIdx.x]->flags[block] - flag > 1; spins++) {
-            if (spins % 64 == 0 && (is_aborted = *meeting.abort)) break;
-            PAUSE();
+            relax();
+            if (spins % 64) continue;
+            if (nanoseconds() - began > meeting.patience) *meeting.abort = EXPIRED;
+            if ((is_aborted = *meeting.abort)) break;
         }
         __threadfence_system();
     }

@@ -57,12 +57,9 @@ def preload(wheel: str, library: str) -> None:
 def libcuda(*, keep_gil: bool = False) -> ctypes.CDLL:
     """The driver. Calls that return at once `keep_gil`: getting it back from a busy thread takes 5 ms."""
     try:
-        library = (ctypes.PyDLL if keep_gil else ctypes.CDLL)("libcuda.so.1")
+        return (ctypes.PyDLL if keep_gil else ctypes.CDLL)("libcuda.so.1")
     except OSError as error:
         raise DeviceError(_NO_GPU.format(error)) from error
-    if status := library.cuInit(0):
-        raise DeviceError(_NO_GPU.format(f"error {status}"))
-    return library
 
 
 @functools.cache
@@ -101,13 +98,15 @@ def _failure(device: int, status: int, detail: object) -> DeviceError:
 def context_of(device: int) -> ctypes.c_void_p:
     """Its primary context, which CuPy, torch and JAX use too."""
     handle, context, driver = ctypes.c_int(), ctypes.c_void_p(), libcuda()
+    if status := driver.cuInit(0):
+        raise DeviceError(_NO_GPU.format(f"error {status}"))
     check(device, driver.cuDeviceGet(ctypes.byref(handle), device))
     check(device, driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), handle))
     return context
 
 
 def current_device() -> int:
-    """That of this thread, without making a context on any."""
+    """That of this thread, without starting CUDA or making a context."""
     device = ctypes.c_int()
     return 0 if libcuda(keep_gil=True).cuCtxGetDevice(ctypes.byref(device)) else device.value
 

@@ -15,13 +15,13 @@ from aiocoll_transports.devices.memory import Array
 from aiocoll_transports.devices.span import address_of
 
 # As in allreduce.cu.
-MOST_RANKS, MOST_BLOCKS, THREADS = 16, 32, 512
+MOST_RANKS, MOST_BLOCKS, THREADS, EXPIRED = 16, 32, 512, 2
 FLAG_BYTES = 8 * MOST_BLOCKS
 _MEETING = np.dtype(
     [
         ("outboxes", np.uint64, MOST_RANKS),
         ("seats", np.uint64, (MOST_RANKS, 3)),
-        *((name, np.uint64) for name in ("abort", "nonce", "count", "piece")),
+        *((name, np.uint64) for name in ("abort", "patience", "nonce", "count", "piece")),
         ("divisor", np.float64),
         *((name, np.uint32) for name in ("size", "seat_count", "in_slices")),
     ],
@@ -39,8 +39,9 @@ class Seat(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """What must be the same on all GPUs."""
+    """All but `timeout` must be the same on all GPUs."""
 
+    timeout: float
     nonce: int
     piece_bytes: int
     blocks: int
@@ -94,9 +95,12 @@ class Launch:
         seats[: len(self._seats)] = [
             (address_of(s.source), address_of(s.target), s.rank) for s in self._seats
         ]
+        patience = int(min(terms.timeout * 1e9, 2**63))
         sizes = self._seats[0].source.size, terms.piece_bytes // WIDE_LOAD
         shape = terms.divisor, len(outboxes), len(self._seats), terms.in_slices
-        return np.array([(addresses, seats, address_of(abort), terms.nonce, *sizes, *shape)], _MEETING)
+        return np.array(
+            [(addresses, seats, address_of(abort), patience, terms.nonce, *sizes, *shape)], _MEETING
+        )
 
     def give_up(self) -> None:
         """Make it end soon, whatever the other GPUs do."""

@@ -7,7 +7,7 @@ how ranks that wait for each other in different calls find the mismatch.
 
 from typing import TYPE_CHECKING
 
-from aiocoll_transports.errors import CollectiveTimeoutError
+from aiocoll_transports.errors import CollectiveTimeoutError, TransportError
 from aiocoll_transports.protocol import surveys
 from aiocoll_transports.protocol.matching.call import Call
 from aiocoll_transports.protocol.matching.ledger import COLLECTIVE, MESSAGE, UPKEEP
@@ -18,6 +18,8 @@ from aiocoll_transports.protocol.wire.notes import Abort, CallNote, Ended, Failu
 
 if TYPE_CHECKING:
     from aiocoll_transports.protocol.communicator import Communicator
+
+_SPARE_SURVEYS = 100_000
 
 
 def address(comm: "Communicator", call: Call) -> tuple[int, bytes, int, int]:
@@ -55,7 +57,10 @@ def on_note(comm: "Communicator", channel: Channel, note: CallNote) -> None:
     if sequence is None:
         return
     if sequence >= comm.next_sequence(note.tag):
-        if channel.unmatched < comm.endpoint.max_unmatched:
+        # A probe may be dropped, as data or a later probe tells the same. Nothing repeats a survey.
+        if isinstance(note, Survey) and channel.early_notes >= comm.endpoint.max_unmatched + _SPARE_SURVEYS:
+            raise TransportError(f"{channel.early_notes} notes for calls not yet made; raise max_unmatched")
+        if isinstance(note, Survey) or channel.unmatched < comm.endpoint.max_unmatched:
             channel.early_notes += 1
             comm.early_notes.setdefault((note.tag, sequence), []).append((channel, note))
             if note.tag.startswith(UPKEEP):
