@@ -12,8 +12,7 @@ from aiocoll import blocking
 from aiocoll._integrations.torch.calls import NAME, Calls, calls_of, in_seconds
 from aiocoll._integrations.torch.observers import Span
 from aiocoll._integrations.torch.uncompiled import uncompiled, uncompiled_function
-from aiocoll._integrations.torch.work import Work, torchs_errors
-from aiocoll.blocking._pending import Pending
+from aiocoll._integrations.torch.work import Ending, Work, torchs_errors
 
 _RECORDER_SIZES = "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"
 
@@ -60,7 +59,7 @@ class Backend(Calls, c10d.Backend):
         if size.strip().isdigit() and int(size):
             self._recorder = c10d.FlightRecorderHook.attach(group)
 
-    def _work(self, pending: Pending, outputs: list[Any], hurried: bool, span: Span | None = None) -> Work:
+    def _work(self, pending: Ending, outputs: list[Any], hurried: bool, span: Span | None = None) -> Work:
         work = super()._work(pending, outputs, hurried, span)
         if hurried and self._recorder is not None:  # which takes a call for ended once we return
             work.wait()

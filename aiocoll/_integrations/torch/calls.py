@@ -17,8 +17,8 @@ from aiocoll._integrations.torch import collectives, shortcuts
 from aiocoll._integrations.torch.observers import Span, is_profiled
 from aiocoll._integrations.torch.request import Request
 from aiocoll._integrations.torch.uncompiled import uncompiled, uncompiled_function
-from aiocoll._integrations.torch.work import JointWork, MessageWork, Work, for_torch
-from aiocoll.blocking._pending import Pending, start
+from aiocoll._integrations.torch.work import Ending, JointWork, MessageWork, Work, for_torch
+from aiocoll.blocking._pending import start
 from aiocoll_transports.errors import AiocollError
 
 NAME = "aiocoll"
@@ -51,7 +51,7 @@ class Calls:
     def _attach(self, ctx: blocking.Context, timeout: float) -> None:
         self._blocking, self._ctx, self._size = ctx, ctx._inner, ctx._inner.size
         self._numbers, self._agreements = itertools.count(), 0
-        self._unfinished: weakref.WeakSet[Pending] = weakref.WeakSet()
+        self._unfinished: weakref.WeakSet[Ending] = weakref.WeakSet()
         self._set_timeout(timeout)
 
     allgather = _collective("all_gather", collectives.allgather)
@@ -146,11 +146,15 @@ class Calls:
             if isinstance(error, AiocollError):
                 raise for_torch(error) from error
             raise
+        ending = request.ending(pending)
         if request.is_message:
-            return self._coalesce(MessageWork(pending, outputs, False, span))
-        return self._work(pending, outputs, request.hurry, span)
+            work = self._coalesce(MessageWork(ending, outputs, False, span))
+        else:
+            work = self._work(ending, outputs, request.hurry, span)
+        work.devices = request.devices
+        return work
 
-    def _work(self, pending: Pending, outputs: list[Any], hurried: bool, span: Span | None = None) -> Work:
+    def _work(self, pending: Ending, outputs: list[Any], hurried: bool, span: Span | None = None) -> Work:
         if not pending.succeeded:
             self._unfinished.add(pending)
         return self._coalesce(Work(pending, outputs, hurried, span))

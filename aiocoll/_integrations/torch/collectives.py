@@ -12,7 +12,7 @@ import torch
 
 from aiocoll._collectives.arguments import check_rank
 from aiocoll._collectives.replicas import Replicas
-from aiocoll._integrations.torch.request import Request, copy, plain
+from aiocoll._integrations.torch.request import Request, plain
 
 Tensor: TypeAlias = Any
 Tensors: TypeAlias = list[Any]
@@ -54,17 +54,17 @@ def allreduce_coalesced(request: Request, tensors: Tensors) -> Tensors:
 def _allreduce_sparse(request: Request, tensor: Tensor) -> Tensors:
     if request.op != "sum" or request.factor is not None:
         raise ValueError("sparse tensors can only be summed; use ReduceOp.SUM, or pass tensor.to_dense()")
+
+    def add_up(results: list[Any]) -> None:
+        _, indices, values, _ = results
+        total = torch.sparse_coo_tensor(indices.data.t(), values.data, tensor.shape, check_invariants=True)
+        tensor.copy_(total.coalesce())
+
+    request.then(tensor, add_up)  # first, as it refuses a capturing stream, which `coalesce` would spoil
     own = tensor.detach().coalesce()
     request.add(request.ctx.allreduce, torch.empty(0, *own.shape))  # no data, but the shapes are compared
     request.add(request.ctx.allgatherv, own.indices().t())
     request.add(request.ctx.allgatherv, own.values())
-
-    def add_up(results: list[Any]) -> None:
-        _, indices, values, _ = results
-        total = torch.sparse_coo_tensor(indices.data.t(), values.data, own.shape, check_invariants=True)
-        tensor.copy_(total.coalesce())
-
-    request.then(tensor, add_up)
     return [tensor]
 
 
@@ -111,7 +111,7 @@ def _allgather_apart(request: Request, pieces: Tensors, tensor: Tensor) -> None:
     if fused:
         request.add(ctx.allgather, own, out=rows)
         return
-    copy(rows[ctx.rank], own)
+    request.fill(rows[ctx.rank], own)
     for rank, row in enumerate(rows):
         request.add(ctx.broadcast, row, rank)
 
@@ -208,7 +208,7 @@ def all_to_all_single(
                 "make output_split_sizes agree with their input_split_sizes"
             )
 
-    request.then(output, check)
+    request.then(None, check)
     request.add(request.ctx.alltoallv, request.source(tensor), sent, out=request.target(output))
     return [output]
 
@@ -234,7 +234,7 @@ def _exchange(
     sends = {rank: _apart_from(written, request.source(tensor)) for rank, tensor in outgoing.items()}
     if ctx.rank in sends:
         _check_alike(receives[ctx.rank], sends[ctx.rank], "this rank's own output")
-        copy(receives.pop(ctx.rank), sends.pop(ctx.rank))
+        request.fill(receives.pop(ctx.rank), sends.pop(ctx.rank))
     request.outline = outline
     for rank, row in receives.items():
         request.add(ctx.recv, row, rank)
@@ -257,7 +257,7 @@ def _targets(request: Request, tensors: Tensors) -> Tensors:
 def _in_place(request: Request, tensor: Tensor) -> Tensor:
     row = request.total(tensor)
     if request.factor is not None:
-        copy(row, request.operand(row))
+        request.fill(row, request.operand(row))
     return row
 
 

@@ -1,10 +1,9 @@
 """One call of torch's: its options, and the calls of a context that carry it out."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -13,8 +12,11 @@ from aiocoll._collectives.planner import Planner
 from aiocoll._collectives.refusals import collective
 from aiocoll._context import Context
 from aiocoll._engine.plans import Invocation
+from aiocoll._integrations.torch.epilogue import Epilogue, Turn
 from aiocoll.blocking._pending import Part, Pending
 from aiocoll_transports.protocol.matching.ledger import DEFAULT_TAG
+
+_Step: TypeAlias = Callable[[list[Any]], object]
 
 _Kind = dist.ReduceOp.RedOpType
 OPS = {
@@ -42,13 +44,15 @@ class Request:
     """Whether this is a send or a receive, which has no place in the order of collectives."""
     outline: str | None = None
     """What ranks must agree on, where they do not all make the same calls."""
+    devices: tuple[Any, ...] = ()
+    """The GPUs that its tensors lie on."""
     _divisor = 0
 
     def __init__(self, ctx: Context, name: str) -> None:
         self.ctx, self.name = ctx, name
         self.calls: list[Callable[..., Part]] = []
-        self._afterwards: list[Callable[[list[Any]], object]] = []
-        self._stream: Any = None
+        self._afterwards: list[tuple[Any, _Step]] = []
+        self._turns: dict[Any, Turn] = {}
         self._inference = False
 
     def read(self, option: Any) -> None:
@@ -84,18 +88,31 @@ class Request:
             kwargs.setdefault("timeout", self.timeout)
         self.calls.append(partial(call, *args, **kwargs))
 
-    def then(self, tensor: Any, step: Callable[[list[Any]], object]) -> None:
-        """Once all calls have succeeded, give their results to `step`, which writes to `tensor`."""
-        self._afterwards.append(step)
+    def then(self, tensor: Any, step: _Step) -> None:
+        """Once all calls have succeeded, give their results to `step`, which writes to `tensor` if any."""
+        self._afterwards.append((tensor, step))
         self._inference = torch.is_inference_mode_enabled()
-        if tensor.is_cuda:
-            self._stream = torch.cuda.current_stream(tensor.device)
+        if tensor is not None and tensor.is_cuda:
+            self._note(tensor.device)
+            self._turns[tensor.device] = Turn(tensor.device)
+
+    def fill(self, target: Any, source: Any) -> None:
+        """Copy at once. On a GPU that is only queued, and perhaps no call will wait for it."""
+        copy(target, source)
+        if target.is_cuda:
+            self.then(target, lambda _: None)
+
+    def _note(self, device: Any) -> None:
+        if device not in self.devices:
+            self.devices += (device,)
 
     def source(self, tensor: Any) -> Any:
         """The elements of `tensor` in a row: torch's backends pair tensors by length, not by shape."""
         if tensor.layout is not torch.strided:
             raise TypeError(f"{self.name} takes no tensor of layout {tensor.layout}; pass tensor.to_dense()")
         tensor = plain(tensor)
+        if tensor.is_cuda:
+            self._note(tensor.device)
         row = tensor if tensor.dim() == 1 else tensor.detach().reshape(-1)
         return row.detach().contiguous() if row.stride(0) == 0 else row
 
@@ -153,7 +170,11 @@ class Request:
             for part in parts:
                 part.close()
             raise
-        pending.begin(parts, self._finish, self.hurry)
+        pending.begin(parts, list if self._turns else self._finish, self.hurry)
+
+    def ending(self, pending: Pending) -> Pending | Epilogue:
+        """What ends with the whole request, given what `begin` was."""
+        return Epilogue(pending, self._finish) if self._turns else pending
 
     def refuse(self, error: BaseException, numbers: Iterator[int], refusal: BaseException | None) -> None:
         """With the baton, in place of a `begin` that could not have it."""
@@ -178,12 +199,12 @@ class Request:
 
     def _finish(self, results: list[Any]) -> list[Any]:
         if self._afterwards:
-            stream = contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
-            with torch.inference_mode(self._inference), torch.no_grad(), stream:
-                for step in self._afterwards:
-                    step(results)
-            if self._stream is not None:
-                self._stream.synchronize()
+            with torch.inference_mode(self._inference), torch.no_grad():
+                for tensor, step in self._afterwards:
+                    if tensor is None or not tensor.is_cuda:
+                        step(results)
+                    else:
+                        self._turns[tensor.device].write(tensor, partial(step, results))
         return results
 
 

@@ -2,19 +2,22 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
 
+from aiocoll._integrations.torch.epilogue import Epilogue, side_stream
 from aiocoll._integrations.torch.holders import Holdable
 from aiocoll._integrations.torch.observers import Span
-from aiocoll._integrations.torch.uncompiled import uncompiled
+from aiocoll._integrations.torch.uncompiled import uncompiled, uncompiled_function
 from aiocoll.blocking._pending import Pending
 from aiocoll_transports.errors import AiocollError
+
+Ending: TypeAlias = Pending | Epilogue
 
 
 def for_torch(error: BaseException) -> BaseException:
@@ -42,6 +45,27 @@ def _seconds(timeout: timedelta | float | None) -> float | None:
     return seconds if seconds and seconds > 0 else None
 
 
+@uncompiled_function
+def _future_of(outcome: Callable[[], list[Any]], devices: tuple[Any, ...]) -> tuple[Any, Callable[..., None]]:
+    """A future of torch's, and the function that ends it.
+
+    Only with `devices` does torch order what a callback queues on a GPU before whoever waits for it.
+    """
+    for device in devices:  # has torch make its pool of streams, which it could not once a GPU had failed
+        side_stream(device)
+    # C++ callers such as DDP take `set_exception` for success. Only a callback can really fail.
+    ended: Any = torch.futures.Future(devices=list(devices))
+
+    def end(_: object = None) -> None:
+        with contextlib.ExitStack() as stack:
+            if devices:  # callbacks get this thread's device, which would be the first GPU on every rank
+                with contextlib.suppress(RuntimeError):
+                    stack.enter_context(torch.cuda.device(devices[0]))
+            ended.set_result(None)
+
+    return ended.then(lambda _: outcome()), end
+
+
 @uncompiled
 class _Work(Holdable):
     def is_success(self) -> bool:
@@ -55,7 +79,9 @@ class _Work(Holdable):
 
 @uncompiled
 class Work(_Work):
-    def __init__(self, pending: Pending, outputs: list[Any], hurried: bool, span: Span | None = None) -> None:
+    devices: tuple[Any, ...] = ()
+
+    def __init__(self, pending: Ending, outputs: list[Any], hurried: bool, span: Span | None = None) -> None:
         super().__init__()
         self._pending, self._outputs, self._hurried, self._span = pending, outputs, hurried, span
         if span is not None:
@@ -71,10 +97,8 @@ class Work(_Work):
         return True
 
     def _make_future(self) -> Any:
-        # C++ callers such as DDP take `set_exception` for success. Only a callback can really fail.
-        ended: Any = torch.futures.Future()
-        future = ended.then(lambda _: self._outcome())
-        self._pending.add_done_callback(lambda _: ended.set_result(None))
+        future, end = _future_of(self._outcome, self.devices)
+        self._pending.add_done_callback(end)
         return future
 
     def is_completed(self) -> bool:
@@ -157,13 +181,13 @@ class JointWork(_Work):
         return True
 
     def _make_future(self) -> Any:
-        ended: Any = torch.futures.Future()
-        future = ended.then(lambda _: self.result())
+        devices = dict.fromkeys(device for work in self._works for device in work.devices)
+        future, end = _future_of(self.result, tuple(devices))
         unfinished = iter(self._works)
 
         def await_next(_: object = None) -> None:
             if (work := next((each for each in unfinished if not each.is_completed()), None)) is None:
-                ended.set_result(None)
+                end()
             else:
                 work._pending.add_done_callback(await_next)
 
