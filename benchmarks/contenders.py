@@ -168,11 +168,15 @@ class TorchDistributed(OnTensors):
         import torch.distributed as dist
 
         buf, out = (None if tensor is None else tensor.view(-1) for tensor in (buf, out))
+        if hasattr(dist, "all_gather_single"):  # since torch 2.13
+            allgather, reduce_scatter = dist.all_gather_single, dist.reduce_scatter_single
+        else:
+            allgather, reduce_scatter = dist.all_gather_into_tensor, dist.reduce_scatter_tensor
         return {
             "allreduce": partial(dist.all_reduce, buf, group=self.group),
             "broadcast": partial(dist.broadcast, buf, 0),
-            "allgather": partial(dist.all_gather_single, out, buf),
-            "reduce_scatter": partial(dist.reduce_scatter_single, out, buf),
+            "allgather": partial(allgather, out, buf),
+            "reduce_scatter": partial(reduce_scatter, out, buf),
             "alltoall": partial(dist.all_to_all_single, out, buf),
         }[collective]
 
