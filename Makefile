@@ -39,8 +39,10 @@ demo: build $(VENV)/extra-demo
 test: build $(VENV)/extra-test
 	$(BIN)/pytest -q -n 2 $(if $(filter-out 0 false,$(SLOW)),,-m "not slow") $(ARGS)
 
+# The second pass has one hardware queue, as under Megatron. ARGS may leave it no test, which is status 5.
 test-cuda: build $(VENV)/extra-test-cuda
-	$(BIN)/pytest -q tests/cuda $(ARGS)
+	env -u CUDA_DEVICE_MAX_CONNECTIONS $(BIN)/pytest -q tests/cuda $(ARGS)
+	CUDA_DEVICE_MAX_CONNECTIONS=1 $(BIN)/pytest -q tests/cuda $(ARGS) -m queues $(if $(ARGS),|| [ $$? = 5 ])
 
 # Its virtualenv gets a copy of the editable installation, so that the core is not compiled again.
 test-torch: build $(TORCH_VENV)/installed
