@@ -17,6 +17,7 @@ from tensors import as_numpy, as_tensor, to_cuda, torch, use_stand_ins
 
 dist = torch.distributed
 CHECKS = {}
+pytestmark = pytest.mark.queues
 
 
 def check(function):
@@ -178,6 +179,27 @@ def a_call_that_fails_or_is_given_up_copies_nothing_back(rank):
     with pytest.raises(ValueError, match="make output_split_sizes agree"):
         dist.all_to_all_single(tensor, as_tensor(np.zeros(2), rank))
     assert_same(as_numpy(tensor), np.ones((2, 3 + rank)))
+
+
+@check
+def a_capturing_stream_is_refused_and_the_capture_survives(rank):
+    for layout in values(rank, (4, 6)), values(rank, (4, 6)).T:
+        tensor = as_tensor(layout, rank)
+        refused = pytest.raises(dist.DistBackendError, match="being captured into a CUDA graph")
+        with torch.cuda.graph(torch.cuda.CUDAGraph()), refused:
+            dist.all_reduce(tensor)
+        dist.all_reduce(tensor)
+    assert_same(as_numpy(tensor), total(2, (4, 6)).T)
+
+
+@check
+def copying_back_spoils_no_capture(rank):
+    tensor = as_tensor(np.zeros(1), rank).expand(9) if rank else as_tensor(np.ones(9))
+    keep_the_stream_busy()
+    work = dist.broadcast(tensor, 0, async_op=True)  # which has to read what it wrote
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        work.wait()
+    assert_same(as_numpy(tensor), np.ones(9))
 
 
 def through_the_gpu(hook, rank):

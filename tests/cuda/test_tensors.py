@@ -15,6 +15,8 @@ from machine import LONG, copy_later, cupy, holding, pair, run, stays_pending, t
 from support.groups import PATIENCE, assert_same, run_strictly, total, values
 from tensors import as_array, as_numpy, as_tensor, torch, use_stand_ins
 
+pytestmark = pytest.mark.queues
+
 
 @pytest.fixture(autouse=True)
 def current_streams(monkeypatch):

@@ -52,7 +52,8 @@ class Stream:
 
     def synchronize(self):
         assert not inside_a_portal(), "a stream was synchronised on a group's thread"
-        self.inner.synchronize()
+        (event := Event()).record(self)
+        event.inner.synchronize()
 
     def launch(self, kernel):
         """The stream sets one word when it gets here, and waits for a thread to set the next."""
@@ -119,6 +120,17 @@ def _restoring(change, *args):
         yield
     finally:
         vars(_current).update(before)
+
+
+@contextlib.contextmanager
+def graph(_):
+    """Only whether the capture survives is modelled."""
+    with _restoring(set_stream, capturing := Stream()):
+        capturing.inner.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+        try:
+            yield
+        finally:
+            cupy.cuda.runtime.streamEndCapture(capturing.cuda_stream)
 
 
 class _Arena:
@@ -274,6 +286,8 @@ def install(monkeypatch):
     replacements = {
         "Stream": Stream,
         "Event": Event,
+        "CUDAGraph": object,
+        "graph": graph,
         "current_stream": current_stream,
         "current_device": lambda: _current.device,
         "set_device": set_device,

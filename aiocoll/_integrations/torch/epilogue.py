@@ -18,7 +18,7 @@ import torch
 from aiocoll._gpu.events import record_event
 from aiocoll.blocking._pending import Finish, Pending
 from aiocoll.blocking._portal import may_hold_up_a_loop
-from aiocoll_transports.devices.cuda.driver import threads
+from aiocoll_transports.devices.cuda.driver import current, threads
 
 
 @functools.cache
@@ -39,9 +39,12 @@ class Turn:
         self._event.block()
         self._event.check()
         address = None if tensor.is_sparse else tensor.data_ptr()
-        with torch.cuda.device(self._device), torch.cuda.stream(side := side_stream(self._device)):
+        # Outside `current`, allocating or reading would spoil a graph that another thread captures.
+        with current(self._device.index), torch.cuda.device(self._device):
+            side = side_stream(self._device)
             try:
-                step()
+                with torch.cuda.stream(side):
+                    step()
             finally:
                 (end := record_event(side)).block()
         end.check()
