@@ -14,6 +14,8 @@ from aiocoll._buffers import tensors
 from aiocoll._buffers.descriptions import MAX_BYTES, describe, number_type
 from aiocoll._buffers.libraries import imported
 from aiocoll._buffers.results import check_like
+from aiocoll_transports.devices.span import address_of
+from aiocoll_transports.extents import declare_lasting
 from aiocoll_transports.net.cgroups import memory_left
 from aiocoll_transports.shm.heap import process_heap
 
@@ -73,6 +75,12 @@ def _allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     nbytes = math.prod(shape) * dtype.itemsize
     if not nbytes:
         return np.empty(shape, dtype)
+    array = _in_shared_memory(shape, dtype, nbytes)
+    declare_lasting(array, address_of(array), nbytes, shared=True)  # its views keep it alive
+    return array
+
+
+def _in_shared_memory(shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int) -> NDArray[Any]:
     # The kernel does not refuse shared memory that it lacks: it kills a process to find some.
     if nbytes >= _CHECKED_FROM and nbytes > (left := min(memory_left(), MAX_BYTES)):
         raise _shortage(shape, dtype, f"and only {left:,} are available")

@@ -7,7 +7,9 @@ from types import GenericAlias
 cimport cython
 from cpython.ref cimport Py_INCREF, PyObject
 
+from aiocoll._engine.arrays cimport Plain, see_plainly
 from aiocoll._engine.group cimport unwind
+from aiocoll_transports.devices.span cimport Span
 from aiocoll_transports.engine.core cimport event_at, list_is_empty
 from aiocoll_transports.protocol.matching.ledger cimport decode_tag
 
@@ -121,6 +123,18 @@ cdef class Operation(Job):
         if not self.heeded and self.call is not None:
             outcome = "" if self.error is None else f", and it failed with {self.error!r}"
             warnings.warn(f"{self.__name__} was never awaited{outcome}", RuntimeWarning)
+
+    @property
+    def _buffers(self):
+        """The address and length of what a schedule works on. See `Call.extent_around`."""
+        cdef Plain plain
+        found = []
+        for each in self.first if type(self.first) is list else (self.first, self.second):
+            if type(each) is Span:
+                found.append((<size_t>(<Span>each).data, (<Span>each).nbytes))
+            elif each is not None and see_plainly(each, &plain):
+                found.append((<size_t>plain.data, plain.nbytes))
+        return found
 
     def _when_done(self, callback):
         """In place of awaiting: have `callback(result, error)` called as soon as the call has ended."""

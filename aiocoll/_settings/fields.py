@@ -61,7 +61,7 @@ class Settings:
     tcp_streams: int | None = _setting(None, readers.streams)
     """TCP connections for each peer and interface. By default, one until a link is seen to need more."""
     rdma_device: tuple[str, ...] = _setting((), readers.rdma_ports)
-    """RDMA ports such as `mlx5_0:1`, over all of which traffic is striped. By default, the fastest."""
+    """RDMA ports such as `mlx5_0:1`, over all of which traffic is striped. By default, the nearest."""
     rdma_gid_index: int | None = _setting(None, readers.integer(0, 255))
     """Which of a port's GIDs to use. By default that of RoCE v2 for its IP address, or InfiniBand's first."""
     rdma_traffic_class: int = _setting(0, readers.integer(0, 255))

@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import resource
+import shutil
 import subprocess
 from types import SimpleNamespace
 from unittest import mock
@@ -183,6 +184,10 @@ def test_rdma_ports_in_a_mock_sysfs(tmp_path, monkeypatch):
         summary = devices.rdma(settings()).summary
         assert summary == "mlx5_0:1 (InfiniBand, 200 Gbit/s, active); would use mlx5_0:1"
         assert the_problem(devices.rdma(settings()), "warning").fix == "get it"
+
+    shutil.copytree(port, port.with_name("2"))
+    with mock.patch.object(devices.verbs, "check_device"):
+        assert devices.rdma(settings()).summary.endswith("would spread the ranks over mlx5_0:1, mlx5_0:2")
 
 
 def test_gpus_of_a_mock_runtime(tmp_path, monkeypatch):

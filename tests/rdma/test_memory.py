@@ -1,5 +1,6 @@
-"""The limit of locked memory, and the count that is held against it."""
+"""The limit of locked memory, the count that is held against it, and forks."""
 
+import errno
 import gc
 import math
 import resource
@@ -7,7 +8,8 @@ from unittest import mock
 
 import pytest
 
-from aiocoll_transports.rdma import memory, verbs
+from aiocoll_transports.net.fabric import RdmaFabric, RdmaOptions
+from aiocoll_transports.rdma import memory, native, ports, verbs
 from aiocoll_transports.rdma.memory import Memory, MemoryRegion
 
 
@@ -29,15 +31,52 @@ def test_who_is_held_to_the_limit(tmp_path, monkeypatch, capabilities, users, ex
 
 
 def test_only_open_regions_of_the_host_count(monkeypatch):
-    register = mock.Mock(return_value=mock.Mock(rkey=1))
-    monkeypatch.setattr(verbs, "library", lambda: mock.Mock(MR=register, DmaBufMR=register))
+    monkeypatch.setattr(memory, "_locked", {})
     owner = set()
-    MemoryRegion(None, Memory(4096, 1 << 30, dmabuf=3), 0, owner)
-    MemoryRegion(None, Memory(4096, 1 << 30), 0, owner).close()
-    MemoryRegion(None, Memory(4096, 400), 0, owner)
-    memory.check_spare(100, 1000)
-    with pytest.raises(OSError, match="too near the limit"):
-        memory.check_spare(101, 1000)
+    MemoryRegion(0, Memory(4096, 1 << 30, dmabuf=3), [0], owner)
+    MemoryRegion(0, Memory(4096, 1 << 30), [0], owner).close()
+    MemoryRegion(0, Memory(4096, 400), [0], owner)
+    assert [memory.shortfall(nbytes, 1000) for nbytes in (100, 101)] == [0, 1]
     del owner
     gc.collect()
     assert memory.registrations() == 0
+
+
+class Libibverbs:
+    """Its rules for forks: it must be asked to protect them before the first device is opened."""
+
+    def __init__(self, kernel_protects=False, is_in_use=False):
+        self.kernel_protects, self.is_in_use, self.is_initialised = kernel_protects, is_in_use, False
+
+    def ibv_is_fork_initialized(self):
+        if self.kernel_protects is None:
+            raise OSError(errno.ENOSYS, "too old")
+        return 2 if self.kernel_protects else int(self.is_initialised)
+
+    def ibv_fork_init(self):
+        self.is_initialised = not self.is_in_use
+        return errno.EINVAL if self.is_in_use else 0
+
+    def open(self, _name):
+        self.is_in_use = True
+
+
+@pytest.mark.parametrize(
+    ("state", "is_initialised", "warns"),
+    [
+        ({}, True, False),
+        ({"kernel_protects": None}, True, False),
+        ({"kernel_protects": True}, False, False),
+        ({"is_in_use": True}, False, True),
+    ],
+    ids=["old kernel", "old library", "new kernel", "too late"],
+)
+def test_forks_are_made_safe_before_a_device_is_opened(monkeypatch, caplog, state, is_initialised, warns):
+    library = Libibverbs(**state)
+    monkeypatch.setattr(native, "library", lambda: library)
+    monkeypatch.setattr(native, "kernel_protects_forks", native.kernel_protects_forks.__wrapped__)
+    monkeypatch.setattr(verbs, "open_device", library.open)
+    monkeypatch.setattr(ports, "choose_with_equals", lambda *_: ([mock.Mock()], []))
+    RdmaFabric(RdmaOptions(), "rdma", False, 30)
+    assert library.is_initialised == is_initialised
+    assert ("RDMAV_FORK_SAFE=1" in caplog.text) == warns

@@ -1,6 +1,7 @@
 """Finding ports in a made-up sysfs, and the errors of a machine that cannot use RDMA."""
 
 import asyncio
+import itertools
 import logging
 import sys
 
@@ -8,7 +9,10 @@ import pytest
 
 import aiocoll
 from aiocoll._settings import resolve
-from aiocoll_transports.rdma import ports, verbs
+from aiocoll_transports.net.card import Card
+from aiocoll_transports.net.fabric import RdmaFabric, RdmaOptions
+from aiocoll_transports.net.processors import Processors
+from aiocoll_transports.rdma import native, nearness, ports, verbs
 from support.net import make_tls
 
 LINK_LOCAL, MAPPED = "fe80:0000:0000:0000:0002:c903:0001:0002", "0000:0000:0000:0000:0000:ffff:0a00:0001"
@@ -41,6 +45,21 @@ def add_port(tmp_path, monkeypatch):
             path.write_text(text + "\n")
 
     return add
+
+
+@pytest.fixture
+def plug(tmp_path):
+    """Puts a PCI device at a path. Of two sockets with 32 processors each, the second has pci0000:80."""
+
+    def plug(link, path):
+        device, socket = tmp_path / "devices" / path, int("pci0000:80" in path)
+        device.mkdir(parents=True, exist_ok=True)
+        (device / "numa_node").write_text(f"{socket}\n")
+        (device / "local_cpus").write_text("ffffffff,00000000\n" if socket else "00000000,ffffffff\n")
+        (tmp_path / link).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / link).symlink_to(device)
+
+    return plug
 
 
 @pytest.fixture
@@ -124,19 +143,105 @@ async def test_auto_says_once_why_it_takes_tcp(caplog):
     assert [record.levelno for record in caplog.records if ports.NO_DEVICE in record.message] == [20] * 3
 
 
-def test_the_nearest_adapter_shares_most_bridges_with_the_gpu(add_port, tmp_path):
-    def plug(link, path):
-        (tmp_path / "devices" / path).mkdir(parents=True)
-        (tmp_path / "devices" / path / "numa_node").write_text(str(int("pci0000:80" in path)))
-        (tmp_path / link).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / link).symlink_to(tmp_path / "devices" / path)
-
+def test_the_nearest_adapter_shares_most_bridges_with_the_gpu(add_port, plug):
     plug("bus/pci/devices/0000:3b:00.0", "pci0000:00/root/switch/a/0000:3b:00.0")
     for number, path in enumerate(["pci0000:80/x", "pci0000:00/root/switch/b/y", "pci0000:00/other/c/d/z"]):
         add_port(f"mlx5_{number}:1")
         plug(f"class/infiniband/mlx5_{number}/device", path)
     ranked = sorted(ports.list_ports(), key=lambda port: ports.pci_distance(port, "00000000:3B:00.0"))
     assert [port.device for port in ranked] == ["mlx5_1", "mlx5_2", "mlx5_0"]
+
+
+@pytest.fixture
+def server(add_port, plug, tmp_path, monkeypatch):
+    """Two sockets, each with a switch that has two adapters. With `gpus`, each switch has two of those too.
+
+    Returns the numbers of the adapters that ranks with these processors take.
+    """
+    monkeypatch.setattr(nearness, "NVIDIA_PROC", tmp_path / "gpus")
+    monkeypatch.setattr(nearness, "DEV", tmp_path)
+    monkeypatch.setattr(verbs, "check_device", lambda _name: None)
+    monkeypatch.setattr(native, "kernel_protects_forks", lambda: True)
+    for name in "CUDA_VISIBLE_DEVICES", *nearness._LOCAL_RANKS:
+        monkeypatch.delenv(name, raising=False)
+    switches = ["pci0000:00/root/switch"] * 2 + ["pci0000:80/root/switch"] * 2
+    for number, switch in enumerate(reversed(switches)):  # the names say nothing of the place
+        add_port(f"mlx5_{number}:1")
+        plug(f"class/infiniband/mlx5_{number}/device", f"{switch}/nic{number}/function")
+    add_port("mlx5_4:1", rate=25)
+
+    def taken(processors, gpus=(), devices=(), **environment):
+        for number, switch in enumerate(switches if gpus else ()):
+            address = f"0000:{number}1:00.0"
+            for folder in "devices", "drivers/nvidia":
+                plug(f"bus/pci/{folder}/{address}", f"{switch}/gpu{number}/{address}")
+            (tmp_path / "gpus" / address).mkdir(parents=True)
+            facts = (
+                f"Model: \t\t NVIDIA H100\nGPU UUID: \t GPU-{number}abc-def\nDevice Minor: \t {7 - number}\n"
+            )
+            (tmp_path / "gpus" / address / "information").write_text(facts)
+            if number in gpus:
+                (tmp_path / f"nvidia{7 - number}").touch()
+        for name, value in environment.items():
+            monkeypatch.setenv(name, value)
+        cards = [
+            Card(1 + index, machine, machine, "", [], "auto", Processors.of(cpus))
+            for index, (cpus, machine) in enumerate(itertools.product(processors, ["there", "here"]))
+        ]
+        fabrics = [RdmaFabric(RdmaOptions(devices), "rdma", False, 30) for _ in processors]
+        for fabric, card in zip(fabrics, cards[1::2], strict=True):
+            fabric.take_place(card, cards)
+        return "".join(port.device[-1] for fabric in fabrics for port in fabric.ports)
+
+    return taken
+
+
+ANY, LEFT, RIGHT = range(64), range(4), range(32, 36)
+
+
+@pytest.mark.parametrize(
+    ("processors", "options", "expected"),
+    [
+        ([ANY] * 6, {}, "012301"),
+        ([LEFT] * 3 + [RIGHT] * 3, {}, "232010"),
+        ([LEFT, RIGHT] * 2, {}, "2031"),
+        ([ANY] * 3, {"devices": ["^mlx5_0"]}, "123"),
+        ([ANY] * 2, {"devices": ["mlx5_3"]}, "33"),
+        ([ANY], {"LOCAL_RANK": "2", "SLURM_LOCALID": "0"}, "2"),
+        ([ANY] * 2, {"SLURM_LOCALID": "0"}, "01"),
+        ([ANY] * 6, {"gpus": range(4)}, "230123"),
+        ([LEFT] * 2, {"gpus": range(4), "CUDA_VISIBLE_DEVICES": "3, 0"}, "12"),
+        ([ANY], {"gpus": range(4), "CUDA_VISIBLE_DEVICES": "GPU-1ab"}, "3"),
+        ([LEFT], {"gpus": [3]}, "1"),
+        ([RIGHT] * 2, {"gpus": range(4), "CUDA_VISIBLE_DEVICES": ""}, "01"),
+        ([RIGHT] * 2, {"gpus": range(4), "CUDA_VISIBLE_DEVICES": "-1,0"}, "01"),
+    ],
+    ids=[
+        "unbound",
+        "bound by socket",
+        "bound in turns",
+        "one excluded",
+        "named",
+        "a group of one rank for each host",
+        "a launcher of their parent",
+        "GPUs",
+        "some GPUs",
+        "a GPU by UUID",
+        "a container's GPU",
+        "no GPU",
+        "a GPU that does not exist",
+    ],
+)
+def test_ranks_are_spread_over_the_nearest_adapters(server, processors, options, expected):
+    assert server(processors, **options) == expected
+
+
+def test_adapters_on_a_gpus_socket_are_equally_near_unless_they_share_its_switch(add_port, plug):
+    plug("bus/pci/devices/0000:3b:00.0", "pci0000:00/root/switch/a/0000:3b:00.0")
+    for number, path in enumerate(["pci0000:00/other/x", "pci0000:40/root/switch/b/y"]):
+        add_port(f"mlx5_{number}:1")
+        plug(f"class/infiniband/mlx5_{number}/device", path)
+    assert len({ports.pci_distance(port, "0000:3b:00.0") for port in ports.list_ports()}) == 1
 
 
 @pytest.mark.parametrize(

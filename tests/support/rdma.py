@@ -2,7 +2,10 @@
 
 import multiprocessing
 import os
+import re
+import time
 import traceback
+from pathlib import Path
 
 import pytest
 
@@ -25,6 +28,22 @@ def two_adapters():
 
 def link_to(ctx, peer):
     return ctx._comm.channels[peer].link
+
+
+def grant_all(ctx):
+    """Let one of two ranks send its grants, with no turn of the loop. Returns their targets."""
+    link, deadline = link_to(ctx, 1 - ctx.rank), time.monotonic() + PATIENCE
+    ctx._comm.channels[1 - ctx.rank].flush()
+    while not all(target.is_granted for target in link.targets.all()):
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+        link.drain()
+    return link.targets.all()
+
+
+def pinned_bytes():
+    """As the kernel counts them."""
+    return int(re.search(r"VmPin:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) << 10
 
 
 def forked(fn, size, *, before=None, victim=None, run=aiocoll.run, **options):

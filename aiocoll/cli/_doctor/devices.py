@@ -24,14 +24,17 @@ def rdma(settings: Settings) -> Finding:
     severity: Severity = "error" if settings.transport == "rdma" else "warning"
     if known or settings.rdma_device or settings.transport == "rdma":
         try:
-            chosen = ports.choose_ports(settings.rdma_device, settings.rdma_gid_index)
+            chosen, equals = ports.choose_with_equals(settings.rdma_device, settings.rdma_gid_index)
             for port in chosen:
                 verbs.check_device(port.device)
         except TransportError as error:
             finding.problems.append(Problem.worded(severity, error))
         else:
             finding.facts["chosen"] = list(map(str, chosen))
-            finding.summary += f"; would use {' and '.join(map(str, chosen))}"
+            if len(equals) > 1:
+                finding.summary += f"; would spread the ranks over {', '.join(map(str, equals))}"
+            else:
+                finding.summary += f"; would use {' and '.join(map(str, chosen))}"
     return finding
 
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import errno
 import importlib
-import itertools
 import logging
 import os
 from unittest import mock
@@ -18,20 +17,14 @@ from aiocoll import PeerLostError, TransportError, local_group
 from aiocoll._connect import closing_all
 from aiocoll_transports.net import fabric
 from aiocoll_transports.protocol.wire import notes
-from aiocoll_transports.rdma import verbs
-from aiocoll_transports.rdma.memory import PLACE, Memory, registrations
+from aiocoll_transports.rdma import native, nearness, ports, verbs
+from aiocoll_transports.rdma.domain import Domain
+from aiocoll_transports.rdma.memory import Memory, registrations
 from aiocoll_transports.rdma.ports import list_ports
 from aiocoll_transports.rdma.rail import Rail
 from support.links import POISON, KiB, MiB, channel_of, check_books, check_delivery, pattern, settle, turns
 from support.net import descriptors
-from support.rdma import link_to, two_adapters
-
-
-@pytest.fixture
-async def pair():
-    async with local_group(2, transport="rdma") as contexts:
-        yield contexts
-    assert registrations() == 0
+from support.rdma import grant_all, link_to, two_adapters
 
 
 @contextlib.asynccontextmanager
@@ -57,19 +50,6 @@ async def test_memory_that_is_freed_and_reused_is_registered_anew(pair):
         del data, landing
         await turns(2)
     assert link_to(b, 0).counters().bytes_landed == 6 * MiB
-
-
-async def test_a_key_is_void_once_its_call_has_ended(pair):
-    a, b = pair
-    landing, source = np.zeros(2 * MiB, np.uint8), np.zeros(16, np.uint8)
-    with mock.patch.object(Rail, "write", autospec=True, side_effect=Rail.write) as write:
-        await asyncio.gather(a.send(pattern(landing.size), 1), b.recv(landing, 0))
-    *_, address, key, _ = write.call_args.args
-    landing[:] = POISON
-    window = link_to(a, 1).share(Memory(source.ctypes.data, 16))
-    with pytest.raises(ConnectionError):
-        await link_to(a, 1).put(window, 0, PLACE.pack(address, 16, key), 0, 16)
-    assert landing.min() == POISON
 
 
 async def test_a_cancel_during_a_write_keeps_the_message_and_the_link(pair):
@@ -99,14 +79,13 @@ async def test_a_revocation_holds_when_the_next_overtakes_its_grant(pair):
     await settle(a, b)
     a._comm.endpoint.gate(True, -1)
     first = b.recv(landing, 0, tag=0)
-    await turns(5)
+    grant_all(b)
     first.cancel()
     await asyncio.gather(first, return_exceptions=True)
 
     # The loop does not turn here, so the sender hears of this revocation before the grant.
     second = b.recv(landing, 0, tag=1)
-    channel_of(b).flush()
-    assert registrations() == 3
+    assert len(grant_all(b)) == 1
     second.cancel()
     a._comm.endpoint.gate(False, -1)
     channel_of(a).flush()
@@ -132,21 +111,38 @@ async def test_a_read_only_mapping_is_sent(pair, tmp_path):
     assert np.array_equal(message.data, pattern(2 * MiB + 5))
 
 
-@pytest.mark.parametrize("refused", [verbs.READ_ONLY, verbs.LOCAL_WRITE | verbs.REMOTE_WRITE])
+@pytest.mark.parametrize("refused", [verbs.READ_ONLY, verbs.LOCAL_WRITE | verbs.WINDOW_BIND])
 async def test_what_cannot_be_registered_goes_through_the_slots(pair, refused):
     a, b = pair
-    register, every_other = Rail.register, itertools.cycle([True, False])
+    register, data = native.register, np.tile(pattern(3 * MiB + 1), 7)
+    landing = np.zeros_like(data)
 
-    def fussy(rail, memory, access):
-        if access == refused and next(every_other):
-            raise OSError(14, "Bad address")
-        return register(rail, memory, access)
+    def fussy(domain, address, nbytes, access, dmabuf):
+        if access == refused and address not in (data.ctypes.data, landing.ctypes.data):
+            raise OSError(errno.EFAULT, "Bad address")
+        return register(domain, address, nbytes, access, dmabuf)
 
-    with mock.patch.object(Rail, "register", fussy):
-        await check_delivery(a, b, 5 * MiB - 1000)
+    with mock.patch.object(native, "register", fussy):
+        await asyncio.gather(a.send(data, 1), b.recv(landing, 0))
+    assert np.array_equal(landing, data)
     counters = link_to(b, 0).counters()
     assert min(counters.bytes_copied, counters.bytes_landed) > MiB // 2
     assert registrations() == 2
+
+
+async def test_credit_is_returned_by_a_frame_that_is_written(pair):
+    a, b = pair
+    data = pattern(2 * MiB)
+    sending = a.send(data, 1)
+    await b.send(pattern(100), 0)
+    await settle(a, b)
+    a._comm.endpoint.gate(True, -1)
+    await a.recv(src=1)
+    assert channel_of(a).owed
+    receiving = b.recv(src=0)
+    a._comm.endpoint.gate(False, -1)
+    await asyncio.gather(sending, receiving)
+    await check_books(a, b)
 
 
 async def test_a_note_longer_than_a_slot(pair):
@@ -188,7 +184,10 @@ async def test_a_put_is_cut_to_the_longest_message_of_its_port(pair):
     assert [call.args[3] for call in write.call_args_list] == [3 * KiB] * 33 + [KiB]
 
 
-async def test_a_descriptor_that_is_no_dma_buf_is_refused(pair):
+async def test_a_descriptor_that_is_no_dma_buf_is_refused(pair, monkeypatch):
+    # Before version 44, pyverbs takes a descriptor for an object of its own.
+    old = mock.Mock(side_effect=AttributeError("'int' object has no attribute 'fd'"))
+    monkeypatch.setattr(verbs.library(), "DmaBufMR", old, raising=False)
     with open(os.devnull) as file, pytest.raises(OSError, match="cannot register 4096 bytes"):
         link_to(pair[0], 1).share(Memory(1 << 40, 4096, dmabuf=file.fileno()))
 
@@ -253,12 +252,16 @@ async def test_auto_says_why_it_takes_tcp_where_one_end_has_no_device(caplog):
 
 
 @contextlib.contextmanager
-def deaf_adapters():
+def deaf_adapters(only_the_second=False):
     """Queue pairs are connected to one that was never made ready, and so answers no packet."""
-    connect, deaf = Rail.connect, Rail(next(port for port in list_ports() if not port.problem), first=False)
+    (port,) = ports.choose_ports()
+    connect, deaf = Rail.connect, Rail(port, Domain(port.device), first=False)
 
     def misdirected(rail, peer, *settings):
-        connect(rail, msgspec.structs.replace(peer, queue_pair=deaf.address.queue_pair), *settings)
+        if only_the_second and {rail.address.gid, peer.gid} == {deaf.address.gid}:
+            return connect(rail, peer, *settings)
+        nobody = msgspec.structs.replace(deaf.address, first_packet=peer.first_packet)
+        return connect(rail, nobody, *settings)
 
     with (
         contextlib.closing(deaf),
@@ -278,6 +281,31 @@ async def test_auto_takes_tcp_where_the_adapters_do_not_reach_each_other(caplog)
     for record in caplog.records:
         assert record.levelno == logging.WARNING
         assert "does not reach" in record.message
+
+
+@pytest.fixture
+def equal_ports(monkeypatch):
+    equals = [port for port in list_ports() if str(port) in two_adapters()]
+    monkeypatch.setattr(ports, "choose_with_equals", lambda *_: (equals[:1], equals))
+    monkeypatch.setattr(nearness, "_visible", lambda _gpus: [])
+    monkeypatch.setattr(nearness, "_near_processors", lambda equals, _mask: equals)
+    return equals
+
+
+async def test_a_link_takes_the_port_of_its_local_rank(equal_ports, monkeypatch):
+    monkeypatch.setenv("AIOCOLL_LOCAL_RANK", "1")
+    async with on_two_hosts({}, {}) as (a, b):
+        await check_delivery(a, b, 2 * MiB)
+        assert link_to(a, 1).rails[0].port == link_to(b, 0).rails[0].port == equal_ports[1]
+
+
+async def test_ranks_whose_nearest_ports_do_not_meet_take_the_first(equal_ports, caplog):
+    with deaf_adapters(only_the_second=True):
+        async with local_group(2, transport="rdma") as (a, b):
+            await check_delivery(a, b, 2 * MiB)
+            assert link_to(a, 1).rails[0].port == link_to(b, 0).rails[0].port == equal_ports[0]
+    assert any(f"{equal_ports[1]} does not work with the port nearest" in text for text in caplog.messages)
+    assert registrations() == 0
 
 
 async def test_rdma_does_not_fall_back():

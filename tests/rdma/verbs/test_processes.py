@@ -9,6 +9,7 @@ import resource
 import runpy
 import signal
 import time
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -16,6 +17,7 @@ import pytest
 
 import aiocoll
 from aiocoll import algorithms
+from aiocoll._buffers import shared
 from aiocoll_transports.rdma import link as rdma_link
 from aiocoll_transports.rdma.memory import Memory, registrations
 from support.calls import CALLS, Case, check
@@ -23,7 +25,7 @@ from support.commands import ROOT
 from support.groups import LARGE, assert_usable, total, values
 from support.links import POISON, MiB, pattern
 from support.net import until
-from support.rdma import forked, link_to, two_adapters
+from support.rdma import forked, grant_all, link_to, two_adapters
 
 NOBODY = 65534
 
@@ -97,8 +99,8 @@ def test_two_adapters_share_the_writes():
         before = rails[1].posted
         await check_allreduce(ctx, 16 * MiB, algorithm="ring_chunked")
         await ctx.barrier()
-        # Each rank makes 16 writes, and posts a receive for each of its peer's.
-        assert rails[1].posted - before == 16
+        # Half of a rank's 16 writes, as many receives, and two requests for each 4 MiB granted.
+        assert rails[1].posted - before == 8 + 8 + 2 * 2
         return [str(rail.port) for rail in rails]
 
     assert forked(rank, 2, rdma_device=two_adapters()) == [two_adapters()] * 2
@@ -211,7 +213,8 @@ def test_a_recv_is_cancelled_although_its_sender_is_stopped():
         sender, before = await stopped(pids[0]), registrations()
         landing = np.zeros_like(data)
         receiving = asyncio.ensure_future(ctx.recv(landing, 0))
-        await until(lambda: registrations() == before + 2)
+        await until(lambda: len(link_to(ctx, 0).targets.all()) == 2)
+        assert len(grant_all(ctx)) == 2
         receiving.cancel()
         with pytest.raises(asyncio.CancelledError):
             await receiving
@@ -308,8 +311,13 @@ def test_the_benchmark_finds_no_copy_unless_there_is_one(monkeypatch, capsys):
 
     monkeypatch.setattr(aiocoll, "spawn", spawn)
     main = runpy.run_path(str(ROOT / "benchmarks/rdma_counters.py"))["main"]
-    main([], standalone_mode=False)
+    main(["--size", "32M"], standalone_mode=False)
     assert "no payload byte was copied" in capsys.readouterr().out
+    with (
+        mock.patch.object(shared, "declare_lasting"),
+        pytest.raises(SystemExit, match="1 registrations for ctx"),
+    ):
+        main(["--ranks", "2", "--size", "2M"], standalone_mode=False)
     with pytest.raises(SystemExit, match="payload was copied"):
         main(["--ranks", "2", "--size", "64K"], standalone_mode=False)
 
@@ -317,8 +325,8 @@ def test_the_benchmark_finds_no_copy_unless_there_is_one(monkeypatch, capsys):
 def test_a_forked_child_leaves_the_link_alone():
     async def rank(ctx):
         await check_allreduce(ctx, 3 * MiB)
-        link, shared = link_to(ctx, 1 - ctx.rank), np.full(2, ctx.rank, np.uint8)
-        window = link.share(Memory(shared.ctypes.data, 2))
+        link, both = link_to(ctx, 1 - ctx.rank), np.full(2, ctx.rank, np.uint8)
+        window = link.share(Memory(both.ctypes.data, 2))
         if not (child := os.fork()):
             del link, window
             gc.collect(1)
@@ -327,6 +335,6 @@ def test_a_forked_child_leaves_the_link_alone():
         handles = await ctx.allgather_object(window.handle, codec=pickle)
         await link.put(window, 0, handles[1 - ctx.rank], 1, 1)
         await check_allreduce(ctx, 3 * MiB)
-        assert list(shared) == [ctx.rank, 1 - ctx.rank]
+        assert list(both) == [ctx.rank, 1 - ctx.rank]
 
     forked(rank, 2)

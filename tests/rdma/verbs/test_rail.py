@@ -11,7 +11,9 @@ import pytest
 
 from aiocoll import TransportError, local_group
 from aiocoll_transports.rdma import ports, verbs
+from aiocoll_transports.rdma.domain import Domain
 from aiocoll_transports.rdma.rail import Rail
+from support.links import check_delivery
 
 
 class OpenContext(verbs.library().Context):
@@ -24,7 +26,7 @@ def path_of(layer, *, flags=0, traffic_class=0, liveness_timeout=30, **peer):
     context = OpenContext(name=port.device)
     context.query_port = lambda _number: mock.Mock(flags=flags, active_mtu=4)
     with mock.patch.object(verbs, "open_device", return_value=context):
-        rail = Rail(port, first=False)
+        rail = Rail(port, Domain(port.device), first=False)
     with contextlib.closing(rail), mock.patch.object(rail, "_pair") as pair:
         rail.connect(msgspec.structs.replace(rail.address, **peer), traffic_class, liveness_timeout)
     return pair.to_rts.call_args.args[0]
@@ -66,6 +68,30 @@ def test_retries_end_within_the_liveness_timeout():
 def test_ends_that_cannot_meet(peer, problem):
     with pytest.raises(OSError, match=problem):
         path_of("InfiniBand", **peer)
+
+
+@pytest.mark.parametrize("most", [1000, 100, 0])
+async def test_small_frames_are_sent_inline_as_far_as_the_adapter_can(most):
+    make, sends = verbs.library().QP, {}
+
+    def limited(domain, kind):
+        if kind.cap.max_inline_data > most:
+            raise verbs.library().PyverbsError("too much inline data")
+        return make(domain, kind)
+
+    def post(rail, opcode, address, nbytes, *rest):
+        real_post(rail, opcode, address, nbytes, *rest)
+        if opcode == verbs.SEND_WITH_IMMEDIATE:
+            sends[nbytes] = bool(rail._request.send_flags & 8)
+
+    real_post = Rail._post
+    with mock.patch.object(verbs.library(), "QP", limited), mock.patch.object(Rail, "_post", post):
+        async with local_group(2, transport="rdma") as (a, b):
+            for nbytes in 8, 8, 150, 150, 2000:
+                await check_delivery(a, b, nbytes)
+    inline = [nbytes for nbytes, is_inline in sends.items() if is_inline]
+    assert {1000: 150, 100: 8, 0: 0}[most] <= max(inline, default=0) <= most
+    assert not sends[max(sends)]
 
 
 async def test_a_device_that_libibverbs_does_not_know():

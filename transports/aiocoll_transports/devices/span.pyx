@@ -11,6 +11,7 @@ from aiocoll_transports.engine.core cimport pool_give_back, pool_init, pool_take
 
 from aiocoll_transports.devices.dtypes import numpy_type
 from aiocoll_transports.devices.memory import DeviceArray, LazyArray, PinnedArray
+from aiocoll_transports.extents import declare_lasting
 
 
 cdef extern from "numpy/arrayobject.h":
@@ -219,6 +220,7 @@ cdef class Pool:
     def __init__(self, Py_ssize_t nbytes):
         self.arena = np.empty(nbytes, np.uint8)
         pool_init(&self.raw, <char*>cnp.PyArray_DATA(self.arena), nbytes)
+        declare_lasting(self.arena, address_of(self.arena), nbytes, shared=False)
 
     @property
     def used(self):

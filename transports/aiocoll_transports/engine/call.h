@@ -203,4 +203,10 @@ void transfer_finish(transfer_t *transfer, channel_t *peer, size_t size);
 void transfer_returned(transfer_t *transfer, bool sent);
 void activity_finish(activity_t *activity);
 
+/* Where in `data` the next frame of a send begins. The same few cache lines serve to gather every frame,
+ * unless the link still has an earlier one on loan. */
+static inline size_t send_next_offset(const transfer_t *send) {
+    return !send->pieces ? send->written : send->loans == send->is_being_posted ? 0 : send->gathered;
+}
+
 static inline bool transfer_is_send(const transfer_t *transfer) { return transfer->state <= SEND_WRITTEN; }

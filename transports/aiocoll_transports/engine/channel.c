@@ -145,9 +145,8 @@ static void forget_number(transfer_t *send) {
     if (is_numbered) table_remove(&send->channel->sending, &send->numbered);
 }
 
-/* The same few cache lines serve for every frame, unless the link still has an earlier one on loan. */
 static const char *gather_frame(transfer_t *send, size_t length) {
-    if (send->loans == send->is_being_posted) send->gathered = 0;
+    send->gathered = send_next_offset(send);
     char *place = send->data + send->gathered;
     pieces_gather(send->pieces, send->written, place, length);
     send->gathered += length;

@@ -56,7 +56,7 @@ cdef extern from "frames.h" nogil:
     ctypedef struct header_t:
         uint8_t kind
         uint16_t envelope_length
-        uint32_t length, message
+        uint32_t length, message, credit
         uint64_t strand
     ctypedef struct envelope_t:
         uint64_t context
@@ -160,6 +160,7 @@ cdef extern from "link.h":
         cbool (*arm)(link_t*) noexcept
         void (*stop)(link_t*) noexcept
         void (*recall)(link_t*, transfer_t* loan) noexcept
+        cbool (*fit)(link_t*, header_t* header, const transfer_t* send) noexcept
         uint32_t (*expose)(link_t*, uint32_t message, char* memory, size_t size, transfer_t* loan) noexcept
         cbool (*flushed)(link_t*) noexcept
 
@@ -300,6 +301,7 @@ cdef extern from "matching.h" nogil:
         bint claims, incoming_first
         kernel_t kernel
         const char* operand
+    size_t send_next_offset(const transfer_t* send)
     ctypedef struct arrival_t:
         channel_t* channel
         envelope_t* envelope

@@ -118,6 +118,7 @@ class SocketConnector:
     def introduce(self, cards: Iterable[Card]) -> None:
         """Learn of members. One that dials before it has been introduced is kept waiting."""
         self._cards.update((card.id, card) for card in cards)
+        self._fabric.take_place(self.card, self._cards.values())
         self._notify()
 
     def card_of(self, member: int) -> Card:

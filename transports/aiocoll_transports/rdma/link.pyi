@@ -2,6 +2,7 @@ import asyncio
 from typing import NamedTuple, final
 
 from aiocoll_transports.rdma.memory import Memory, Window
+from aiocoll_transports.rdma.targets import Targets
 from aiocoll_transports.rdma.wire import Wire
 
 REVOKE_PATIENCE: float
@@ -15,6 +16,8 @@ class Counters(NamedTuple):
 
 @final
 class RdmaLink(Wire):
+    @property
+    def targets(self) -> Targets | None: ...
     def counters(self) -> Counters: ...
     def nearest_rail(self, pci_address: str) -> int: ...
     def share(self, memory: Memory) -> Window: ...

@@ -1,10 +1,10 @@
 """Small frames are copied through slots, and large ones written straight to where they belong.
 
-The GRANT of a stretch tells where its target lies. The sender registers one frame's worth of its
-buffer, writes it, and registers the next while the adapter is busy; the receiver reduces each as it
-lands. Whatever either side cannot register goes through the slots.
+The GRANT of a stretch tells where its target lies. The sender writes it a frame at a time, and the
+receiver reduces each as it lands. While a thread registers their memory, the receiver holds back the
+GRANT and the sender its frames. Whatever either side cannot register goes through the slots.
 
-A write to memory that is no longer registered kills the queue pair. So a receive that is given up
+A write with a key that is void kills the queue pair. So a receive that is given up
 revokes its targets by way of the socket, which needs no credit, and is held until the peer says that
 it has stopped. A peer that does not answer is not writing either, and it looks for revocations just
 before each write: after REVOKE_PATIENCE the memory is taken away without its word.
@@ -18,15 +18,19 @@ cimport cython
 from libc.stdint cimport uint32_t, uintptr_t
 from libc.string cimport memcpy, memset
 
-from aiocoll_transports.engine.core cimport CANCEL, DATA, GRANT, NOTE, head_length, header_t
-from aiocoll_transports.protocol.wire.link cimport check_header
+from aiocoll_transports.engine.core cimport (
+    CANCEL, CREDIT, DATA, GRANT, NOTE, OFFER, head_length, header_t, transfer_t,
+)
+from aiocoll_transports.protocol.wire.link cimport Loan, check_header
+from aiocoll_transports.rdma.aims cimport Aim, extent_around, register_early
 from aiocoll_transports.rdma.wire cimport CREDIT_ONLY, FRAME, MORE, PLACED, PUT, RELEASED, Wire
 
 from aiocoll_transports.errors import TransportError
 from aiocoll_transports.rdma import verbs
+from aiocoll_transports.rdma.domain import STRETCH
 from aiocoll_transports.rdma.memory import PLACE, Window
 from aiocoll_transports.rdma.ports import pci_distance
-from aiocoll_transports.rdma.targets import MOST_TARGETS, STRETCH, Targets
+from aiocoll_transports.rdma.targets import MOST_TARGETS, State, Targets
 
 # A call that fails because a third rank has died must still end within 2 s.
 REVOKE_PATIENCE = 1.5
@@ -48,20 +52,15 @@ cdef inline size_t payload_offset(const header_t* header) noexcept:
 
 
 @cython.final
-cdef class Aim:
-    """One of the peer's targets."""
-
-    cdef uint32_t place
-    cdef int rail
-    cdef object address, key
-
-
-@cython.final
 cdef class RdmaLink(Wire):
-    cdef object targets
+    cdef readonly object targets
     cdef list aims
     cdef list revoked
     cdef object releases
+    # GRANTs whose targets are being prepared, and those behind them.
+    cdef object grants
+    # The registration that the next frame waits for, and the last to be given a callback.
+    cdef object awaited_source, watched
     cdef object puts
     cdef Py_ssize_t writes
     cdef bint room_wanted
@@ -79,16 +78,16 @@ cdef class RdmaLink(Wire):
         Wire.__init__(self, rails, side)
         self.transport = "rdma"
         self.raw.frame_size, self.raw.placed_frame_size, self.raw.stretch = PIECE, WRITE_SIZE, STRETCH
-        self.targets = Targets(rails)
+        self.targets = Targets(rails, (<object>self).give_back)
         self.aims, self.revoked = [None] * MOST_TARGETS, [0] * MOST_TARGETS
-        self.releases, self.puts = deque(), deque()
+        self.releases, self.grants, self.puts = deque(), deque(), deque()
 
     def counters(self):
         requests = sum([rail.posted for rail in self.rails])
         return Counters(requests, self.bytes_copied, self.bytes_written, self.bytes_landed, self.bytes_staged)
 
     def flushed(self):
-        return self.closed or not (self.busy or self.rest_length or self.puts)
+        return self.closed or not (self.busy or self.rest_length or self.puts or self.grants)
 
     def close(self):
         if self.closed:
@@ -98,10 +97,12 @@ cdef class RdmaLink(Wire):
         self.give_back_rest(False)
         while self.puts:
             self.on_finished(self.puts.popleft()[-1], False)
+        for aim in self.aims:
+            if aim is not None:
+                (<Aim>aim).drop_source()
+        self.grants.clear()
         targets, self.targets = self.targets, None
-        for target in targets.all():
-            targets.close(target)
-            self.return_target(target)
+        targets.clear()
 
     # Windows: see `memory`
 
@@ -154,20 +155,57 @@ cdef class RdmaLink(Wire):
         self.room_wanted |= not room
         return room
 
+    cdef int can_send(self, const header_t* head, const transfer_t* send) except -1:
+        cdef Aim aim = self.aim_of(head)
+        if head.kind == OFFER and send.data != NULL and send.pieces == NULL and send.size > WRITE_SIZE:
+            if len(self.rails) == 1 or send.size > STRETCH:  # or else there is no telling which rail it takes
+                for rail in self.rails:
+                    register_early(rail.domain, send)
+        elif aim is not None and not aim.find_source(send, head.length):
+            self.awaited_source = aim.source
+            self.watch(aim.source)
+            return False
+        return Wire.can_send(self, head, send)
+
+    cdef Aim aim_of(self, const header_t* head):
+        cdef Aim aim = self.aims[head.strand % MOST_TARGETS] if head.kind == DATA and head.strand else None
+        return aim if aim is not None and aim.place == head.strand else None
+
+    cdef int watch(self, region) except -1:
+        """Be polled once it has been registered."""
+        if region is not self.watched:
+            self.watched = region
+            region.attempt.add_done_callback(self._on_registered)
+        return 0
+
+    def _on_registered(self, _attempt):
+        """On the domain's thread."""
+        with contextlib.suppress(RuntimeError):  # the loop is closed
+            self.reactor.loop.call_soon_threadsafe(self._wake)
+
+    def _wake(self):
+        if not self.closed:
+            self.signal()
+
     cdef int write(self, const header_t* head, const char* payload, object loan) except -1:
-        cdef char* slot = self.next_slot()
         cdef size_t offset = payload_offset(head), first = min(head.length, <size_t>PIECE)
-        cdef bytes place
+        cdef char* slot
+        cdef Aim aim = self.aim_of(head)
         self.attend()
-        if head.kind == DATA and head.strand and self.place(head, payload, loan):
+        if head.kind == GRANT:
+            target = self.targets.by_index[head.strand % MOST_TARGETS] if head.strand else None
+            self.grants.append(((<const char*>head)[:sizeof(header_t)], target))
+            self.write_grants()
+            return False
+        if aim is not None and self.place(aim, head, payload, loan):
             return True
+        if head.kind == CANCEL:
+            for aim in self.aims:
+                if aim is not None and aim.message == head.message:
+                    aim.drop_source()
+        slot = self.next_slot()
         memcpy(slot, head, head_length(head))
         memcpy(slot + offset, payload, first)
-        if head.kind == GRANT and head.strand:
-            target = self.targets.find(head.strand)
-            place = target.region.place + bytes([target.rail])
-            memcpy(slot + offset, <char*>place, len(place))
-            offset += len(place)
         self.send_slot(FRAME, offset + first)
         if head.kind != NOTE:
             self.bytes_copied += head.length
@@ -179,25 +217,56 @@ cdef class RdmaLink(Wire):
         self.loan = loan
         return loan is not None
 
-    cdef int place(self, const header_t* head, const char* payload, object loan) except -1:
+    cdef int place(self, Aim aim, const header_t* head, const char* payload, object loan) except -1:
         """Write a frame's payload to its target. Returns whether that could be done."""
-        cdef int index = head.strand % MOST_TARGETS
-        cdef Aim aim = self.aims[index]
-        if aim is None or aim.place != head.strand:
-            return False
+        cdef header_t credit
+        cdef object source, address
+        cdef tuple request, work
         address, aim.address = aim.address, aim.address + head.length
-        try:
-            source = self.targets.register(aim.rail, <uintptr_t>payload, head.length, verbs.READ_ONLY)
-        except OSError:
+        aim.missing -= min(aim.missing, <size_t>head.length)
+        self.read_side()  # which drops the source if the target has been revoked
+        if (source := aim.source) is None:
             return False
-        self.read_side()
-        if self.aims[index] is None:
-            source.close()
-            return False
-        self.send_write(PLACED, index, aim.rail, (source, 0, head.length, address, aim.key), (source, loan))
+        if head.credit:  # a write has no head to return it in
+            memset(&credit, 0, sizeof(header_t))
+            credit.kind, credit.credit = CREDIT, head.credit
+            self.write_head(&credit, b"")
+        request = source, <uintptr_t>payload - source.address, head.length, address, aim.key
+        work = aim.domain, source, loan
+        self.send_write(PLACED, aim.place % MOST_TARGETS, aim.rail, request, work)
+        source.users += 1
+        if not aim.missing:
+            aim.drop_source()
         self.writes += 1
         self.bytes_written += head.length
         return True
+
+    cdef int write_head(self, const header_t* head, bytes more) except -1:
+        """Of a frame with neither envelope nor payload."""
+        cdef char* slot = self.next_slot()
+        memcpy(slot, head, sizeof(header_t))
+        memcpy(slot + payload_offset(head), <char*>more, len(more))
+        return self.send_slot(FRAME, payload_offset(head) + len(more))
+
+    cdef int write_grants(self) except -1:
+        """Those that are ready, in order. One whose target has come to nothing names no place."""
+        cdef header_t header
+        for _, target in list(self.grants):
+            if target is not None:
+                self.targets.prepare(target)
+        while self.grants and not self.rest_length and self.can_signal(0):
+            head, target = self.grants[0]
+            if target is not None and target.is_being_prepared:
+                return self.watch(target.region) if target.state is State.REGISTERING else 0
+            memcpy(&header, <char*>head, sizeof(header_t))
+            self.grants.popleft()
+            if target is not None and target.is_wanted:
+                target.is_granted = True
+                self.write_head(&header, target.describe())
+            else:
+                header.strand = 0
+                self.write_head(&header, b"")
+        return 0
 
     cdef int write_rest(self) except -1:
         """Returns whether all of it has gone."""
@@ -235,6 +304,11 @@ cdef class RdmaLink(Wire):
             self.send_write(PUT, 0, rail, request, done)
             self.puts.popleft()
             self.bytes_written += request[2]
+        if self.grants:
+            self.write_grants()
+        if self.awaited_source is not None and self.awaited_source.attempt.done():
+            self.awaited_source = None
+            self.resume()
         if self.room_wanted and news:
             self.room_wanted = False
             self.resume()
@@ -242,8 +316,8 @@ cdef class RdmaLink(Wire):
 
     cdef int on_finished(self, object work, bint sent) except -1:
         if type(work) is tuple:
-            source, loan = work
-            source.close()
+            domain, source, loan = work
+            domain.release(source)
             self.writes -= 1
             self.give_back(loan, sent)
         elif work is not None and not work.done():
@@ -261,14 +335,22 @@ cdef class RdmaLink(Wire):
         cdef Aim aim = self.aims[index]
         if aim is not None and aim.place == self.revoked[index]:
             self.aims[index], self.revoked[index] = None, 0
+            aim.drop_source()
             self.releases.append(aim.place)
         return 0
 
     # Targets
 
     cdef uint32_t expose(self, uint32_t message, char* memory, size_t nbytes, object loan) except? 0:
-        target = self.targets.open(message, <uintptr_t>memory, nbytes, loan)
+        extent = None
+        if loan is not None:
+            extent = extent_around(self.rails[0].domain, (<Loan>loan).transfer, <uintptr_t>memory, nbytes)
+        target = self.targets.open(message, extent, <uintptr_t>memory, nbytes, loan)
         return 0 if target is None else target.place
+
+    cdef int on_window(self, int index) except -1:
+        self.targets.on_window(index)
+        return 0
 
     def recall(self, loan):
         if self.closed:
@@ -277,29 +359,27 @@ cdef class RdmaLink(Wire):
             self.keep()
             self.give_back_rest(True)
         for target in self.targets.all():
-            if target.loan is loan and target.patience is None:
-                target.patience = self.reactor.loop.call_later(REVOKE_PATIENCE, self._take_away, target)
+            if target.loan is not loan or target.patience is not None:
+                continue
+            if not target.is_granted:
+                self.targets.close(target)
+            if not target.is_granted or target.region.stage is not None:  # the peer has no key to the buffer
+                self.targets.return_loan(target)
+                continue
+            target.patience = self.reactor.loop.call_later(REVOKE_PATIENCE, self._take_away, target)
+            if target.is_wanted:
                 with contextlib.suppress(OSError):  # then the link is about to end
                     self.side.send(target.place.to_bytes(4, "little"), socket.MSG_NOSIGNAL)
+        self.attend()
 
     def _take_away(self, target):
+        self.drain()  # it may be this loop that was blocked
         if not self.closed:
-            self.drain()  # it may be this loop that was blocked
-            target.region.close()
+            self.targets.void_key(target)
             self.drain()  # what has landed may be wanted by another receive
-            target.lost = True
-            self.return_target(target)
+        if not self.closed:
+            self.targets.lose(target)
             self.attend()
-
-    cdef int return_target(self, object target) except -1:
-        loan, target.loan = target.loan, None
-        if loan is not None:
-            self.give_back(loan, True)
-        return 0
-
-    cdef int release(self, object target) except -1:
-        self.targets.close(target)
-        return self.return_target(target)
 
     cdef int fill(self, object target, size_t nbytes) except -1:
         """Count the bytes of a frame, however they came. Returns whether they were the last."""
@@ -322,7 +402,7 @@ cdef class RdmaLink(Wire):
         elif signal == RELEASED and nbytes == sizeof(place):
             memcpy(&place, slot, sizeof(place))
             if (target := self.targets.find(place)) is not None:
-                self.release(target)
+                self.targets.close(target)
         elif signal != PUT and signal != CREDIT_ONLY:
             raise TransportError("a signal out of turn")
         return 0
@@ -336,16 +416,16 @@ cdef class RdmaLink(Wire):
         if nbytes < offset:
             raise TransportError("a frame shorter than its head")
         if header.kind == GRANT and header.strand:
-            self.take_aim(header.strand, slot[offset:nbytes])
+            self.take_aim(header.strand, header.message, slot[offset:nbytes])
             nbytes = offset
         elif header.kind == DATA and header.strand:
             target = self.targets.find(header.strand)
             if target is not None and self.fill(target, header.length):
-                self.release(target)
+                self.targets.close(target)
         elif header.kind == CANCEL:
             for target in self.targets.all():
                 if target.message == header.message:
-                    self.release(target)
+                    self.targets.close(target)
         self.begin(&header, slot + sizeof(header_t))
         self.awaited = header.length
         self.note = bytearray() if header.kind == NOTE else None
@@ -364,30 +444,31 @@ cdef class RdmaLink(Wire):
                 self.absorb(self.note, len(self.note))
         return 0 if self.awaited else self.finish()
 
-    cdef int take_aim(self, uint32_t place, bytes where) except -1:
+    cdef int take_aim(self, uint32_t place, uint32_t message, bytes where) except -1:
         cdef Aim aim = Aim.__new__(Aim)
         if len(where) != PLACE.size + 1 or where[-1] >= len(self.rails):
             raise TransportError("a grant that names no place")
-        aim.place, aim.rail = place, where[-1]
-        aim.address, _, aim.key = PLACE.unpack_from(where)
+        aim.place, aim.message, aim.rail = place, message, where[-1]
+        aim.address, length, aim.key = PLACE.unpack_from(where)
+        aim.domain, aim.missing = self.rails[aim.rail].domain, min(length, STRETCH)
+        if (earlier := self.aims[place % MOST_TARGETS]) is not None:
+            (<Aim>earlier).drop_source()
         self.aims[place % MOST_TARGETS] = aim
         return self.heed_revocation(place % MOST_TARGETS)
 
     cdef int on_placed(self, object target, size_t nbytes) except -1:
         cdef header_t header
-        if target is None or target.lost:
+        if target is None or target.lost or target.state is not State.OPEN:
             raise TransportError("a write that it had no grant for")
         cdef const char* payload = <const char*><uintptr_t>target.address
         memset(&header, 0, sizeof(header_t))
         header.kind, header.message, header.length = DATA, target.message, nbytes
-        if target.stage is None:
+        if target.region.stage is None:
             self.bytes_landed += nbytes
         else:
             self.bytes_staged += nbytes
-        if not self.fill(target, nbytes):
-            return self.hand_over(&header, NULL, payload)
-        self.targets.close(target)
-        try:
-            return self.hand_over(&header, NULL, payload)
-        finally:
-            self.return_target(target)
+        cdef bint is_full = self.fill(target, nbytes)
+        self.hand_over(&header, NULL, payload)
+        if is_full and not self.closed:
+            self.targets.close(target)
+        return 0

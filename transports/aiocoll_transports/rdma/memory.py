@@ -1,7 +1,6 @@
 """Registered memory, of the host or of a GPU.
 
-The link registers a caller's host buffer anew for each transfer. Nothing is looked up by address, so
-a registration cannot be used for memory that was freed and reused.
+The link registers host buffers itself: see `domain`.
 
 Memory that the host cannot touch never travels in frames. Its owner shares it with the peer once,
 and writes to it with `RdmaLink.put`:
@@ -19,16 +18,20 @@ that or the link is closed, and a write to a closed window ends the link. `ports
 all the machine's ports for a GPU.
 """
 
-import errno
+import ctypes
 import math
+import mmap
 import re
 import resource
 import struct
+import threading
 import weakref
+from collections.abc import Sequence
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from aiocoll_transports.rdma import verbs
+from aiocoll_transports.rdma import native
 
 PLACE = struct.Struct("<QQI")
 """Registered memory as the peer is told of it: address, length and key."""
@@ -51,40 +54,71 @@ class Memory(NamedTuple):
 
 
 class MemoryRegion:
-    """One registration. It does not keep the memory alive. Raises OSError if the adapter refuses.
+    """One registration, which any thread may make or close. It does not keep the memory alive.
 
-    It stays in `owner` until it is closed. Were it collected in a forked child, the parent would lose it.
+    It stays in `owner` until it is closed.
     """
 
-    def __init__(self, domain: Any, memory: Memory, access: int, owner: set["MemoryRegion"]) -> None:
+    attempt: Future[None]
+    """The work of `register`, if a thread was given that."""
+
+    def __init__(
+        self, domain: int, memory: Memory, accesses: Sequence[int], owner: set["MemoryRegion"]
+    ) -> None:
         self.nbytes = memory.nbytes
-        with verbs.attempting(f"register {memory.nbytes} bytes"):
-            if memory.dmabuf is None:
-                self._handle = verbs.library().MR(domain, memory.nbytes, access, address=memory.address)
-            else:
-                self._handle = verbs.library().DmaBufMR(
-                    domain, memory.nbytes, access, memory.dmabuf, offset=memory.dmabuf_offset
-                )
         self.address = memory.address if memory.dmabuf is None else memory.dmabuf_offset
         """Its start, as work requests name it."""
-        self.local_key: int = self._handle.lkey
-        self.place = PLACE.pack(self.address, self.nbytes, self._handle.rkey)
-        self._owner = owner
+        self.access = accesses[0]
+        """The first of `accesses` that has not been refused."""
+        self.handle = self.local_key = self.remote_key = 0
+        self.error: OSError | None = None
+        self.closed = False
+        self.users = 0
+        self.is_kept = False
+        """Whether it stays when it has no users."""
+        self.stage: object = None
+        """The memory, if that is the region's own."""
+        self.stays_in_children = False
+        """For a shared mapping, which `ibv_fork_init` would hide from forked children for no reason."""
+        self._domain, self._dmabuf, self._accesses, self._owner = domain, memory.dmabuf, accesses, owner
+        self._registration: native.Registration | None = None
+        self._lock = threading.Lock()
         owner.add(self)
         _locked[id(self)] = memory.nbytes if memory.dmabuf is None else 0
-        self._uncount = weakref.finalize(self, _locked.pop, id(self))
+        self.uncount = weakref.finalize(self, _locked.pop, id(self))
+        self.uncount.atexit = False
 
-    @property
-    def closed(self) -> bool:
-        return self._handle is None
+    def register(self) -> None:
+        """If the adapter refuses, this sets `error` and closes the region."""
+        with self._lock:
+            if not self.closed and self._registration is None:
+                self._register()
+        if self.error is not None:
+            self.close()
 
     def close(self) -> None:
         """Once this returns, the adapter touches the memory no more."""
-        handle, self._handle = self._handle, None
-        if handle is not None:
-            self._owner.remove(self)
-            self._uncount()
-            verbs.release(handle)
+        with self._lock:
+            registration, self._registration, self.closed = self._registration, None, True
+            self.uncount()
+            if registration is not None:
+                native.deregister(registration)
+            self._owner.discard(self)
+
+    def _register(self) -> None:
+        for access in self._accesses:
+            try:
+                made = native.register(self._domain, self.address, self.nbytes, access, self._dmabuf)
+                break
+            except OSError as error:
+                refusal = OSError(*error.args)  # with no traceback to lead back here
+        else:
+            self.error = refusal
+            return
+        self._registration, self.access = made, access
+        self.handle, self.local_key, self.remote_key = ctypes.addressof(made), made.lkey, made.rkey
+        if self.stays_in_children:
+            native.library().madvise(self.address, self.nbytes, mmap.MADV_DOFORK)
 
 
 class Window:
@@ -92,7 +126,7 @@ class Window:
 
     def __init__(self, regions: list[MemoryRegion]) -> None:
         self.regions = regions
-        self.handle = b"".join(region.place for region in regions)
+        self.handle = b"".join(PLACE.pack(each.address, each.nbytes, each.remote_key) for each in regions)
 
     def close(self) -> None:
         for region in self.regions:
@@ -110,10 +144,12 @@ def lock_limit() -> float:
     return math.inf if limit == resource.RLIM_INFINITY or _may_lock_any_amount() else limit
 
 
-def check_spare(nbytes: int, limit: float) -> None:
-    """Transfers leave half of the limit alone, for the slots of links that are yet to be made."""
-    if limit < math.inf and nbytes + sum(_locked.values()) > limit / 2:
-        raise OSError(errno.ENOMEM, "too near the limit of locked memory")
+def shortfall(nbytes: int, limit: float) -> float:
+    """How much must be deregistered before a transfer may register `nbytes`, if anything.
+
+    Transfers leave half of the limit alone, for the slots of links that are yet to be made.
+    """
+    return 0 if limit == math.inf else nbytes + sum(_locked.values()) - limit / 2
 
 
 def lock_advice(nbytes: int) -> str:

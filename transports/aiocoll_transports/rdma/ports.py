@@ -60,6 +60,11 @@ def choose_ports(names: Sequence[str] = (), gid_index: int | None = None) -> lis
 
     As with NCCL, a name may be "mlx5_0:1", "mlx5_0" or a prefix, and those after a ^ are excluded.
     """
+    return choose_with_equals(names, gid_index)[0]
+
+
+def choose_with_equals(names: Sequence[str], gid_index: int | None) -> tuple[list[Port], list[Port]]:
+    """`choose_ports`, and unless they were named, all the ports that would do as well as its one."""
     ports = list_ports(gid_index)
     if not ports:
         raise TransportError(NO_DEVICE)
@@ -74,17 +79,23 @@ def choose_ports(names: Sequence[str] = (), gid_index: int | None = None) -> lis
             raise TransportError(f"rdma_device={name!r:.80} names no port here; {choice}")
         for _, siblings in itertools.groupby(_usable(matches), lambda port: port.device):
             chosen.append(_fastest(siblings))
-    return list(dict.fromkeys(chosen)) or [_fastest(_usable(allowed))]
+    if chosen:
+        return list(dict.fromkeys(chosen)), []
+    first = _fastest(usable := _usable(allowed))
+    return [first], [port for port in usable if _merit(port) == _merit(first)]
 
 
 def pci_distance(port: Port, pci_address: str) -> int:
-    """How many bridges lie between a port's adapter and the device at an address such as "0000:3b:00.0"."""
+    """How many bridges a device at an address such as "0000:3b:00.0" must climb to reach a port's adapter.
+
+    So all adapters that it reaches by way of its own processor are equally far, and another's much farther.
+    """
     domain, _, rest = pci_address.lower().partition(":")  # CUDA's tools print a longer domain
     adapter = (SYSFS / "class/infiniband" / port.device / "device").resolve()
     other = (SYSFS / "bus/pci/devices" / f"{domain[-4:]}:{rest}").resolve()
-    shared = len(Path(os.path.commonpath([adapter, other])).parts)
-    across_sockets = _read(adapter / "numa_node") != _read(other / "numa_node")
-    return len(adapter.parts) + len(other.parts) - 2 * shared + 100 * across_sockets
+    climbed = other.relative_to(os.path.commonpath([adapter, other])).parts
+    across_sockets = read_text(adapter / "numa_node") != read_text(other / "numa_node")
+    return sum(not part.startswith("pci") for part in climbed) + 100 * across_sockets
 
 
 def _named(name: str, ports: list[Port]) -> list[Port]:
@@ -103,18 +114,22 @@ def _usable(ports: list[Port]) -> list[Port]:
 
 
 def _fastest(ports: Iterable[Port]) -> Port:
-    return max(ports, key=lambda port: (port.gigabits, port.link_layer == "InfiniBand"))
+    return max(ports, key=_merit)
+
+
+def _merit(port: Port) -> tuple[float, bool]:
+    return port.gigabits, port.link_layer == "InfiniBand"
 
 
 def _read_port(folder: Path, gid_index: int | None) -> Port:
-    layer, state = _read(folder / "link_layer"), _read(folder / "state").rpartition(" ")[2]
-    lid = int(_read(folder / "lid") or "0", 16)
+    layer, state = read_text(folder / "link_layer"), read_text(folder / "state").rpartition(" ")[2]
+    lid = int(read_text(folder / "lid") or "0", 16)
     gid = (
         _best_gid(folder) if gid_index is None and layer == "Ethernet" else _read_gid(folder, gid_index or 0)
     )
 
     device, problem = folder.parents[1], None
-    if layer not in ("InfiniBand", "Ethernet") or _read(device / "node_type").endswith("RNIC"):
+    if layer not in ("InfiniBand", "Ethernet") or read_text(device / "node_type").endswith("RNIC"):
         problem = "is neither InfiniBand nor RoCE; use transport='tcp' over iWARP and EFA"
     elif (node := _node_of(device.name)) and not os.access(node, os.R_OK | os.W_OK):
         problem = f"is not open to this process; give it access to {node}, in a container by --device"
@@ -126,14 +141,14 @@ def _read_port(folder: Path, gid_index: int | None) -> Port:
         problem = f"has no GID at rdma_gid_index={gid_index}; leave that out, or see `ibv_devinfo -v`"
     elif gid is None:
         problem = "has no RoCE v2 GID; give its interface an IP address"
-    rate = float(_read(folder / "rate").partition(" ")[0] or 0)
+    rate = float(read_text(folder / "rate").partition(" ")[0] or 0)
     return Port(device.name, int(folder.name), layer, state, rate, lid, gid, problem)
 
 
 def _node_of(device: str) -> Path | None:
     """A container sees all the host's devices in sysfs, but has the nodes of only those that it was given."""
     entries = SYSFS.glob("class/infiniband_verbs/uverbs*")
-    return next((NODES / entry.name for entry in entries if _read(entry / "ibdev") == device), None)
+    return next((NODES / entry.name for entry in entries if read_text(entry / "ibdev") == device), None)
 
 
 def _best_gid(folder: Path) -> Gid | None:
@@ -141,7 +156,7 @@ def _best_gid(folder: Path) -> Gid | None:
     others = []
     for number in range(_GID_INDEXES):  # the table has gaps, and is slow to read to its end
         gid = _read_gid(folder, number)
-        if gid is not None and _read(folder / f"gid_attrs/types/{number}") == "RoCE v2":
+        if gid is not None and read_text(folder / f"gid_attrs/types/{number}") == "RoCE v2":
             if gid.address.ipv4_mapped:
                 return gid
             others.append(gid)
@@ -149,11 +164,11 @@ def _best_gid(folder: Path) -> Gid | None:
 
 
 def _read_gid(folder: Path, number: int) -> Gid | None:
-    text = _read(folder / f"gids/{number}")
+    text = read_text(folder / f"gids/{number}")
     return Gid(number, ipaddress.IPv6Address(text)) if text and not text.endswith(":0000" * 4) else None
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
     with contextlib.suppress(OSError):  # the kernel refuses to read entries that are not in use
         return path.read_text().strip()
     return ""

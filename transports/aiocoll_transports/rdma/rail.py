@@ -3,16 +3,16 @@
 import contextlib
 import errno
 import math
-import mmap
 import secrets
 from typing import Annotated, Any
 
 import msgspec
-import numpy as np
 
 from aiocoll_transports.rdma import verbs
+from aiocoll_transports.rdma.domain import Domain, private_pages
 from aiocoll_transports.rdma.memory import Memory, MemoryRegion, lock_advice, lock_limit
 from aiocoll_transports.rdma.ports import Port
+from aiocoll_transports.rdma.windows import MemoryWindow
 
 # A slot takes 32 KiB of payload after the longest head.
 SLOT_SIZE = 32 * 1024 + 4608
@@ -20,7 +20,14 @@ RECEIVE_SLOTS = 24
 SEND_SLOTS = 12
 POOL_SIZE = (RECEIVE_SLOTS + SEND_SLOTS) * SLOT_SIZE
 SENT = RECEIVE_SLOTS
-"""The id of every completion on the sending side. Those of receives are their slots' numbers."""
+"""The id of the completion of every send and write. Those of receives are their slots' numbers."""
+FIRST_WINDOW = SENT + 1
+"""Those of memory windows count from here."""
+MOST_WINDOWS = 16
+
+_COMPLETIONS = RECEIVE_SLOTS + SEND_SLOTS + MOST_WINDOWS
+# No verb tells how many bytes a request can carry within itself. Too many are refused.
+_INLINE_SIZES = (256, 96, 48, 0)
 
 # Soft-RoCE takes 7 to mean for ever.
 _RETRIES = 6
@@ -40,22 +47,25 @@ class Address(msgspec.Struct, frozen=True):
     mtu: Annotated[int, msgspec.Meta(ge=1, le=5)]
     queue_pair: _Number24
     first_packet: _Number24
+    has_fallback: bool = False
+    """Whether its rank would try another port, should these two not reach each other."""
 
 
 class Rail:
     """Raises OSError where the adapter refuses. Only a link's first rail has slots of any size."""
 
-    def __init__(self, port: Port, *, first: bool) -> None:
+    def __init__(self, port: Port, domain: Domain, *, first: bool) -> None:
         assert port.gid is not None
-        pyverbs, depth = verbs.library(), RECEIVE_SLOTS + SEND_SLOTS
+        pyverbs = verbs.library()
         slot_size = SLOT_SIZE if first else 16
-        self.port = port
+        self.port, self.domain = port, domain
         self._armed = False
         self.posted = 0
-        """How many work requests there have been, receives included."""
-        self.pool = np.frombuffer(mmap.mmap(-1, depth * slot_size, mmap.MAP_PRIVATE), np.uint8)
-        self._regions: set[MemoryRegion] = set()
-        self._context = verbs.open_device(port.device)
+        """How many work requests there have been, receives and those of memory windows included."""
+        self.pool = private_pages((RECEIVE_SLOTS + SEND_SLOTS) * slot_size)
+        self.spare_windows: list[MemoryWindow] = []
+        self._windows: set[MemoryWindow] = set()
+        self._regions: list[MemoryRegion] = []
         # pyverbs crashes unless its objects are closed once each, the last made first.
         with contextlib.ExitStack() as undo, verbs.attempting(f"make a queue pair on {port}"):
 
@@ -63,18 +73,16 @@ class Rail:
                 undo.callback(verbs.release, thing)
                 return thing
 
-            # A domain of its own, so that keys given to this peer are of no use to another.
-            self._domain = own(pyverbs.PD(self._context))
-            self._channel, self.fd = verbs.open_channel(self._context)
+            domain.rails += 1
+            undo.callback(domain.leave)
+            self._channel, self.fd = verbs.open_channel(domain.context)
             own(self._channel)
-            self._completions = own(pyverbs.CQ(self._context, depth, None, self._channel))
+            self._completions = own(pyverbs.CQ(domain.context, _COMPLETIONS, None, self._channel))
             undo.callback(self._close_regions)
             self.slots = self._register_pool()
-            room = pyverbs.QPCap(max_send_wr=SEND_SLOTS, max_recv_wr=RECEIVE_SLOTS)
-            kind = pyverbs.QPInitAttr(
-                qp_type=verbs.RELIABLE_CONNECTED, scq=self._completions, rcq=self._completions, cap=room
-            )
-            self._pair = own(pyverbs.QP(self._domain, kind))
+            self._pair, self.longest_inline = self._make_pair()
+            own(self._pair)
+            undo.callback(self._close_windows)
 
             # Requests cost far more to make than to change. This one takes over its element, and frees it.
             self._element = pyverbs.SGE(0, 0, self.slots.local_key)
@@ -86,7 +94,7 @@ class Rail:
                 with contextlib.closing(pyverbs.SGE(start, slot_size, self.slots.local_key)) as element:
                     self._receives.append(own(pyverbs.RecvWR(slot, 1, [element])))
 
-            facts, infiniband = self._context.query_port(port.number), port.link_layer == "InfiniBand"
+            facts, infiniband = domain.context.query_port(port.number), port.link_layer == "InfiniBand"
             self.longest_write: int = facts.max_msg_sz
             self.address = Address(
                 infiniband,
@@ -129,15 +137,34 @@ class Rail:
 
     def register(self, memory: Memory, access: int) -> MemoryRegion:
         """The registration ends with the rail at the latest."""
-        return MemoryRegion(self._domain, memory, access, self._regions)
+        region = self.domain.register_now(memory, access)
+        self._regions = [region, *(other for other in self._regions if not other.closed)]
+        return region
+
+    def bind(self, index: int, region: MemoryRegion, address: int, nbytes: int) -> MemoryWindow:
+        """Open memory to the peer. The completion has the id `FIRST_WINDOW + index`."""
+        window = self.spare_windows.pop() if self.spare_windows else MemoryWindow(self.domain.pd)
+        self._windows.add(window)
+        self.posted += 1
+        window.bind(self._pair, FIRST_WINDOW + index, region, address, nbytes)
+        return window
+
+    def invalidate(self, index: int, window: MemoryWindow) -> None:
+        self.posted += 1
+        window.invalidate(self._pair, FIRST_WINDOW + index)
+
+    def destroy(self, window: MemoryWindow) -> None:
+        self._windows.remove(window)
+        window.close()
 
     def receive(self, slot: int) -> None:
         self.posted += 1
         self._pair.post_recv(self._receives[slot])
 
     def send(self, address: int, nbytes: int, immediate: int) -> None:
-        """Send from a slot."""
-        self._post(verbs.SEND_WITH_IMMEDIATE, address, nbytes, self.slots.local_key, immediate)
+        """Send from a slot. A few bytes go within the request, which saves the adapter a read."""
+        flags = verbs.INLINE if nbytes <= self.longest_inline else 0
+        self._post(verbs.SEND_WITH_IMMEDIATE, address, nbytes, self.slots.local_key, immediate, flags)
 
     def write(
         self, source: MemoryRegion, offset: int, nbytes: int, address: int, key: int, immediate: int
@@ -156,7 +183,7 @@ class Rail:
 
     def poll(self) -> list[Any]:
         """All the completions that there are."""
-        completions: list[Any] = self._completions.poll(RECEIVE_SLOTS + SEND_SLOTS)[1]
+        completions: list[Any] = self._completions.poll(_COMPLETIONS)[1]
         return completions
 
     def arm(self) -> None:
@@ -175,15 +202,29 @@ class Rail:
     def close(self) -> None:
         """Once this returns, the adapter touches no memory on this rail's behalf."""
         self._undo.close()
-        self._context = self._channel = self._completions = self._domain = self._pair = self._request = None
+        self._channel = self._completions = self._pair = self._request = None
         self._element, self._receives = None, []
 
-    def _post(self, opcode: int, address: int, nbytes: int, key: int, immediate: int) -> None:
+    def _post(self, opcode: int, address: int, nbytes: int, key: int, immediate: int, flags: int = 0) -> None:
         element, request = self._element, self._request
         element.addr, element.length, element.lkey = address, nbytes, key
-        request.opcode, request.imm_data = opcode, immediate
+        request.opcode, request.imm_data, request.send_flags = opcode, immediate, verbs.SIGNALED | flags
         self.posted += 1
         self._pair.post_send(request)
+
+    def _make_pair(self) -> tuple[Any, int]:
+        """And how many bytes it sends inline."""
+        pyverbs, queue = verbs.library(), self._completions
+
+        def make(inline: int) -> tuple[Any, int]:
+            room = pyverbs.QPCap(SEND_SLOTS + MOST_WINDOWS, RECEIVE_SLOTS, max_inline_data=inline)
+            kind = pyverbs.QPInitAttr(qp_type=verbs.RELIABLE_CONNECTED, scq=queue, rcq=queue, cap=room)
+            return pyverbs.QP(self.domain.pd, kind), inline
+
+        for inline in _INLINE_SIZES[:-1]:
+            with contextlib.suppress(pyverbs.PyverbsError):
+                return make(inline)
+        return make(_INLINE_SIZES[-1])
 
     def _register_pool(self) -> MemoryRegion:
         try:
@@ -194,8 +235,17 @@ class Rail:
             raise
 
     def _close_regions(self) -> None:
-        for region in list(self._regions):
+        for region in self._regions:
             region.close()
+
+    def _close_windows(self) -> None:
+        """The queue pair stops first, so that a peer that is still writing hears of a close and no fault."""
+        pyverbs = verbs.library()
+        if self._windows:
+            with contextlib.suppress(pyverbs.PyverbsError):  # the adapter has gone
+                self._pair.modify(pyverbs.QPAttr(qp_state=verbs.ERROR_STATE), verbs.STATE_ATTRIBUTE)
+        for window in list(self._windows):
+            self.destroy(window)
 
 
 def explain(status: int) -> str:

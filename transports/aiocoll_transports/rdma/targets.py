@@ -1,27 +1,30 @@
 """The memory to which the peer may write at this moment: one target for each stretch that was granted.
 
-A target is the receive's own buffer, or, for bytes that are to be reduced, a stage of the link's.
+A target lies in the receive's own buffer, or else in a stage, out of which its bytes are reduced or copied.
+Its memory window is bound before it is granted, and invalidated before its receive is given back.
 """
 
 import asyncio
+import enum
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
+from aiocoll_transports.extents import LEAST_BYTES, Extent
+from aiocoll_transports.rdma.memory import PLACE, MemoryRegion
+from aiocoll_transports.rdma.rail import MOST_WINDOWS, Rail
+from aiocoll_transports.rdma.windows import MemoryWindow
 
-from aiocoll_transports.rdma import verbs
-from aiocoll_transports.rdma.memory import Memory, MemoryRegion, check_spare, lock_limit
-from aiocoll_transports.rdma.rail import Rail
-
-STRETCH = 4 << 20
-MOST_TARGETS = 16
+MOST_TARGETS = MOST_WINDOWS
 """A place's number, modulo this, differs from that of every other target's."""
 
-# A shorter message is copied through the slots sooner than it is registered.
-_LEAST_BYTES = 128 << 10
-_STAGES_KEPT = 2
+
+class State(enum.Enum):
+    REGISTERING = enum.auto()
+    BINDING = enum.auto()
+    OPEN = enum.auto()
+    INVALIDATING = enum.auto()
+    GONE = enum.auto()
 
 
 @dataclass(eq=False, slots=True)
@@ -30,70 +33,132 @@ class Target:
     message: int
     rail: int
     region: MemoryRegion
-    stage: NDArray[np.uint8] | None
     loan: object
     address: int
     """Where the next bytes land."""
     missing: int
+    state: State = State.REGISTERING
+    window: MemoryWindow | None = None
+    is_granted: bool = False
+    """Whether the peer has been told its key."""
+    is_wanted: bool = True
     patience: asyncio.TimerHandle | None = None
-    """Set once the peer has been asked to stop writing."""
+    """Set once its receive has been given up."""
     lost: bool = False
     """Whether the memory has gone back to its owner without the peer's consent."""
 
+    @property
+    def is_being_prepared(self) -> bool:
+        return self.is_wanted and self.state is not State.OPEN
+
+    def describe(self) -> bytes:
+        """As a GRANT tells it."""
+        key = self.region.remote_key if self.window is None else self.window.key
+        return PLACE.pack(self.address, self.missing, key) + bytes([self.rail])
+
 
 class Targets:
-    def __init__(self, rails: Sequence[Rail]) -> None:
+    def __init__(self, rails: Sequence[Rail], give_back: Callable[[object], None]) -> None:
         self.by_index: list[Target | None] = [None] * MOST_TARGETS
-        self._rails = rails
-        self._limit = lock_limit()
+        self._rails, self._give_back = rails, give_back
         self._serials = itertools.count()
-        self._stages: list[list[tuple[MemoryRegion, NDArray[np.uint8]]]] = [[] for _ in rails]
 
     def all(self) -> list[Target]:
         return [target for target in self.by_index if target is not None]
 
     def find(self, place: int) -> Target | None:
         target = self.by_index[place % MOST_TARGETS]
-        return target if target is not None and target.place == place else None
+        return target if target is not None and target.place == place and target.state is State.OPEN else None
 
-    def register(self, rail: int, address: int, nbytes: int, access: int) -> MemoryRegion:
-        """Register memory for one transfer. Raises OSError if it should go through the slots instead."""
-        check_spare(nbytes, self._limit)
-        return self._rails[rail].register(Memory(address, nbytes), access)
-
-    def open(self, message: int, address: int, nbytes: int, loan: object) -> Target | None:
-        """A target at `address`, or with none a stage. Rails take turns. None if there can be no target."""
+    def open(
+        self, message: int, extent: Extent | None, address: int, nbytes: int, loan: object
+    ) -> Target | None:
+        """A target at `address` in `extent`, or failing that a stage. Rails take turns."""
         if None not in self.by_index:
             return None
-        if nbytes < _LEAST_BYTES and all(target.message != message for target in self.all()):
+        if nbytes < LEAST_BYTES and all(target.message != message for target in self.all()):
             return None
         serial, index = next(self._serials), self.by_index.index(None)
-        rail, stage = serial % len(self._rails), None
-        try:
-            if address:
-                region = self.register(rail, address, nbytes, verbs.LOCAL_WRITE | verbs.REMOTE_WRITE)
-            else:
-                region, stage = self._take_stage(rail)
-        except OSError:
-            return None
+        rail, region = serial % len(self._rails), None
+        domain = self._rails[rail].domain
+        if extent is not None and domain.has_windows:
+            region = domain.take_block(extent, address, writable=True)
+        if region is None:
+            if (region := domain.take_stage()) is None:
+                return None
+            address = region.address
         place = (serial % 2**24 + 1) * MOST_TARGETS + index
-        target = Target(place, message, rail, region, stage, loan, region.address, nbytes)
-        self.by_index[index] = target
+        target = self.by_index[index] = Target(place, message, rail, region, loan, address, nbytes)
         return target
 
+    def prepare(self, target: Target) -> None:
+        """Go on with it, if its memory has been registered."""
+        region, rail = target.region, self._rails[target.rail]
+        if target.state is not State.REGISTERING or not region.attempt.done():
+            return
+        if region.error is not None or not region.access:
+            self.close(target)
+        elif not rail.domain.has_windows:
+            target.state = State.OPEN
+        else:
+            try:
+                target.window = rail.bind(target.place % MOST_TARGETS, region, target.address, target.missing)
+                target.state = State.BINDING
+            except OSError:
+                self.close(target)
+
+    def on_window(self, index: int) -> None:
+        """The adapter has bound or invalidated a target's window."""
+        target = self.by_index[index]
+        assert target is not None
+        if target.state is State.INVALIDATING:
+            self._forget(target)
+        else:
+            target.state = State.OPEN
+            if not target.is_wanted:
+                self.close(target)
+
     def close(self, target: Target) -> None:
-        """The peer will write to it no more. Its bytes stay readable until the next `open`."""
-        self.by_index[target.place % MOST_TARGETS] = None
+        """The peer will write to it no more, or has never heard of it."""
+        target.is_wanted = False
+        if target.state is State.OPEN and target.window is not None:
+            self._rails[target.rail].invalidate(target.place % MOST_TARGETS, target.window)
+            target.state = State.INVALIDATING
+        elif target.state in (State.REGISTERING, State.OPEN):
+            self._forget(target)
+
+    def void_key(self, target: Target) -> None:
+        """At once, by way of the kernel. Then `lose` must follow."""
+        if target.window is not None:
+            self._rails[target.rail].destroy(target.window)
+            target.window = None
+
+    def lose(self, target: Target) -> None:
+        """Give its memory back. Its place stays taken until the peer answers."""
+        if target.state is not State.GONE:
+            target.lost = True
+            self._rails[target.rail].domain.release(target.region)
+            self.return_loan(target)
+
+    def return_loan(self, target: Target) -> None:
+        loan, target.loan = target.loan, None
+        if loan is not None:
+            self._give_back(loan)
+
+    def clear(self) -> None:
+        """After the rails have closed."""
+        for target in self.all():
+            target.window = None
+            self._forget(target)
+
+    def _forget(self, target: Target) -> None:
+        rail = self._rails[target.rail]
+        self.by_index[target.place % MOST_TARGETS], target.state = None, State.GONE
         if target.patience is not None:
             target.patience.cancel()
-        spare = self._stages[target.rail]
-        if target.stage is not None and len(spare) < _STAGES_KEPT:
-            spare.append((target.region, target.stage))
-        else:
-            target.region.close()
-
-    def _take_stage(self, rail: int) -> tuple[MemoryRegion, NDArray[np.uint8]]:
-        if self._stages[rail]:
-            return self._stages[rail].pop()
-        stage = np.empty(STRETCH, np.uint8)
-        return self.register(rail, stage.ctypes.data, STRETCH, verbs.LOCAL_WRITE | verbs.REMOTE_WRITE), stage
+        if target.window is not None:
+            rail.spare_windows.append(target.window)
+            target.window = None
+        if not target.lost:
+            rail.domain.release(target.region)
+        self.return_loan(target)

@@ -18,9 +18,11 @@ from typing import Any
 
 from aiocoll_transports.errors import TransportError
 
-WRITE, WRITE_WITH_IMMEDIATE, SEND_WITH_IMMEDIATE = 0, 1, 3
-READ_ONLY, LOCAL_WRITE, REMOTE_WRITE = 0, 1, 2
-RELIABLE_CONNECTED = 2
+WRITE, WRITE_WITH_IMMEDIATE, SEND_WITH_IMMEDIATE, LOCAL_INVALIDATE, BIND_WINDOW = 0, 1, 3, 7, 8
+SIGNALED, INLINE = 2, 8
+READ_ONLY, LOCAL_WRITE, REMOTE_WRITE, WINDOW_BIND, RELAXED_ORDERING = 0, 1, 2, 16, 1 << 20
+RELIABLE_CONNECTED = WINDOW_TYPE_2 = 2
+STATE_ATTRIBUTE, ERROR_STATE = 1, 6
 GLOBAL_HEADER_REQUIRED = 1
 RETRIES_EXCEEDED = 12
 STATUS_NAMES = {
@@ -28,6 +30,7 @@ STATUS_NAMES = {
     2: "LOC_QP_OP_ERR",
     4: "LOC_PROT_ERR",
     5: "WR_FLUSH_ERR",
+    6: "MW_BIND_ERR",
     9: "REM_INV_REQ_ERR",
     10: "REM_ACCESS_ERR",
     11: "REM_OP_ERR",
@@ -39,7 +42,7 @@ _NAMES = {
     "addr": ["GID", "AHAttr", "GlobalRoute"],
     "cq": ["CQ", "CompChannel"],
     "device": ["Context"],
-    "mr": ["MR", "DmaBufMR"],
+    "mr": ["MR", "MW", "MWBindInfo"],
     "pd": ["PD"],
     "pyverbs_error": ["PyverbsError"],
     "qp": ["QP", "QPAttr", "QPCap", "QPInitAttr"],
@@ -61,8 +64,8 @@ def library() -> SimpleNamespace:
         modules = {module: importlib.import_module(f"pyverbs.{module}") for module in _NAMES}
     except ImportError as error:
         raise TransportError(
-            f"pyverbs cannot be imported ({error}); install the system's python3-pyverbs and link it into "
-            "the virtualenv, as docs/rdma.md shows"
+            f"pyverbs cannot be imported ({error}); install the system's python3-pyverbs, or build it for "
+            "this Python, and link it into the virtualenv, as docs/rdma.md shows"
         ) from None
     finally:
         logging.root.removeHandler(guard)

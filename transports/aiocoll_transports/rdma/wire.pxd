@@ -41,4 +41,5 @@ cdef class Wire(HostedLink):
     cdef int on_signal(self, int signal, int index, const char* slot, size_t nbytes) except -1
     cdef int on_side_word(self, uint32_t word) except -1
     cdef int on_finished(self, object work, bint sent) except -1
+    cdef int on_window(self, int index) except -1
     cdef int on_room(self, bint news) except -1

@@ -32,7 +32,7 @@ cdef enum:
     SIGNALS_PER_POLL = 8
 
 cdef Py_ssize_t RECEIVE_SLOTS = layout.RECEIVE_SLOTS, SEND_SLOTS = layout.SEND_SLOTS
-cdef Py_ssize_t SLOT_SIZE = layout.SLOT_SIZE, SENT = layout.SENT
+cdef Py_ssize_t SLOT_SIZE = layout.SLOT_SIZE, SENT = layout.SENT, FIRST_WINDOW = layout.FIRST_WINDOW
 
 
 cdef class Wire(HostedLink):
@@ -48,6 +48,7 @@ cdef class Wire(HostedLink):
     def start(self):
         self.reactor.loop.add_reader(self.side.fileno(), self._on_side_event)
         for rail in self.rails:
+            rail.domain.loop = self.reactor.loop
             self.reactor.loop.add_reader(rail.fd, self._on_completion, rail)
 
     def close(self):
@@ -91,6 +92,10 @@ cdef class Wire(HostedLink):
 
     cdef int on_finished(self, object work, bint sent) except -1:
         """The adapter has let go of what `send_write` was given, or of a slot, whose `work` is None."""
+        raise NotImplementedError
+
+    cdef int on_window(self, int index) except -1:
+        """The adapter has bound or invalidated a memory window."""
         raise NotImplementedError
 
     cdef int on_room(self, bint news) except -1:
@@ -162,6 +167,8 @@ cdef class Wire(HostedLink):
                 slot = completion.wr_id
                 if completion.status:
                     self.farewell = self.farewell or layout.explain(completion.status)
+                elif slot >= FIRST_WINDOW:
+                    self.on_window(slot - FIRST_WINDOW)
                 elif slot == SENT:
                     self.busy -= 1
                     self.on_finished((<list>self.unfinished[number]).pop(0)[1], True)

@@ -93,10 +93,12 @@ cdef class Call(Waitable):
     cdef receipt_t receipt
     cdef object receipt_memory
     cdef object read_back
+    cdef list extents
 
     cdef Step post(self, Step work, const step_t* step)
     cdef Step post_schedule(self, Step work, const routine_t* routine, const operands_t* operands)
     cdef void track(self, Step work) noexcept
+    cdef object extent_around(self, size_t address, size_t nbytes, bint of_steps)
     cdef int enter(self) except -1
     cdef int leave(self) except -1
     cdef int hold(self) except -1

@@ -4,6 +4,7 @@ The engine only reports what it sees. Whatever goes wrong is decided by the call
 """
 
 cimport cython
+cimport numpy as cnp
 from cpython.ref cimport Py_DECREF
 from libc.stdlib cimport free, malloc
 
@@ -12,6 +13,9 @@ from aiocoll_transports.engine.reactor cimport Job
 from aiocoll_transports.protocol.wire.channel cimport channel_of
 
 from aiocoll_transports.errors import InternalError
+from aiocoll_transports.extents import Extent
+
+cnp.import_array()
 
 
 cdef envelope_t* make_envelope(uint64_t context, bytes tag, bytes signature) except NULL:
@@ -324,6 +328,29 @@ cdef class Call(Waitable):
             if work.earlier is not None:
                 work.earlier.later = work
 
+    cdef object extent_around(self, size_t address, size_t nbytes, bint of_steps):
+        """The whole buffer of which a transfer moves these bytes, or None. It ends with the call.
+
+        That is one of the caller's, or with `of_steps` any array that a coroutine's step works on.
+        """
+        cdef Step step = self.last_step if of_steps else None
+        if self.extents is None:
+            self.extents = [Extent(*buffer) for buffer in getattr(self.waiter, "_buffers", ())]
+        for extent in self.extents:
+            if extent.covers(address, nbytes):
+                return extent
+        while step is not None:
+            for span in step.first, step.second:
+                array = (<Span>span).owner if type(span) is Span else None
+                if isinstance(array, cnp.ndarray) and cnp.PyArray_IS_C_CONTIGUOUS(array):
+                    start = <size_t>cnp.PyArray_DATA(array)
+                    if start <= address and address + nbytes <= start + array.nbytes:
+                        self.extents = [extent for extent in self.extents if extent.nbytes]
+                        self.extents.append(Extent(start, array.nbytes, array))
+                        return self.extents[-1]
+            step = step.earlier
+        return None
+
     cdef int hold(self) except -1:
         """Keep the call from ending, even if it fails, until `let_go`."""
         self.reactor.lock()
@@ -493,6 +520,8 @@ cdef class Call(Waitable):
             step.end()
         try:
             self.owner.retired(self)
+            while self.extents:
+                self.extents.pop().end()
         finally:
             if waiter is not None:
                 waiter.run()

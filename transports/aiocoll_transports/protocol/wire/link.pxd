@@ -1,3 +1,4 @@
+cimport cython
 from libc.stdint cimport uint32_t
 
 from aiocoll_transports.engine.core cimport ending_t, header_t, link_t, transfer_t
@@ -23,11 +24,18 @@ cdef class Link:
 cdef object explain(ending_t ending)
 
 
+@cython.final
+cdef class Loan:
+    cdef transfer_t* transfer
+    cdef Py_ssize_t count
+
+
 cdef class HostedLink(Link):
     cdef link_t storage
     cdef dict loans
 
     cdef int has_room(self, size_t nbytes, bint urgent) except -1
+    cdef int can_send(self, const header_t* head, const transfer_t* send) except -1
     cdef int write(self, const header_t* head, const char* payload, object loan) except -1
     cdef uint32_t expose(self, uint32_t message, char* memory, size_t nbytes, object loan) except? 0
     cdef int pump(self) except -1

@@ -130,15 +130,12 @@ cdef object explain(ending_t ending):
 cdef class Loan:
     """Stands for a transfer whose memory a link has borrowed, perhaps several times."""
 
-    cdef transfer_t* transfer
-    cdef Py_ssize_t count
-
 
 cdef class HostedLink(Link):
     """A link that is written in Python or Cython. It works only while its loop turns.
 
-    The engine calls `has_room`, `write`, `expose`, `recall`, `pump`, `arm` and `flushed` under its lock. If
-    one of them raises, the link ends.
+    The engine calls `has_room`, `can_send`, `write`, `expose`, `recall`, `pump`, `arm` and `flushed` under
+    its lock. If one of them raises, the link ends.
     """
 
     def __cinit__(self):
@@ -147,6 +144,10 @@ cdef class HostedLink(Link):
 
     cdef int has_room(self, size_t nbytes, bint urgent) except -1:
         raise NotImplementedError
+
+    cdef int can_send(self, const header_t* head, const transfer_t* send) except -1:
+        """`has_room` for the next frame of a message."""
+        return self.has_room(head_length(head) + head.length, False)
 
     cdef int write(self, const header_t* head, const char* payload, object loan) except -1:
         raise NotImplementedError
@@ -240,6 +241,13 @@ cdef cbool call_has_room(link_t* raw, size_t size, cbool urgent) noexcept:
         return (<Link>raw.owner).stop_for(error)
 
 
+cdef cbool call_fit(link_t* raw, header_t* head, const transfer_t* send) noexcept:
+    try:
+        return not raw.has_ended and (<HostedLink>raw.owner).can_send(head, send)
+    except BaseException as error:
+        return (<Link>raw.owner).stop_for(error)
+
+
 cdef cbool call_write(link_t* raw, const header_t* head, const char* payload, transfer_t* transfer) noexcept:
     cdef HostedLink link = <HostedLink>raw.owner
     cdef bint borrowed = False
@@ -310,7 +318,7 @@ cdef void call_stop(link_t* raw) noexcept nogil:
 
 
 cdef link_ops HOSTED
-HOSTED.has_room, HOSTED.write = call_has_room, call_write
+HOSTED.has_room, HOSTED.fit, HOSTED.write = call_has_room, call_fit, call_write
 HOSTED.expose, HOSTED.recall = call_expose, call_recall
 HOSTED.poll, HOSTED.arm, HOSTED.flushed, HOSTED.stop = call_poll, call_arm, call_flushed, call_stop
 
