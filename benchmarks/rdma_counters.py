@@ -57,16 +57,16 @@ def main(ranks, size):
             f"{requests * MiB / nbytes:16.2f}  {registrations:13}"
         )
     blocks = math.ceil(nbytes / BYTES_PER_REGISTRATION)
-    for name, rank, requests, copied, _, _, staged, registrations in rows:
+    for name, rank, _, copied, _, _, staged, registrations in rows:
         if copied or staged:
             raise SystemExit(
                 "payload was copied on the host; is `ulimit -l` low, the buffer small, or the adapter "
                 "without memory windows?"
             )
-        if requests * MiB / nbytes > MOST_REQUESTS_PER_MIB:
-            raise SystemExit(f"rank {rank} needed more than {MOST_REQUESTS_PER_MIB} work requests per MiB")
         if registrations > (most := 0 if name == AGAIN else blocks):
             raise SystemExit(f"rank {rank} made {registrations} registrations for {name}, not at most {most}")
+    if max(requests for _, _, requests, *_ in rows) * MiB / nbytes > MOST_REQUESTS_PER_MIB:
+        raise SystemExit(f"a rank needed more than {MOST_REQUESTS_PER_MIB} work requests per MiB")
     click.echo(
         f"no payload byte was copied, no rank needed over {MOST_REQUESTS_PER_MIB} work requests per MiB or "
         "one registration per 16 MiB, and ctx.empty stayed registered"
