@@ -4,6 +4,7 @@ import typing as _typing
 
 from aiocoll import cuda
 from aiocoll._collectives.messages import Message
+from aiocoll._collectives.operators import Op
 from aiocoll._collectives.ragged import Ragged
 from aiocoll._collectives.replicas import Replicas
 from aiocoll._collectives.residual import Residual
@@ -59,6 +60,7 @@ __all__ = [
     "InternalError",
     "Message",
     "MismatchError",
+    "Op",
     "Operation",
     "PeerLostError",
     "Ragged",

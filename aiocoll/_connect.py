@@ -5,7 +5,10 @@ import contextlib
 import dataclasses
 import os
 import secrets
-from collections.abc import AsyncIterator, Hashable, Sequence
+from collections.abc import AsyncIterator, Callable, Generator, Hashable, Sequence
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from types import TracebackType
 from typing import Any, Unpack
 
 from aiocoll._collectives.regroup import grown_context
@@ -48,14 +51,44 @@ def connect(
     return Opening(_connect(settings))
 
 
-@contextlib.asynccontextmanager
-async def local_group(
-    size: int, *, hosts: Hosts | None = None, **connect_options: Any
-) -> AsyncIterator[list[Context]]:
-    """`size` contexts of one group on the running loop, by rank. They are closed on leaving.
+def local_group(size: int, *, hosts: Hosts | None = None, **connect_options: Any) -> "_LocalGroup":
+    """`size` contexts of one group on the running loop, by rank: for tests, notebooks and one process's GPUs.
 
-    `hosts` says which host each rank counts as being on: a list, a dict by rank, or a function of the rank.
+    With `async with` they are closed on leaving. With `await`, close them yourself, or leave that to the
+    end of the loop. `hosts` says which host each rank counts as being on: a list, a dict by rank, or a
+    function of the rank. The other keywords are those of `connect`.
     """
+    return _LocalGroup(partial(_local_group, size, hosts, connect_options))
+
+
+class _LocalGroup(contextlib.AsyncContextDecorator):
+    def __init__(self, manager: Callable[..., AbstractAsyncContextManager[list[Context]]]) -> None:
+        self._manager = manager
+
+    def __await__(self) -> Generator[Any, None, list[Context]]:
+        return self._keep().__await__()
+
+    async def _keep(self) -> list[Context]:
+        async with self._manager(closes=False) as contexts:
+            for ctx in contexts:
+                await ctx._member.close_with_loop()
+            return contexts
+
+    async def __aenter__(self) -> list[Context]:
+        self._entered = self._manager(closes=True)
+        return await self._entered.__aenter__()
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        await self._entered.__aexit__(kind, error, traceback)
+
+
+@contextlib.asynccontextmanager
+async def _local_group(
+    size: int, hosts: Hosts | None, connect_options: dict[str, Any], *, closes: bool
+) -> AsyncIterator[list[Context]]:
+    """Its store, which only `grow` needs later, ends with the block in any case."""
     settings = local_settings(size, connect_options)
     names = [settings.host] * settings.size if hosts is None else name_hosts(hosts, settings.size)
     async with contextlib.AsyncExitStack() as stack:
@@ -67,7 +100,7 @@ async def local_group(
 
             server = await stack.enter_async_context(serve_with(settings))
             contexts = await _connect_all(dataclasses.replace(settings, store=server.url), names)
-        yield await stack.enter_async_context(closing_all(contexts))
+        yield await stack.enter_async_context(closing_all(contexts)) if closes else contexts
 
 
 def local_settings(size: int, connect_options: dict[str, Any]) -> Settings:

@@ -100,8 +100,9 @@ class LocalMember:
                     if not self.endpoint.forked:
                         await self.endpoint.cut()  # the runner may have cancelled what `abort` began
 
-        self._loop_watch = watch()
-        await anext(self._loop_watch)
+        if self._loop_watch is None:
+            self._loop_watch = watch()
+            await anext(self._loop_watch)
 
     async def close(self, comm: Communicator, story: str, patience: float) -> None:
         """Close one context, after giving its sends `patience` seconds. Cancelling it cuts that short."""

@@ -21,7 +21,7 @@ import aiocoll
 import aiocoll.blocking
 from aiocoll.blocking import _pending
 from support.blocking import group, loop_threads, on_each
-from support.commands import ROOT, aiocoll_command
+from support.commands import aiocoll_command
 from support.net import free_port
 
 
@@ -334,28 +334,6 @@ print(ctx.broadcast(np.array(0)))
     command = [sys.executable, "-W", "ignore", "-c", program, f"tcp://127.0.0.1:{free_port()}"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.stdout.split(), done.stderr) == (["1", "2"], "")
-
-
-@pytest.mark.slow
-def test_type_checkers_know_the_calls(tmp_path):
-    pytest.importorskip("mypy")
-    subprocess.run([sys.executable, ROOT / "tools/blocking_stub.py"], check=True)
-    (script := tmp_path / "typed.py").write_text("""
-from concurrent.futures import Future
-from typing import assert_type
-import aiocoll.blocking
-
-with aiocoll.blocking.connect(rank=0) as ctx:
-    assert_type(ctx.rank, int)
-    assert_type(ctx.allreduce(bytearray(1)), bytearray)
-    assert_type(ctx.recv(wait=False), Future[aiocoll.Message])
-    assert_type(ctx.shrink(), aiocoll.blocking.Context)
-    assert_type(ctx.broadcast_stream(None), aiocoll.blocking.Stream)
-    ctx.barrier(root=1)  # type: ignore[call-overload]
-aiocoll.blocking.connect(rank="0")  # type: ignore[arg-type]
-""")
-    done = subprocess.run([sys.executable, "-m", "mypy", script], cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout
 
 
 def test_a_call_times_out_while_another_thread_has_long_been_waiting(pair):

@@ -79,14 +79,66 @@ async def its_arrays_are_never_written(ctx, jax):
 
     for dtype in np.float32, jax.numpy.bfloat16:
         array = jax.numpy.ones(4, dtype)
+        with pytest.raises(ValueError, match="read-only"):
+            ctx.allreduce(Wrapper(array))
         for buf in array, Wrapper(array):
-            with pytest.raises(ValueError, match="read-only"):
-                ctx.allreduce(buf)
             assert (await ctx.allreduce(buf, out=np.zeros(4, dtype))).tolist() == [2] * 4
         assert array.tolist() == [1] * 4
 
 
+async def calls_that_work_in_place_return_new_arrays(ctx, jax):
+    mesh = jax.make_mesh((2,), ("rows",))
+    places = jax.devices()[1], jax.NamedSharding(mesh, jax.P("rows"))
+    for dtype, place in zip((np.float16, jax.numpy.bfloat16), places, strict=True):
+        mine = jax.device_put(np.full(LARGE, ctx.rank + 1, dtype), place)
+        results = [
+            (await ctx.allreduce(mine, "mean"), 1.5),
+            (await ctx.scan(mine), 1 + 2 * ctx.rank),
+            (await ctx.scan(mine, exclusive=True), ctx.rank),
+            (await ctx.broadcast(mine, 1), 2),
+            *[(await ctx.reduce(mine, 1), 3)][: ctx.rank],
+            (mine, ctx.rank + 1),
+        ]
+        for result, expected in results:
+            assert result.sharding == mine.sharding
+            assert_same(np.asarray(result), np.full(LARGE, expected, dtype))
+    ragged = await ctx.alltoallv([jax.numpy.full(rank + 1, ctx.rank) for rank in (0, 1)])
+    assert isinstance(ragged.data, jax.Array)
+    assert ragged.data.tolist() == [0] * (ctx.rank + 1) + [1] * (ctx.rank + 1)
+
+
+async def nested_parameters(ctx, jax):
+    def parameters(x):
+        tied = jax.numpy.full((3, 2), x)
+        return {"layers": [{"w": tied, "b": jax.numpy.full(LARGE, x)}, (tied, None)], "loss": x}
+
+    mine = parameters(ctx.rank + 1.0)
+    for result, x in (await ctx.allreduce_many(mine, "mean"), 1.5), (await ctx.broadcast_many(mine, 1), 2.0):
+        for tree, expected in (result, parameters(x)), (mine, parameters(ctx.rank + 1.0)):
+            agree = jax.tree.map(lambda a, b: type(a) is type(b) and np.array_equal(a, b), tree, expected)
+            assert jax.tree.all(agree)
+
+
+async def float8_can_be_moved(ctx, jax):
+    for name in (name for name in dir(jax.numpy) if name.startswith("float8")):
+        dtype = getattr(jax.numpy, name)
+        mine = jax.numpy.asarray(np.full(5, ctx.rank + 1, dtype))
+        results = [
+            await ctx.broadcast(mine, 1),
+            (await ctx.broadcast_many({"w": mine}, 1))["w"],
+            (await ctx.allgather(mine))[1],
+            await ctx.scatter(np.full((2, 5), 2, dtype) if ctx.rank else None, 1, like=jax),
+            (await ctx.sendrecv(np.full(5, 2, dtype), 1 - ctx.rank, like=jax)).data,
+        ]
+        for result in results:
+            assert isinstance(result, jax.Array)
+            assert_same(np.asarray(result), np.full(5, 2, dtype))
+
+
 CHECKS = [
+    calls_that_work_in_place_return_new_arrays,
+    nested_parameters,
+    float8_can_be_moved,
     every_result_is_jax_with_the_right_values,
     types_that_numpy_lacks_are_kept,
     like_may_be_an_array_a_type_a_module_or_a_name,

@@ -12,6 +12,7 @@ import pkgutil
 import re
 from importlib.util import find_spec
 from pathlib import Path
+from typing import get_origin
 
 import click
 import pytest
@@ -46,10 +47,10 @@ def signature(function):
 
 def describe(name, value):
     if not inspect.isclass(value):
-        yield name + signature(value) * callable(value)
+        yield name + signature(value) * (callable(value) and not get_origin(value))
         return
     bases = [base.__name__ for base in value.__mro__[1:-1] if issubclass(value, BaseException | tuple)]
-    bases = [base for base in bases if not base.startswith("_")]
+    bases = [base for base in bases if not base.startswith("_") and base != "Generic"]
     yield f"class {name}({', '.join(bases)})"
     own = [base for base in value.__mro__ if base.__module__.startswith("aiocoll")]
     fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []

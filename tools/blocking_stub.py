@@ -21,19 +21,14 @@ OWN_IMPORTS = {
 }
 
 
-def imports(module: str, tree: ast.Module) -> Iterator[tuple[str, str]]:
-    """Each global name of a module, with a statement that imports it."""
+def imports(tree: ast.Module) -> Iterator[tuple[str, str]]:
+    """Each name that a module imports, with a statement that imports it alone."""
     for node in tree.body:
-        if isinstance(node, ast.If):  # TYPE_CHECKING
-            yield from imports(module, ast.Module(node.body, []))
-        elif isinstance(node, ast.Import | ast.ImportFrom):
+        if isinstance(node, ast.Import | ast.ImportFrom):
             for alias in node.names:
                 single = copy.copy(node)
                 single.names = [alias]
                 yield alias.asname or alias.name.partition(".")[0], ast.unparse(single)
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            name = ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target)
-            yield name, f"from {module} import {name}"
 
 
 def calls(tree: ast.Module) -> Iterator[ast.FunctionDef | ast.AsyncFunctionDef]:
@@ -52,7 +47,7 @@ def calls(tree: ast.Module) -> Iterator[ast.FunctionDef | ast.AsyncFunctionDef]:
 def declarations(call: ast.FunctionDef | ast.AsyncFunctionDef) -> Iterator[str]:
     result, doc = ast.unparse(call.returns), ast.get_docstring(call, clean=False)
     body = f"\n        {doc!r}" if doc else " ..."
-    if result.startswith("Operation["):
+    if result.startswith(("Operation[", "Started[")):
         result = ast.unparse(call.returns.slice)
     elif isinstance(call, ast.FunctionDef):
         kept = [name for name in map(ast.unparse, call.decorator_list) if name in ("property", "overload")]
@@ -67,13 +62,16 @@ def declarations(call: ast.FunctionDef | ast.AsyncFunctionDef) -> Iterator[str]:
 
 
 def write() -> None:
-    tree = ast.parse((ROOT / "aiocoll/_context.py").read_text(encoding="utf-8"))
-    text = "class Calls(Proxy):\n" + "".join(line for call in calls(tree) for line in declarations(call))
-    known = dict(imports("aiocoll._context", tree))
+    paths = sorted((ROOT / "aiocoll/_context").glob("*.py"))
+    trees = [ast.parse(path.read_text(encoding="utf-8")) for path in paths if path.name != "types.py"]
+    lines = (line for tree in trees for call in calls(tree) for line in declarations(call))
+    text = "class Calls(Proxy):\n" + "".join(lines)
+    known = {name: statement for tree in trees for name, statement in imports(tree)}
     known |= {name: f"from {module} import {name}" for name, module in OWN_IMPORTS.items()}
     used = {node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name)}
     header = [
         f"# Written by tools/{Path(__file__).name}.",
+        '# mypy: disable-error-code="overload-overlap"',
         *sorted(known[name] for name in used & set(known)),
     ]
     stub = "\n".join([*header, "", text])

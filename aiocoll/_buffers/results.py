@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from aiocoll._buffers import dlpack, tensors
 from aiocoll._buffers.descriptions import describe
 from aiocoll._buffers.libraries import imported
 from aiocoll._buffers.views import view
+from aiocoll._engine.plans import Unmade as Unmade
 from aiocoll._gpu import buffers as gpu
 from aiocoll_transports.devices.cuda.driver import load as load_cupy
 from aiocoll_transports.devices.dtypes import numpy_type, same_type, torch_type
@@ -28,12 +29,6 @@ _NAMES = ("numpy", "torch", "jax", "cupy")
 _CHOICES = f"give {', '.join(map(repr, _NAMES))}, or an example array on the host or a CUDA GPU"
 # Libraries share memory that is aligned so, and copy any other.
 _ALIGNMENT = 64
-
-
-class Unmade(NamedTuple):
-    """A result that may not share the call's memory, so it is made only once that has been filled."""
-
-    make: Callable[[], Any]
 
 
 def made(result: Any) -> Any:
@@ -162,10 +157,15 @@ def kind_of(buf: object) -> Kind:
     return _NUMPY if buf is None or type(buf) is np.ndarray else _find(buf) or _NUMPY
 
 
+def jax_kind(example: object) -> Kind:
+    """For a result with the shape of `example`, which may then be spread over devices as that is."""
+    return _Jax(example)
+
+
 def check_like(like: object, otherwise: object = None) -> Kind:
     """The kind that an array, type, module or name asks for. For None, that of the input `otherwise`."""
-    if like is None:
-        return kind_of(otherwise)
+    if like is None or isinstance(like, Kind):
+        return like or kind_of(otherwise)
     example: Any = _import(like) if isinstance(like, str) and not isinstance(like, np.str_) else like
     if (kind := _find(example)) is None:
         is_placed = hasattr(like, "device") and not isinstance(like, type)

@@ -121,7 +121,7 @@ def _exported(obj: Any, argument: str) -> tuple[NDArray[Any], bool]:
     """A view of what `obj` exports, and whether it says that this is a copy."""
     try:
         exports_dlpack = hasattr(obj, "__dlpack__") and hasattr(obj, "__dlpack_device__")
-        device = obj.__dlpack_device__()[0] if exports_dlpack else None
+        device = obj.__dlpack_device__()[0] if exports_dlpack and not _is_sharded(obj) else None
         if device in gpu.DLPACK_DEVICES:
             return dlpack.to_numpy(obj)
         if device is None or device in dlpack.HOST_DEVICES:
@@ -137,6 +137,11 @@ def _exported(obj: Any, argument: str) -> tuple[NDArray[Any], bool]:
         f"{argument} is a {type(obj).__name__} on a GPU or other device (DLPack type {int(device)}) "
         "that is not CUDA's; copy it to the host"
     )
+
+
+def _is_sharded(obj: Any) -> bool:
+    """DLPack cannot describe such an array, so JAX gathers it on the host."""
+    return issubclass(type(obj), imported("jax", "Array")) and len(obj.devices()) > 1
 
 
 def _exported_on_host(obj: Any, exports_dlpack: bool) -> tuple[NDArray[Any], bool]:

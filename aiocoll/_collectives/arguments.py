@@ -118,6 +118,10 @@ def view_by_rank(buf: object, size: int, uneven_call: str) -> Array:
 
 def check_counts(counts: Any, size: int, rows: int) -> tuple[int, ...]:
     """`counts` as one number of rows for each rank, which together cut up a buffer of `rows`."""
+    if counts is None:
+        raise TypeError(
+            "counts is missing; give the number of rows for each rank, or a list of pieces as buf"
+        )
     try:
         if isinstance(counts, Mapping | Set):
             raise TypeError

@@ -1,18 +1,20 @@
 """Calls on many arrays. Small ones of a type are packed into buckets, and large ones go as they lie."""
 
 import hashlib
-import operator
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sized
 from itertools import accumulate, islice
+from types import NoneType
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from aiocoll._buffers import check_lasting, describe, view
+from aiocoll._buffers import Unmade, check_lasting, describe, made, view
+from aiocoll._buffers.values import SCALARS, immutable_types, is_immutable, renew
+from aiocoll._collectives import nests
 from aiocoll._collectives.arguments import Array, check_apart, check_rank
 from aiocoll._collectives.compression import check_compression
-from aiocoll._collectives.operators import check_mixed_reduction, check_reduction
+from aiocoll._collectives.operators import check_mixed_reduction, check_reduction, name_of
 from aiocoll._collectives.overlaps import suspects
 from aiocoll._collectives.packing import Layout, pack, unpack, views
 from aiocoll._collectives.planner import Planner
@@ -48,11 +50,11 @@ def allreduce_many(
     compress: object,
     residual: object,
 ) -> Invocation:
-    bundle = _Bundle(planner, arrays, sends=True, receives=True)
+    bundle = _Bundle(planner, arrays, name_of(op), sends=True, receives=True)
     bundle.check_apart()
     reductions = {dtype: check_mixed_reduction(op, dtype, accumulate) for dtype in bundle.layout.types}
     # Without arrays, `op` is checked on a type that has it.
-    any_type = np.dtype(np.float32 if str(op).strip().lower() == "avg" else np.int32)
+    any_type = np.dtype(np.float32 if name_of(op) == "avg" else np.int32)
     name = next(iter(reductions.values())).name if reductions else check_reduction(op, any_type).name
     compression = feedback = None
     if compress is not None or residual is not None:
@@ -90,7 +92,7 @@ def allreduce_many(
 
 def broadcast_many(planner: Planner, arrays: object, root: object, algorithm: object) -> Invocation:
     root = check_rank(root, "root", planner.size)
-    bundle = _Bundle(planner, arrays, sends=planner.rank == root, receives=planner.rank != root)
+    bundle = _Bundle(planner, arrays, None, sends=planner.rank == root, receives=planner.rank != root)
     signature = planner.signature(
         "broadcast_many", bundle.summary(), root=root, algorithm=planner.asked_for("broadcast", algorithm)
     )
@@ -105,13 +107,15 @@ def broadcast_many(planner: Planner, arrays: object, root: object, algorithm: ob
 class _Bundle:
     """The arrays of one call, in an order and in buckets that are the same on every rank."""
 
-    def __init__(self, planner: Planner, given: Any, *, sends: bool, receives: bool) -> None:
+    def __init__(self, planner: Planner, given: Any, op: str | None, *, sends: bool, receives: bool) -> None:
         self.planner, self.sends, self.receives = planner, sends, receives
         self.result = given
         self.keys: list[str] | None = None
         self.suspects: Iterator[tuple[int, int]] | None = None
+        self.copies: list[tuple[Array, Array]] = []
+        """New memory, each with the value that cannot be changed and that it must first be filled from."""
         if isinstance(given, Mapping):
-            spell = ascii if set(map(type, given)) <= {str, int} else _spell  # the same text, sooner
+            spell = ascii if set(map(type, given)) <= {str, int} else nests.spell  # the same text, sooner
             by_key = dict(zip(map(spell, given), given.values(), strict=True))
             self.keys = sorted(by_key)
             buffers = [by_key[key] for key in self.keys]
@@ -121,17 +125,35 @@ class _Bundle:
             buffers = self.result = list(given)
         else:
             raise TypeError(f"arrays is one {type(given).__name__}; pass a list or dict of arrays")
+        unusual: Any = (*nests.NODES, NoneType, *immutable_types())
+        if is_nest := any(issubclass(kind, unusual) for kind in set(map(type, buffers))):
+            buffers = self._take_apart(self.result, op)
         self.arrays = views(buffers, receives, lambda at: view(buffers[at], self.name(at), writable=receives))
-        if receives and type(given) not in _PLAIN_CONTAINERS:
+        if receives and not is_nest and type(given) not in _PLAIN_CONTAINERS:
             check_lasting(self.arrays, self._look_up_again(given), self.name)
         self.lay_out(min(planner.chunk_size * max(planner.size, 2), _LARGEST_BUCKET), alignment=1)
+
+    def _take_apart(self, nest: Any, op: str | None) -> list[object]:
+        """The buffers to work on, of a container that is nested or has values that cannot be changed."""
+        by_path = dict(nests.leaves(nest))
+        form, buffers = nests.outline(nest), list(by_path.values())
+        is_flat_list = isinstance(form, list | tuple) and all(isinstance(each, str) for each in form)
+        self.keys = None if is_flat_list else [path[1:-1] for path in by_path]
+        for index, (path, leaf) in enumerate(by_path.items()):
+            if is_immutable(leaf) and (self.receives or isinstance(leaf, SCALARS)):
+                source, target, by_path[path] = renew(leaf, self.name(index), op, self.planner.size)
+                buffers[index] = target
+                if self.sends and source is not target:
+                    self.copies.append((target, source))
+        self.result = Unmade(lambda: nests.fill(form, {path: made(leaf) for path, leaf in by_path.items()}))
+        return buffers
 
     def lay_out(self, bucket_bytes: int, alignment: int) -> None:
         self.layout, self.alignment = Layout(self.arrays, bucket_bytes, alignment), alignment
 
     def _look_up_again(self, given: Iterable[object]) -> Iterable[object]:
         if isinstance(given, Mapping):
-            return (given[key] for key in sorted(given, key=_spell))
+            return (given[key] for key in sorted(given, key=nests.spell))
         return given if isinstance(given, Sized) and not isinstance(given, Iterator) else ()
 
     def check_apart(self) -> None:
@@ -174,6 +196,8 @@ class _Bundle:
             if self.receives:
                 unpack(packed, arrays, self.alignment)
 
+        for pair in self.copies:
+            await copy(group, *pair)
         while self.suspects:
             await group._breathe()
             self.check_apart()
@@ -210,17 +234,3 @@ class _Bundle:
 
 def _is_one_buffer(given: object) -> bool:
     return hasattr(given, "shape") or isinstance(given, Replicas | str | bytes | bytearray | set | frozenset)
-
-
-def _spell(key: Any) -> str:
-    """A key as text that is the same in every process."""
-    if isinstance(key, str):
-        return ascii(str.__str__(key))
-    if isinstance(key, tuple):
-        return f"({', '.join(map(_spell, key))})"
-    try:
-        return str(operator.index(key))
-    except TypeError:
-        raise TypeError(
-            f"arrays has the key {key!r:.80}, which other ranks cannot match; use str, int or tuples of them"
-        ) from None

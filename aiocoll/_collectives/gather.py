@@ -18,7 +18,7 @@ from aiocoll._collectives.arguments import (
     view_by_rank,
 )
 from aiocoll._collectives.planner import Planner
-from aiocoll._collectives.plans import Shape, are_plain, filling
+from aiocoll._collectives.plans import Shape, are_plain
 from aiocoll._collectives.staging import contiguous, copy, spare, workspace
 from aiocoll._engine.plans import Invocation
 from aiocoll.algorithms import Group, Span
@@ -33,13 +33,13 @@ def allgather(planner: Planner, buf: object, out: object, algorithm: object) -> 
     if isinstance(target, list):
         invocation = Invocation(choice.signature, _allgather_apart, chosen, source, target, result=result)
         return planner.gpu_chunks.offer(invocation, source, *target)
-    if are_plain(source, target, result=result):
+    if are_plain(source, target):
         if not overlap(source, target):
             plan = choice.plan(partial(allgather_body, chosen), fit=partial(_fit_stack, planner.size))
             return plan.on(source, target, result=result)
         if same_elements(source, target[planner.rank, ...]):
             return choice.plan(partial(_from_own_piece, chosen)).on(target, result=result)
-    invocation = filling(result, choice.signature, allgather_array, chosen, source, target, counts)
+    invocation = Invocation(choice.signature, allgather_array, chosen, source, target, counts, result=result)
     return planner.gpu_chunks.offer(invocation, source, target)
 
 
@@ -56,9 +56,11 @@ def gather(planner: Planner, buf: object, root: object, out: object, algorithm: 
     target, result = _stack(planner.size, buf, source, out)
     if isinstance(target, list):
         return Invocation(signature, _gather_apart, chosen, source, target, result=result)
-    if are_plain(source, target, result=result) and not overlap(source, target):
+    if are_plain(source, target) and not overlap(source, target):
         return choice.plan(body, fit=partial(_fit_stack, planner.size)).on(source, target, result=result)
-    return filling(result, signature, gather_array, chosen, source, target, [source.size] * planner.size)
+    return Invocation(
+        signature, gather_array, chosen, source, target, [source.size] * planner.size, result=result
+    )
 
 
 def alltoall(planner: Planner, buf: object, out: object, algorithm: object) -> Invocation:
@@ -70,10 +72,12 @@ def alltoall(planner: Planner, buf: object, out: object, algorithm: object) -> I
         in_use = check_within_or_apart(source, target)
     choice = planner.prepare("alltoall", algorithm, source, source.itemsize)
     chosen, counts = choice.algorithm, [source.size // planner.size] * planner.size
-    if are_plain(source, target, result=out) and not in_use:
+    if are_plain(source, target) and not in_use:
         plan = choice.plan(partial(alltoall_body, chosen), fit=partial(_fit_rows, planner.size))
         return plan.on(source, target, result=out)
-    return filling(out, choice.signature, alltoall_array, chosen, source, counts, target, counts, in_use)
+    return Invocation(
+        choice.signature, alltoall_array, chosen, source, counts, target, counts, in_use, result=out
+    )
 
 
 def _stack_shapes(size: int, piece: Shape) -> list[Shape]:

@@ -4,7 +4,7 @@ import dis
 import functools
 from collections.abc import Callable
 from types import CodeType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
@@ -14,10 +14,21 @@ from aiocoll_transports.devices import kernels
 from aiocoll_transports.devices.dtypes import is_packed, type_name
 from aiocoll_transports.devices.span import Reducer
 
-Op: TypeAlias = str | Callable[..., object]
+OpName: TypeAlias = Literal[
+    "sum", "prod", "min", "max", "mean", "avg", "land", "lor", "lxor", "band", "bor", "bxor"
+]
+Op: TypeAlias = OpName | Callable[..., object]
+"""What `op` may be: the name of a reduction, or a function `op(a, b, out=…)`. For your own annotations."""
 
-_FLOAT32 = np.dtype(np.float32)
+_FLOAT32, _BOOL = np.dtype(np.float32), np.dtype(np.bool_)
 _HALF_TYPES = ("float16", "bfloat16")
+# These work on bools, whatever the buffer holds, so even one rank's result is 0 or 1.
+_LOGICAL = {"land": "band", "lor": "bor", "lxor": "bxor"}
+# NumPy does these, in which NaT wins as a NaN does.
+_OF_TIMES: dict[str, dict[str, np.ufunc]] = {
+    "M": {"min": np.minimum, "max": np.maximum},
+    "m": {"min": np.minimum, "max": np.maximum, "sum": np.add},
+}
 _LOOK_UPS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
@@ -40,6 +51,12 @@ class Reduction(NamedTuple):
             await group._convert(total, total, kernels.find_division(self.dtype), contributions)
 
 
+def name_of(op: object) -> str | None:
+    """As ranks compare it. None for a function."""
+    name = op.strip().lower() if isinstance(op, str) else None
+    return "avg" if name == "mean" else name
+
+
 def check_reduction(op: object, dtype: np.dtype[Any], accumulate: Any = None) -> Reduction:
     if type(op) is str and (accumulate is None or type(accumulate) is str):
         return _named_reduction(op, dtype, accumulate)
@@ -60,17 +77,32 @@ def _reduction(op: object, dtype: np.dtype[Any], accumulate: Any) -> Reduction:
             f"{type_name(dtype)} is a packed type, which can be moved but not reduced; "
             "unpack it to an integer or float type first"
         )
-    if isinstance(op, str):
-        name = op.strip().lower()
-    elif callable(op):
-        name = f"<{_name_function(op)}>"
-    else:
-        raise TypeError(f"op={op!r:.80} is neither a name such as 'sum' nor a function op(a, b, out=…)")
+    name, widens = name_of(op), _asks_for_float32(accumulate, dtype)
+    if callable(op):
+        working = _FLOAT32 if widens else dtype
+        return Reduction(
+            f"<{_name_function(op)}>", Reducer(op), working, "float32" if widens else None, False
+        )
+    if name is None or name not in get_args(OpName):
+        raise (TypeError if name is None else ValueError)(
+            f"op={op!r:.80} is not a reduction; choose from {', '.join(get_args(OpName))}, "
+            "or give a function op(a, b, out=…)"
+        )
+    if dtype.kind in _OF_TIMES:
+        if name not in (functions := _OF_TIMES[dtype.kind]):
+            raise TypeError(f"op={op!r} cannot reduce {dtype}; use {' or '.join(functions)}")
+        return Reduction(name, Reducer(functions[name]), dtype, None, False)
+    if name in _LOGICAL:
+        if dtype.kind not in "biu":
+            raise TypeError(f"op={op!r} is for bools and integers, not {type_name(dtype)}; pass `buf != 0`")
+        reducer = Reducer(kernels.find(_BOOL, _LOGICAL[name]))
+        return Reduction(name, reducer, _BOOL, None if dtype == _BOOL else "bool", False)
     # The sum of float16 values overflows long before their mean does.
-    widens = _asks_for_float32(accumulate, dtype) or (name == "avg" and dtype == np.float16)
+    widens |= name == "avg" and dtype == np.float16
     working = _FLOAT32 if widens else dtype
-    reducer = Reducer(op if callable(op) else kernels.find(working, name))
-    return Reduction(name, reducer, working, "float32" if widens else None, name == "avg")
+    return Reduction(
+        name, Reducer(kernels.find(working, name)), working, "float32" if widens else None, name == "avg"
+    )
 
 
 _named_reduction = functools.lru_cache(maxsize=256)(_reduction)

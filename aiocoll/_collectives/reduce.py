@@ -1,10 +1,13 @@
 """Calls that reduce. `sources` and `targets` are lists for the sake of `Replicas`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
+
 from aiocoll._buffers import Unmade, describe, kind_of, made, view
+from aiocoll._buffers.values import is_immutable, renew
 from aiocoll._collectives.arguments import (
     Array,
     check_counts,
@@ -18,9 +21,10 @@ from aiocoll._collectives.arguments import (
     view_of_rows,
 )
 from aiocoll._collectives.compression import Compression, check_compression
-from aiocoll._collectives.operators import Reduction, check_reduction
+from aiocoll._collectives.exclusive import exclusive
+from aiocoll._collectives.operators import Reduction, check_reduction, name_of
 from aiocoll._collectives.planner import Choice, Planner
-from aiocoll._collectives.plans import Shape, are_plain, filling
+from aiocoll._collectives.plans import Shape, are_plain
 from aiocoll._collectives.replicas import Replicas, replica_views
 from aiocoll._collectives.residual import Feedback
 from aiocoll._collectives.staging import contiguous, copy, copy_to_all, on_gpu, steps, workspace
@@ -46,10 +50,8 @@ def allreduce(
     compress: object,
     residual: object,
 ) -> Invocation:
-    sources = replica_views(buf, "buf", writable=out is None)
-    targets = _targets(sources, out)
+    sources, targets, result = _operands(planner, buf, op, out, replica_views)
     reduction = check_reduction(op, sources[0].dtype, accumulate)
-    result = buf if out is None else out
     if compress is not None or residual is not None:
         compression = check_compression(planner, compress, reduction.name, algorithm, base)
         return _compressed(planner, compression, residual, reduction, sources, targets, result)
@@ -86,15 +88,39 @@ def _compressed(
 
 
 def scan(
-    planner: Planner, buf: object, op: object, out: object, accumulate: object, algorithm: object
+    planner: Planner,
+    buf: object,
+    op: object,
+    out: object,
+    accumulate: object,
+    algorithm: object,
+    is_exclusive: object,
 ) -> Invocation:
-    sources = [view(buf, "buf", writable=out is None)]
-    targets = _targets(sources, out)
+    if not isinstance(is_exclusive, int | np.bool_):
+        raise TypeError(f"exclusive={is_exclusive!r:.80} is neither True nor False; give one of those")
+    sources, targets, result = _operands(planner, buf, op, out, _one_view)
     reduction = check_reduction(op, sources[0].dtype, accumulate)
-    choice = _prepare(planner, "scan", algorithm, reduction, sources)
-    return _in_place(
-        planner, choice, reduction, sources, targets, planner.rank + 1, buf if out is None else out
-    )
+    if not is_exclusive:
+        choice = _prepare(planner, "scan", algorithm, reduction, sources)
+        return _in_place(planner, choice, reduction, sources, targets, planner.rank + 1, result)
+    choice = _prepare(planner, "scan", algorithm, reduction, sources, exclusive="True")
+    args = exclusive(choice.algorithm, op, reduction), reduction, sources, targets, planner.rank
+    return Invocation(choice.signature, reduce_in_place, *args, reducer=reduction.reducer, result=result)
+
+
+def _operands(
+    planner: Planner, buf: object, op: object, out: object, views: Callable[..., list[Array]]
+) -> tuple[list[Array], list[Array], object]:
+    """The sources, targets and result of a call that works in place where it can."""
+    if out is None and is_immutable(buf):
+        source, target, result = renew(buf, "buf", name_of(op), planner.size)
+        return [source], [target], result
+    sources = views(buf, "buf", writable=out is None)
+    return sources, _targets(sources, out), buf if out is None else out
+
+
+def _one_view(buf: object, argument: str, *, writable: bool) -> list[Array]:
+    return [view(buf, argument, writable=writable)]
 
 
 def _in_place(
@@ -125,13 +151,19 @@ def reduce(
     algorithm: object,
 ) -> Invocation:
     root = check_rank(root, "root", planner.size)
-    is_root = planner.rank == root
-    sources = [view(buf, "buf", writable=is_root and out is None)]
-    targets = _targets(sources, out) if is_root else []
+    # Only the root knows whether it has an `out`, so a number's type must not depend on that.
+    if isinstance(buf, int) and name_of(op) == "avg":
+        buf = float(buf)
+    if planner.rank != root:
+        sources, targets, result = [view(buf, "buf", writable=False)], list[Array](), None
+    elif out is None and isinstance(buf, bool) and name_of(op) in ("sum", "prod"):
+        raise TypeError(f"buf={buf} is a bool; to count, pass int(buf) on every rank, or else use op='lor'")
+    else:
+        sources, targets, result = _operands(planner, buf, op, out, _one_view)
     reduction = check_reduction(op, sources[0].dtype, accumulate)
     choice = _prepare(planner, "reduce", algorithm, reduction, sources, root=root)
     body = partial(_reduce_body, choice.algorithm, reduction, root)
-    reducer, result = reduction.reducer, None if not is_root else buf if out is None else out
+    reducer = reduction.reducer
     if _need_no_staging(reduction, sources, targets):
         return choice.plan(body, reducer=reducer).on(*_distinct(sources, targets), result=result)
     args = body, reduction, sources[0], targets
@@ -175,9 +207,9 @@ def reduce_scatter(
     )
     elements, reducer = in_elements(rows, first), reduction.reducer
     body = partial(_reduce_scatter_body, choice.algorithm, reduction, planner.size * len(sources))
-    if in_use or not (_need_no_staging(reduction, sources, targets) and are_plain(result=out)):
+    if in_use or not _need_no_staging(reduction, sources, targets):
         args = body, reduction, sources, elements, targets, in_use
-        invocation = filling(out, choice.signature, _staged_reduce_scatter, *args, reducer=reducer)
+        invocation = Invocation(choice.signature, _staged_reduce_scatter, *args, reducer=reducer, result=out)
         return planner.gpu_chunks.offer(invocation, first)
     if is_aliased:
         plan = choice.plan(partial(_into_own_piece, body), reducer=reducer)
@@ -328,7 +360,8 @@ async def reduce_in_place(
     contributions = ranks * len(sources)
     if preset and preset.single_kernel:
         source, target = sources[0], targets[0]
-        if len(sources) > 1 or not (source.flags.c_contiguous and target.flags.c_contiguous):
+        is_plain = source.flags.c_contiguous and target.flags.c_contiguous and reduction.accumulate != "bool"
+        if len(sources) > 1 or not is_plain:
             await DeviceWork(group).prepare(target)  # until then its GPU has no room for a working copy
             await _combine(group, target := workspace(group, target, reduction.dtype), sources)
             sources = [source := target]

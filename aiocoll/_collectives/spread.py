@@ -6,6 +6,7 @@ import numpy as np
 
 from aiocoll._buffers import Kind, check_like, describe, made, parse, view
 from aiocoll._buffers.descriptions import MAX_TEXT
+from aiocoll._buffers.values import is_immutable, renew
 from aiocoll._collectives.arguments import (
     Array,
     check_counts,
@@ -17,9 +18,10 @@ from aiocoll._collectives.arguments import (
     view_by_rank,
     view_of_rows,
 )
+from aiocoll._collectives.joined import Joined
 from aiocoll._collectives.objects import share_bytes
 from aiocoll._collectives.planner import Planner
-from aiocoll._collectives.plans import are_plain, filling
+from aiocoll._collectives.plans import are_plain
 from aiocoll._collectives.replicas import Replicas, replica_views
 from aiocoll._collectives.stages import check_length
 from aiocoll._collectives.staging import contiguous, copy, copy_to_all, workspace
@@ -40,7 +42,12 @@ def barrier(planner: Planner, algorithm: object) -> Invocation:
 def broadcast(planner: Planner, buf: object, root: object, algorithm: object) -> Invocation:
     root = check_rank(root, "root", planner.size)
     written = planner.rank != root or (isinstance(buf, Replicas) and len(buf) > 1)
-    first, *others = replica_views(buf, "buf", writable=written)
+    if not is_immutable(buf):
+        first, *others = replica_views(buf, "buf", writable=written)
+    elif written:
+        (_, first, buf), others = renew(buf, "buf"), []
+    else:
+        first, others = view(buf, "buf", writable=False), []
     choice = planner.prepare("broadcast", algorithm, first, first.itemsize, root=root)
     run = choice.algorithm.run
     if not others and are_plain(first):
@@ -75,12 +82,18 @@ def scatter(
         target, result = call.kind.new(source.shape[1:], source.dtype)
     else:
         target, result = output_view(out, source.dtype, source.shape[1:]), out
-    return filling(result, signature, call.send, source, None, target, check_within_or_apart(source, target))
+    return Invocation(
+        signature, call.send, source, None, target, check_within_or_apart(source, target), result=result
+    )
 
 
 def scatterv(
     planner: Planner, buf: object, counts: object, root: object, out: object, like: object, algorithm: object
 ) -> Invocation:
+    if isinstance(buf, list | tuple) and planner.rank == check_rank(root, "root", planner.size):
+        joined = Joined(buf, counts, planner.size)
+        like = joined.kind if like is None else like
+        return joined.before(scatterv(planner, joined.array, joined.counts, root, out, like, algorithm))
     call = _Scatter(planner, root, out, check_like(like, buf), algorithm)
     signature = planner.signature("scatterv", root=call.root, algorithm=call.algorithm.name)
     if planner.rank != call.root:
@@ -90,7 +103,9 @@ def scatterv(
     source = view_of_rows(buf)
     rows = check_counts(counts, planner.size, len(source))
     target, result = Rows(source.dtype, source.shape[1:], out, call.kind).take(rows[call.root])
-    return filling(result, signature, call.send, source, rows, target, check_within_or_apart(source, target))
+    return Invocation(
+        signature, call.send, source, rows, target, check_within_or_apart(source, target), result=result
+    )
 
 
 def _check_absent(argument: str, value: object, rank: int, root: int) -> None:

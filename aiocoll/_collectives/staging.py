@@ -49,7 +49,7 @@ async def contiguous(group: Group, array: Array, dtype: np.dtype[Any] | None = N
 
 
 async def copy(group: Group, target: Array, source: Array) -> None:
-    """Copy between arrays of one shape, whose types are equal or a 16-bit float and float32."""
+    """Between arrays of one shape. Their types are equal, a 16-bit float and float32, or integer and bool."""
     if target is source:
         return
     if type(source) is LazyArray:
@@ -62,14 +62,18 @@ async def copy(group: Group, target: Array, source: Array) -> None:
         await group.local(Span.of(target), Span.of(source))
         return
     for to, piece in steps(target, source):
-        if to.dtype == piece.dtype:
-            np.copyto(to, piece)
+        if to.dtype == piece.dtype or _has_bools(to, piece):
+            np.copyto(to, piece, "unsafe")
         else:
             converted = workspace(group, to)
             kernels.convert(converted.reshape(-1), np.ravel(piece))
             if converted is not to:
                 np.copyto(to, converted)
         await group._breathe()
+
+
+def _has_bools(target: Array, source: Array) -> bool:
+    return "b" in (target.dtype.kind, source.dtype.kind)
 
 
 async def _resolve(group: Group, target: Array, source: LazyArray) -> None:
@@ -84,7 +88,7 @@ async def _copy_with_gpu(work: DeviceWork, target: Array, source: Array) -> None
         if all(type(array) is DeviceArray or array.flags.c_contiguous for array in (target, source)):
             await work.move(target, source)
             return
-    elif await work.convert(target, source):
+    elif not _has_bools(target, source) and await work.convert(target, source):
         return
     for to, piece in steps(target, source, nbytes=work.part_size):  # the host does the rest
         landing = work.host_room(to) if type(to) is DeviceArray else to

@@ -19,6 +19,7 @@ from aiocoll._buffers import Unmade, describe, kind_of, view
 from aiocoll._buffers.descriptions import MAX_BYTES
 from aiocoll._buffers.libraries import imported
 from aiocoll._collectives import arguments, gather
+from aiocoll._collectives.joined import Joined
 from aiocoll._collectives.ragged import Ragged
 from aiocoll._collectives.staging import on_gpu
 from aiocoll_transports.devices.dtypes import same_type
@@ -165,9 +166,15 @@ def allgatherv(planner, buf, out, algorithm):
 
 
 def alltoallv(planner, buf, counts, out, algorithm):
-    source = view_of_rows(buf)
+    if isinstance(buf, (list, tuple)):
+        joined = Joined(buf, counts, planner.size)
+        return joined.before(trade_rows(planner, joined.array, joined.counts, out, joined.kind, algorithm))
+    return trade_rows(planner, view_of_rows(buf), counts, out, kind_of(buf) if out is None else None, algorithm)
+
+
+cdef Invocation trade_rows(planner, cnp.ndarray source, counts, out, kind, algorithm):
     sent = check_counts(counts, planner.size, len(source))
-    cdef Rows rows = rows_like(buf, source, out)
+    cdef Rows rows = Rows(source.descr, row_shape_of(source), out, kind)
     in_use = rows.share_memory_with(source)
     call = staged_call(planner, (Alltoallv, algorithm, rows.dtype, rows.row_shape))
     return call.invoke((source, sent, rows, in_use))

@@ -9,6 +9,7 @@ from cpython.ref cimport Py_INCREF, PyObject
 
 from aiocoll._engine.arrays cimport Plain, see_plainly
 from aiocoll._engine.group cimport unwind
+from aiocoll._engine.plans cimport Unmade
 from aiocoll_transports.devices.span cimport Span
 from aiocoll_transports.engine.core cimport event_at, list_is_empty
 from aiocoll_transports.protocol.matching.ledger cimport decode_tag
@@ -43,7 +44,8 @@ cdef class Operation(Job):
 
     It is a coroutine to asyncio: await it, or pass it to `create_task`, `gather` or `wait_for`.
     Cancelling the task that awaits it cancels the call, and the buffers are free when the
-    `CancelledError` comes out.
+    `CancelledError` comes out. `asyncio.wait` takes only tasks, so wrap it in `create_task` for that.
+    A call that returns a context, such as `split`, can be entered with `async with`, which closes that.
     """
 
     def __init__(self):
@@ -74,6 +76,18 @@ cdef class Operation(Job):
 
     def __await__(self):
         return self
+
+    async def __aenter__(self):
+        result = await self
+        if result is not None and not hasattr(type(result), "__aexit__"):
+            raise TypeError(
+                f"{self.__name__} returns no context, so it is not for `async with`; write `await` instead"
+            )
+        return result
+
+    async def __aexit__(self, kind, error, traceback):
+        if self.result is not None:
+            await self.result.__aexit__(kind, error, traceback)
 
     def __iter__(self):
         return self
@@ -122,7 +136,8 @@ cdef class Operation(Job):
     def __del__(self):
         if not self.heeded and self.call is not None:
             outcome = "" if self.error is None else f", and it failed with {self.error!r}"
-            warnings.warn(f"{self.__name__} was never awaited{outcome}", RuntimeWarning)
+            advice = "write `await`, or for asyncio.wait, `asyncio.create_task(operation)`"
+            warnings.warn(f"{self.__name__} was never awaited{outcome}; {advice}", RuntimeWarning)
 
     @property
     def _buffers(self):
@@ -145,7 +160,12 @@ cdef class Operation(Job):
     def _report(self):
         callback, self.on_done = self.on_done, None
         self.call.forget_receipt()
-        callback(*((self.take_result(), None) if self.error is None else (None, self.error)))
+        result, error = None, self.error
+        try:
+            result = self.take_result() if error is None else None
+        except Exception as unmade:
+            error = unmade
+        callback(result, error)
 
     def _drive(self):
         """For a thread that has borrowed the loop, and is about to wait for the call."""
@@ -176,6 +196,8 @@ cdef class Operation(Job):
         if self.error is not None:
             raise self.error
         self.discard = self.first = self.custody = None
+        if type(self.result) is Unmade:
+            self.result = (<Unmade>self.result).make()
         return self.result
 
     cdef bint finish_quietly(self) except -1:

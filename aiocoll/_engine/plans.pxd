@@ -58,4 +58,9 @@ cdef class Invocation:
     cdef Sized sized
 
 
+@cython.final
+cdef class Unmade:
+    cdef readonly object make
+
+
 cdef bytes encoded(str text)

@@ -98,6 +98,14 @@ cdef class Invocation:
         self.result, self.discard, self.receives = result, discard, receives
         self.expects = None if expects is None else encoded(expects)
 
-    def begin_with(self, prelude, survey):
-        """Run `prelude(group, survey, body, *args)` instead, in a call that takes part in `survey`."""
-        self.body, self.args, self.survey = prelude, (survey, self.body, *self.args), survey
+    def begin_with(self, prelude, survey=None):
+        """Run `prelude(group, body, *args)` instead, in a call that takes part in `survey`."""
+        self.body, self.args, self.survey = prelude, (self.body, *self.args), survey
+
+
+@cython.final
+cdef class Unmade:
+    """A result that may not share the call's memory, so `make()` is called only once that has been filled."""
+
+    def __init__(self, make):
+        self.make = make

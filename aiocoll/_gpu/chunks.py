@@ -5,6 +5,7 @@ that are on GPUs find out by a survey whether all are.
 """
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from aiocoll._engine.plans import Invocation
@@ -28,11 +29,12 @@ class GpuChunks:
             and all(type(array) is DeviceArray for array in arrays)
             and sum(array.nbytes for array in arrays) > self._usual_size
         ):
-            invocation.begin_with(_agree, Survey(self._size))
+            survey = Survey(self._size)
+            invocation.begin_with(partial(_agree, survey), survey)
         return invocation
 
 
-async def _agree(group: Group, survey: Survey, body: Callable[..., Awaitable[Any]], *args: object) -> Any:
+async def _agree(survey: Survey, group: Group, body: Callable[..., Awaitable[Any]], *args: object) -> Any:
     bridge = Bridge(group)
     ended = bridge.latch(holds=False)
     survey.run(group._devices.comm, bridge.call, ended.open)

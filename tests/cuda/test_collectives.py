@@ -2,12 +2,13 @@
 
 import itertools
 
+import numpy as np
 import pytest
 
 import aiocoll
 from aiocoll.algorithms import names
 from aiocoll.algorithms._presets import PRESETS
-from machine import DEVICES, SMALL_WORKSPACE, check, run
+from machine import DEVICES, SMALL_WORKSPACE, check, cupy, run, to_gpu, to_host
 from support.calls import CALLS, LAYOUTS, OPS, REDUCING, REPLICATED, Case
 
 ARRAY_CALLS = [call for call in CALLS if call != "barrier" and "object" not in call]
@@ -97,3 +98,18 @@ def test_between_processes(options, route):
     stats = aiocoll.spawn(check, 2, cases, cuda_workspace_size=SMALL_WORKSPACE, **options)
     assert route in routes_of(stats)
     assert ("mapped" in routes_of(stats)) == (route == "mapped")
+
+
+def test_logical_operations_exclusive_scans_and_lists_of_pieces():
+    async def rank(ctx):
+        def mine():
+            return to_gpu(np.array([0, 2, ctx.rank], np.int32), ctx.rank)
+
+        for algorithm in "auto", "cuda_one_shot":
+            assert to_host(await ctx.allreduce(mine(), "land", algorithm=algorithm)).tolist() == [0, 1, 0]
+        assert to_host(await ctx.scan(mine(), exclusive=True)).tolist() == [0, 2 * ctx.rank, ctx.rank // 2]
+        ragged = await ctx.alltoallv([mine()[rank:] for rank in range(3)])
+        assert isinstance(ragged.data, cupy.ndarray)
+        assert to_host(ragged.split()[1]).tolist() == [0, 2, 1][ctx.rank :]
+
+    run(rank, 3)

@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,12 +24,16 @@ class StandIn:
     def __dlpack__(self, stream=None, **_):
         return self._array.__dlpack__(stream=stream)
 
+    def devices(self):
+        return {self._array.device.id}
+
     def __array__(self, dtype=None, copy=None):
         return to_host(self._array)
 
 
 def array_maker(rank):
     if machine.knobs:
+        sys.modules["jax"] = SimpleNamespace(Array=StandIn, numpy=SimpleNamespace(from_dlpack=StandIn))
         return lambda host: StandIn(to_gpu(host, rank))
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or the first rank takes most of a shared GPU
     import jax
@@ -50,8 +56,10 @@ async def use_arrays(ctx):
         assert gathered.device.id == ctx.rank % machine.DEVICES
         assert_same(to_host(gathered), np.stack(inputs))
 
+        assert type(mean := await ctx.allreduce(array, "mean")) is type(array)
+        assert_same(np.asarray(mean), total(2, count, np.float32) / 2)
         with pytest.raises(ValueError, match="read-only"):
-            ctx.allreduce(array)
+            ctx.allreduce(inputs[0], out=array)
         out = await ctx.allreduce(array, out=to_gpu(np.zeros(count, np.float32), ctx.rank))
         assert_same(to_host(out), total(2, count, np.float32))
         assert_same(to_host((await ctx.sendrecv(array, 1 - ctx.rank)).data), inputs[1 - ctx.rank])

@@ -196,7 +196,7 @@ def _check_memory(size: int, local_ranks: int) -> None:
         )
 
 
-def _types_and_ops(datatype: str, op: str) -> list[tuple[str, str]]:
+def _types_and_ops(datatype: str, op: str) -> list[tuple[str, Any]]:
     dtypes = DTYPES if datatype == "all" else [DTYPE_ALIASES.get(datatype, datatype)]
     ops = OPS if op == "all" else [op]
     pairs = [(dtype, op) for dtype in dtypes for op in ops if DTYPES[dtype].kind in OPS[op][1]]

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import aiocoll
+from aiocoll._collectives.operators import OpName
 from aiocoll_transports.devices.cuda.driver import load as load_cupy
 
 Array: TypeAlias = NDArray[Any]
@@ -43,7 +44,7 @@ class Case:
 
     count: int
     dtype: np.dtype[Any]
-    op: str
+    op: OpName
     root: int
     algorithm: str
     gpu: int | None = None

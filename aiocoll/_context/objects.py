@@ -1,0 +1,88 @@
+"""The collectives on Python objects."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from aiocoll._collectives import (
+    object_pieces,
+    objects,
+)
+from aiocoll._collectives.objects import Codec
+from aiocoll._collectives.refusals import collective
+from aiocoll._context.base import Base
+from aiocoll._context.types import (
+    Started,
+    Tag,
+    Timeout,
+)
+
+
+class ObjectCalls(Base):
+    @collective
+    def broadcast_object(
+        self,
+        obj: object = None,
+        root: int = 0,
+        *,
+        codec: Codec = json,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+    ) -> Started[Any]:
+        """Return the root's `obj`, as `codec` decodes it on every rank. Encoded, it may take 256 MiB."""
+        return self._collective(objects.broadcast_object, tag, timeout, obj, root, codec, algorithm)
+
+    @collective
+    def allgather_object(
+        self,
+        obj: object,
+        *,
+        codec: Codec = json,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+    ) -> Started[list[Any]]:
+        """Return a list of every rank's `obj`, as `codec` decodes it. Encoded, each may take 256 MiB."""
+        return self._collective(objects.allgather_object, tag, timeout, obj, codec, algorithm)
+
+    @collective
+    def gather_object(
+        self,
+        obj: object,
+        root: int = 0,
+        *,
+        codec: Codec = json,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+    ) -> Started[list[Any] | None]:
+        """As `allgather_object` on the root. Elsewhere it returns None."""
+        return self._collective(object_pieces.gather_object, tag, timeout, obj, root, codec, algorithm)
+
+    @collective
+    def scatter_object(
+        self,
+        objs: Iterable[object] | None = None,
+        root: int = 0,
+        *,
+        codec: Codec = json,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+    ) -> Started[Any]:
+        """Return item `rank` of the root's `objs`, as `codec` decodes it. Other ranks pass None."""
+        return self._collective(object_pieces.scatter_object, tag, timeout, objs, root, codec, algorithm)
+
+    @collective
+    def alltoall_object(
+        self,
+        objs: Iterable[object],
+        *,
+        codec: Codec = json,
+        tag: Tag = 0,
+        timeout: Timeout = None,
+        algorithm: str = "auto",
+    ) -> Started[list[Any]]:
+        """Send item `j` of `objs` to rank `j`, and return a list of what came, an object from each."""
+        return self._collective(object_pieces.alltoall_object, tag, timeout, objs, codec, algorithm)
