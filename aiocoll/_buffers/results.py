@@ -122,9 +122,9 @@ class _Foreign(Kind):
 class _Jax(_Foreign):
     def __init__(self, example: Any) -> None:
         super().__init__(jax := sys.modules["jax"])
-        self.device = (
-            example.device if isinstance(example, jax.Array) else jax.local_devices(backend="cpu")[0]
-        )
+        is_array = isinstance(example, jax.Array)
+        self._first = next(iter(example.devices())) if is_array else jax.local_devices(backend="cpu")[0]
+        self.device = example.device if is_array else self._first
         self.x64 = jax.config.jax_enable_x64
 
     def check(self, dtype: np.dtype[Any]) -> None:
@@ -132,12 +132,15 @@ class _Jax(_Foreign):
         with self._as_at_the_call():
             if dtype.isnative and self.namespace.dtypes.canonicalize_dtype(dtype) != dtype:
                 raise self._refusal(dtype, "turn on jax_enable_x64, use like=numpy, or pass out")
-        super().check(dtype)
+        self._put(np.zeros(1, dtype), self._first)  # one element cannot be sharded
 
     def _make(self, array: NDArray[Any]) -> Any:
+        return self._put(array, self.device)
+
+    def _put(self, array: NDArray[Any], device: Any) -> Any:
         try:
             with self._as_at_the_call():
-                return self.namespace.device_put(array.view(numpy_type(array.dtype)), self.device)
+                return self.namespace.device_put(array.view(numpy_type(array.dtype)), device)
         except (TypeError, ValueError, RuntimeError) as error:
             raise self._refusal(array.dtype) from error
 

@@ -56,7 +56,8 @@ async def use_arrays(ctx):
         assert gathered.device.id == ctx.rank % machine.DEVICES
         assert_same(to_host(gathered), np.stack(inputs))
 
-        assert type(mean := await ctx.allreduce(array, "mean")) is type(array)
+        mean = await ctx.allreduce(array, "mean")
+        assert type(mean) is type(array)
         assert_same(np.asarray(mean), total(2, count, np.float32) / 2)
         with pytest.raises(ValueError, match="read-only"):
             ctx.allreduce(inputs[0], out=array)
