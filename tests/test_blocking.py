@@ -104,7 +104,7 @@ def test_threads_share_a_context(pair):
 def test_a_bad_argument_is_raised_by_the_call_and_a_failure_by_the_future(pair):
     waiting = pair[1].allreduce(np.ones(1), wait=False)
     with pytest.raises(TypeError, match="scalar"):
-        pair[0].allreduce(1.0, wait=False)
+        pair[0].allreduce(1.0, out=1.0, wait=False)
     assert isinstance(waiting.exception(), aiocoll.AbortedError)
     with pytest.raises(aiocoll.CollectiveTimeoutError):
         pair[0].barrier(timeout=0.02)

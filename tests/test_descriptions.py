@@ -57,6 +57,7 @@ def test_different_types_have_different_plain_text_and_come_back():
     assert [parse(text) for text in texts] == [(dtype, (2, 0)) for dtype in dtypes]
 
 
+@pytest.mark.slow
 @settings(max_examples=60, deadline=None)
 @given(arrays.nested_dtypes(max_leaves=4), arrays.array_shapes(min_dims=0, min_side=0), st.data())
 def test_any_type_comes_back_and_damaged_text_is_refused_or_means_what_it_says(dtype, shape, data):

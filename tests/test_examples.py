@@ -25,6 +25,7 @@ def test_hello():
     assert sorted(run_example("hello.py", 3)) == expected
 
 
+@pytest.mark.slow
 def test_two_contexts():
     results = [f"worst loss at step {step}: {2 / step:.2f}" for step in (1, 2, 3)] + ["mean gradient: 0.5"]
     expected = [f"[{rank}] {result}" for rank in range(2) for result in results]

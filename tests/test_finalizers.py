@@ -266,6 +266,7 @@ owner.contexts = [aiocoll.blocking.connect()]
     assert (done.stdout.split(), done.stderr) == (["refused"] * 4 + ["done"], "")
 
 
+@pytest.mark.slow
 def test_a_close_that_was_put_off_outlasts_the_exit():
     program = """
 import sys, threading, numpy as np, aiocoll.blocking
@@ -328,6 +329,7 @@ def collecting_all_the_time(action, countdown):
         gc.collect(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ASYNC_ENDINGS)
 @pytest.mark.parametrize("transport", ["inproc", "tcp"])
 async def test_a_finalizer_tears_none_of_the_engines_work(ending, transport):

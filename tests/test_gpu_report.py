@@ -47,6 +47,7 @@ def test_it_goes_on_after_a_failure(run):
     assert "\n49\n" in report
 
 
+@pytest.mark.slow
 def test_a_step_that_overruns_is_ended_with_all_that_it_started(run, tmp_path):
     stubborn = f"trap '' INT TERM; sleep 100 & echo $! > {tmp_path}/pid; wait"
     status, outcomes, _ = run((0.005, stubborn), (1, "true"))
@@ -60,6 +61,7 @@ def test_a_step_that_overruns_is_ended_with_all_that_it_started(run, tmp_path):
         time.sleep(0.01)
 
 
+@pytest.mark.slow
 def test_a_step_that_need_not_finish_says_how_far_it_got_and_hides_no_failure(run):
     plan = [(0.004, first, "sleep 100") for first in ("true", "false")]
     _, (cut_short, failed), _ = run(*plan, must_finish=False)

@@ -7,6 +7,7 @@ import pytest
 from support.commands import ROOT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ci", "summary"), [("true", "1 failed, 2 errors"), ("", "3 skipped")])
 def test_skips_fail_only_in_ci(tmp_path, ci, summary):
     (tmp_path / "test_module.py").write_text("import pytest\npytest.importorskip('absent')\n")

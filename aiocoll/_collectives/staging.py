@@ -62,8 +62,10 @@ async def copy(group: Group, target: Array, source: Array) -> None:
         await group.local(Span.of(target), Span.of(source))
         return
     for to, piece in steps(target, source):
-        if to.dtype == piece.dtype or _has_bools(to, piece):
-            np.copyto(to, piece, "unsafe")
+        if to.dtype == piece.dtype:
+            np.copyto(to, piece)
+        elif _has_bools(to, piece):
+            np.not_equal(piece, 0, out=to)
         else:
             converted = workspace(group, to)
             kernels.convert(converted.reshape(-1), np.ravel(piece))

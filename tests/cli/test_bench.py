@@ -22,6 +22,7 @@ def rows_of(output):
     return [line.split() for line in output.splitlines() if "#" not in line]
 
 
+@pytest.mark.slow
 def test_table_and_json_agree_with_nccl_tests_definitions(tmp_path):
     path = tmp_path / "out.json"
     done = aiocoll_command(

@@ -51,6 +51,7 @@ def the_problem(finding, severity):
     return problem
 
 
+@pytest.mark.slow
 def test_alone_it_examines_the_host_and_runs_two_ranks():
     done = aiocoll_command("doctor", "--json")
     assert (done.returncode, done.stderr) == (0, "")

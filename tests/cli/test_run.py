@@ -153,6 +153,7 @@ def test_keep_going_lets_survivors_finish(script):
     assert (done.returncode, done.stdout) == (7, "[0] finished\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM], ids=lambda signum: signum.name)
 def test_signal_reaches_each_rank_once(script, signum):
     path = script("""
@@ -181,6 +182,7 @@ def test_signal_that_lands_on_another_thread_of_the_launcher_stops_the_job():
         assert process.wait() == 128 + signal.SIGTERM
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher_is_killed", [False, True])
 def test_no_descendant_outlives_the_launcher(script, launcher_is_killed):
     path = script(f"""

@@ -80,7 +80,7 @@ BAD_INPUT = [
     (lambda c: c.allreduce_many([], "total"), ValueError, "total"),
     (lambda c: c.allreduce_many([f(2)], accumulate="int8"), ValueError, "accumulate='int8'"),
     (lambda c: c.allreduce_many(f(2, 2)), TypeError, "a list or dict"),
-    (lambda c: c.allreduce_many({"w": f(2), "b": None}), TypeError, r"arrays\['b'\]"),
+    (lambda c: c.allreduce_many({"w": f(2), "b": object()}), TypeError, r"arrays\['b'\]"),
     (lambda c: c.allreduce_many({object(): f(2)}), TypeError, "key"),
     (lambda c: c.allreduce_many([f(2), *[f(3)] * 2]), ValueError, r"arrays\[1\] and arrays\[2\] share"),
     (lambda c: c.broadcast_many([f(2), b"abc"], 1), ValueError, r"arrays\[1\].*read-only"),

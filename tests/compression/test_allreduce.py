@@ -35,6 +35,7 @@ def inputs_of(draw, ranks):
     return inputs
 
 
+@pytest.mark.slow
 @settings(max_examples=150, deadline=None)
 @given(
     hosts=st.text("abcd", min_size=2, max_size=6).filter(lambda hosts: len(set(hosts)) > 1),
@@ -279,6 +280,7 @@ async def test_real_links_within_and_between_hosts(tmp_path):
         assert_within_bound(each, inputs, compress)
 
 
+@pytest.mark.slow
 def test_a_blocking_rank_and_one_that_computes_instead_of_awaiting(tmp_path):
     async def rank(ctx):
         buf, done = noise(ctx.rank, 2_000_000), tmp_path / "done"

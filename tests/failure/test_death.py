@@ -58,6 +58,7 @@ def assert_survivors_passed(outcomes, victim):
             raise outcome
 
 
+@pytest.mark.slow
 @between_processes
 @pytest.mark.parametrize("victim", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
 def test_a_kill_in_mid_allreduce(transport, victim):
@@ -75,6 +76,7 @@ def test_a_kill_in_mid_allreduce(transport, victim):
     assert_survivors_passed(outcomes, victim)
 
 
+@pytest.mark.slow
 @between_processes
 def test_a_kill_before_first_contact_while_the_neighbours_are_not_listening(transport, tmp_path):
     async def rank(ctx):

@@ -151,6 +151,7 @@ def test_only_a_majority_outlives_a_partition_unless_told_to(size, goes_on):
     ]
 
 
+@pytest.mark.slow
 @between_processes
 def test_a_minority_goes_on_when_the_rest_have_exited_one_after_another(transport):
     async def rank(ctx):

@@ -196,6 +196,7 @@ def test_a_redial_waits_for_the_network_up_to_the_timeout():
     assert elapsed == pytest.approx(5, abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", ["plain", "streams", "tls"])
 def test_messages_on_real_sockets_come_once_or_fail_in_their_place(options, tmp_path):
     """Resets cut frames of every kind at any byte, both ways at once."""

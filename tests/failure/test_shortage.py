@@ -39,6 +39,7 @@ def no_memory():
         yield
 
 
+@pytest.mark.slow
 @between_processes
 @pytest.mark.parametrize(("count", "length"), [(8000, 8), (60, 8000), (3, 120_000)])
 def test_messages_that_come_early_at_the_memory_limit_all_arrive(transport, count, length):
@@ -66,6 +67,7 @@ def test_messages_that_come_early_at_the_memory_limit_all_arrive(transport, coun
     assert aiocoll.spawn(rank, 3, transport=transport, timeout=PATIENCE) == [3, 3, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 4])
 def test_a_rank_that_cannot_hold_a_message_at_all_leaves_and_the_others_go_on(size):
     async def rank(ctx):

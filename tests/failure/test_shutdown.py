@@ -30,6 +30,7 @@ def test_closing_never_fails_a_slower_rank(run, count):
     run(lambda ctx: a_last_call_then_close(ctx, count), 6)
 
 
+@pytest.mark.slow
 @between_processes
 def test_send_then_close_is_delivered_to_a_busy_rank_that_also_writes(transport):
     async def rank(ctx):
@@ -188,6 +189,7 @@ def program(doing, loop):
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("doing", "loop"), [("rendezvous", "uvloop"), ("transfer", "asyncio")])
 def test_ctrl_c_ends_a_program_cleanly(doing, loop):
     with program(doing, loop) as process:
@@ -201,6 +203,7 @@ def test_ctrl_c_ends_a_program_cleanly(doing, loop):
     assert (process.returncode, errors) == (130, "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("doing", ["abort", "nothing"])
 def test_a_program_that_ends_without_close_leaves_no_warning(doing):
     with program(doing, "asyncio") as process:

@@ -83,6 +83,7 @@ def test_traceback_shows_the_source_of_a_notebooks_cell(monkeypatch):
     assert '"<cell 3>", line 2, in fail\n    return [1 / n' in str(caught.value.__cause__)
 
 
+@pytest.mark.slow
 def test_killed_rank_is_named_and_a_stuck_one_is_stopped():
     async def die(ctx):
         if ctx.rank == 1:
@@ -94,6 +95,7 @@ def test_killed_rank_is_named_and_a_stuck_one_is_stopped():
     assert caught.value.ranks == [1]
 
 
+@pytest.mark.slow
 def test_return_exceptions_returns_every_outcome():
     async def differ(ctx):
         if ctx.rank == 1:
@@ -136,6 +138,7 @@ aiocoll.spawn(stay, 2)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGINT], ids=lambda signum: signum.name)
 def test_ranks_end_with_their_parent(signum):
     with subprocess.Popen([sys.executable, "-c", PARENT], stdout=subprocess.PIPE) as parent:

@@ -99,6 +99,7 @@ def test_it_reaches_a_context_that_the_peer_has_yet_to_make_and_outlasts_a_death
         Network(seed=seed).run(main, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_many_requests_leave_a_bounded_record(seed, monkeypatch):
     monkeypatch.setattr(abandoned, "TAGS_KEPT", 50)
@@ -139,6 +140,7 @@ async def test_describe_shows_what_is_held():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "quitter"), [(2, 0), (5, 3)])
 def test_collectives_that_only_one_rank_ever_made_are_forgotten(size, quitter, monkeypatch):
     monkeypatch.setattr(numbering, "ORPHANS_KEPT", 100)

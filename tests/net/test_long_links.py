@@ -56,6 +56,7 @@ def allocated_bytes():
     return fields[4] + fields[7]  # in mappings of their own, and in the heap
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lengths", [[128 << 10] * 320, [40 * MiB]], ids=["many", "one"])
 def test_a_deepened_call_keeps_to_its_scratch(lengths):
     buffers = [[np.ones(length, np.float32) for length in lengths] for _ in range(2)]

@@ -33,6 +33,7 @@ def store(request, tmp_path):
             server.terminate()
 
 
+@pytest.mark.slow
 async def test_ranks_with_a_certificate_work_and_others_are_turned_away(store, tmp_path, monkeypatch):
     url, tls = store
     decrypted = 0

@@ -39,6 +39,7 @@ def leave_early(leaver, after, seed=None):
     return network.run(main, 6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("leaver", [2, 3, 4])
 def test_a_receiver_that_leaves_at_any_moment_holds_up_nobody(leaver):
     for step in range(12):
@@ -47,6 +48,7 @@ def test_a_receiver_that_leaves_at_any_moment_holds_up_nobody(leaver):
         assert set(results[0][0].failed) <= {leaver}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("leaver", [0, 1])
 def test_a_sender_that_leaves_at_any_moment_holds_up_nobody(leaver):
     assert [version for _, version in leave_early(leaver, 0.1)[2:]] == [1] * 4

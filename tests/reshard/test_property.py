@@ -160,6 +160,7 @@ async def take_step(ctx, network, world, plan, step, out):
             await resets
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(120 + EXAMPLES)
 @settings(max_examples=EXAMPLES, deadline=None, derandomize="RESHARD_EXAMPLES" not in os.environ)
 @given(

@@ -20,6 +20,7 @@ ALL = slice(None)
 NBYTES = weights(0).nbytes
 
 
+@pytest.mark.slow
 @on_every_link
 def test_rows_become_columns_of_another_type(run, monkeypatch):
     monkeypatch.setattr(leader, "_GATHERING", 60)  # one wave, however busy the machine
@@ -214,6 +215,7 @@ def test_a_sender_takes_no_more_memory_than_its_copy(keep_copy, small_parts):
     assert 0 < peak - keep_copy * columns.nbytes < 0.5 * columns.nbytes
 
 
+@pytest.mark.slow
 def test_many_runs_leave_nothing_behind():
     async def rank(ctx):
         plan = await ctx.plan_reshard(**{"want" if ctx.rank else "have": {"w": np.ones(99)}})

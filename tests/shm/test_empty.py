@@ -164,6 +164,7 @@ async def fork_and_write(ctx):
     return shared.tolist(), bool((dropped == 7).all())
 
 
+@pytest.mark.slow
 def test_a_forked_child_shares_it_and_cannot_free_it():
     assert aiocoll.spawn(fork_and_write, 1, progress="loop") == [([1, 1], True)]
 
@@ -186,6 +187,7 @@ async def fork_beside_a_thread_that_has_one(ctx):
         return is_whole.result()
 
 
+@pytest.mark.slow
 def test_a_forked_child_does_not_free_those_of_other_threads():
     assert aiocoll.spawn(fork_beside_a_thread_that_has_one, 1) == [True]
 
@@ -213,6 +215,7 @@ async def without_a_heap(ctx):
         resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
 
 
+@pytest.mark.slow
 def test_without_descriptors_it_falls_back_and_without_address_space_it_says_so():
     aiocoll.spawn(without_a_heap, 2, transport="tcp", progress="loop")
 

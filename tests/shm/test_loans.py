@@ -37,6 +37,7 @@ async def send_to_a_stopped_rank(ctx, count, nbytes):
     resume()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "nbytes"), [(2, 300 * KiB), (100, 8 * KiB)])
 def test_a_small_send_does_not_wait_for_its_reader(count, nbytes):
     aiocoll.spawn(send_to_a_stopped_rank, 2, count, nbytes, transport="shm")
@@ -63,6 +64,7 @@ async def lend_to_a_stopped_rank(ctx):
     del other
 
 
+@pytest.mark.slow
 def test_a_lent_send_waits_for_its_reader_by_name_and_fails_if_that_is_excluded():
     aiocoll.spawn(lend_to_a_stopped_rank, 3, transport="shm")
 
@@ -96,6 +98,7 @@ async def lend_while_another_dies(ctx):
     await call
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("program", "size"), [(die_with_a_loan_out, 2), (lend_while_another_dies, 3)])
 def test_a_loan_that_a_death_spoils_is_reported_as_that_death(program, size):
     *errors, _ = aiocoll.spawn(program, size, transport="shm", progress="loop", return_exceptions=True)
@@ -121,6 +124,7 @@ async def cancel_before_the_reader_resumes(ctx):
     assert_same(await ctx.allreduce(values(ctx.rank, 100_000)), total(2, 100_000))
 
 
+@pytest.mark.slow
 def test_a_cancelled_send_ends_at_once_and_its_freed_buffer_is_not_read():
     aiocoll.spawn(cancel_before_the_reader_resumes, 2, transport="shm", progress="loop")
 
@@ -154,6 +158,7 @@ async def overwrite_under_the_reader(ctx, shared):
     return set(outcomes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [True, False], ids=["heap", "process"])
 def test_bytes_that_change_while_they_are_read_are_never_delivered(shared):
     _, outcomes = aiocoll.spawn(overwrite_under_the_reader, 2, shared, transport="shm", progress="loop")
@@ -174,12 +179,14 @@ async def in_a_sandbox(ctx, rounds_before, kills):
         await swap_large_pieces(ctx)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rounds_before", [0, 2], ids=["from_the_start", "later"])
 def test_where_reading_processes_is_forbidden_cells_serve_in_silence(rounds_before, capfd):
     aiocoll.spawn(in_a_sandbox, 2, rounds_before, False, transport="shm")
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.slow
 def test_single_copy_off_keeps_clear_of_a_sandbox_that_kills():
     aiocoll.spawn(in_a_sandbox, 2, 0, True, transport="shm", single_copy=False)
     with pytest.raises(aiocoll.PeerLostError, match="SIGSYS"):

@@ -68,6 +68,7 @@ def test_a_meeting_leaves_no_task_or_descriptor(serving, run):
     run(main())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("serving", ["tcp", "file", "redis"], indirect=True)
 async def test_round_trips_per_rank_do_not_grow_with_the_job(serving, monkeypatch):
     monkeypatch.setattr(follower, "_REREAD_INTERVAL", 60)  # That repeats with time, not with size.

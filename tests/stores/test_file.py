@@ -29,6 +29,7 @@ asyncio.run(main(pathlib.Path(sys.argv[1])))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("last", [0, 1])
 async def test_a_run_killed_while_writing_blocks_nobody(tmp_path, last):
     with subprocess.Popen([sys.executable, "-c", DOOMED, tmp_path, TOKEN], stdout=subprocess.PIPE) as doomed:

@@ -166,6 +166,7 @@ async def test_cancelling_at_any_point_leaves_no_connection(port, admin):
     await until(lambda: not [client for client in admin.client_list() if client["user"] == "ann"])
 
 
+@pytest.mark.slow
 async def test_no_tls_connection_outlasts_a_cancelled_call(tmp_path):
     with redis_server("--tls-auth-clients", "no", tls=make_tls(tmp_path, "127.0.0.1")) as port:
         async with opened(f"rediss://127.0.0.1:{port}?ssl_cert_reqs=none") as store:

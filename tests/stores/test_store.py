@@ -146,6 +146,7 @@ def test_bad_argument(arguments, error):
 REQUESTS = st.builds(StoreRequest, st.sampled_from(Verb), st.text(), st.binary(), st.none() | st.binary())
 
 
+@pytest.mark.slow
 @settings(deadline=None)
 @given(REQUESTS)
 def test_request_round_trip(request):

@@ -114,6 +114,7 @@ def test_a_seed_replays_a_run_however_long_it_really_takes():
     assert story(7) == story(7, pause=0.001)
 
 
+@pytest.mark.slow
 def test_a_seed_replays_a_run_in_another_process():
     program = f"import runpy, sys; sys.path.append({str(ROOT / 'tests')!r}); "
     program += f"print(runpy.run_path({__file__!r})['story'](7))"

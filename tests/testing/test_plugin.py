@@ -95,6 +95,7 @@ MISUSE = {
 }
 
 
+@pytest.mark.slow
 def test_the_example_passes_and_failures_and_misuse_are_reported(tmp_path):
     (tmp_path / "test_example.py").write_text((ROOT / "examples" / "test_with_faults.py").read_text())
     (tmp_path / "test_failing.py").write_text(FAILING)
