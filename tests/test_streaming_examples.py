@@ -1,4 +1,4 @@
-"""The examples and benchmarks of docs/streaming.md and docs/resharding.md. Some download a model."""
+"""The examples and benchmarks of docs/weights.md. Some download a model."""
 
 import importlib
 import json
