@@ -38,12 +38,25 @@ def connect(
     connect_timeout: Duration | None = None,
     **options: Unpack[Options],
 ) -> Opening[Context]:
-    """Meet the other ranks at `store`, and return a `Context`, by `await` or by `async with`.
+    """Meet the other ranks and return this rank's `Context`. Use it with `async with`, or await it.
 
-    A setting left out comes from `AIOCOLL_<NAME>` in the environment, as `aiocoll run` sets it, then from
-    the variables of torchrun, mpirun, srun or Kubernetes, or else has its default: `name="default"`,
-    `transport="auto"`, `timeout=600`, `connect_timeout=120`. With no store and size from anywhere, the
-    context has one rank. Cancelling leaves nothing open.
+    Under a launcher it needs no arguments. A setting that is left out comes from its environment variable,
+    such as `AIOCOLL_RANK`, which `aiocoll run` sets; then from the variables of torchrun, mpirun, srun or
+    Kubernetes. With no store and size from anywhere, the group has one rank. Cancelling leaves nothing open.
+
+    Args:
+        store: Where the ranks meet: a URL such as `tcp://host:port`, a path, or a `Store`.
+        rank: This process's number in the group, from 0.
+        size: How many ranks the group has.
+        name: The group's name, which keeps groups at one store apart. The default is "default".
+        transport: "auto" (the default), "shm", "tcp" or "rdma".
+        token: A secret that all ranks must share.
+        timeout: The default limit in seconds of each collective, by default 600.
+        connect_timeout: The limit in seconds for the group to form, by default 120.
+        **options: The other settings, which the manual's page of settings lists.
+
+    Raises:
+        RendezvousError: The group could not be formed.
     """
     settings = resolve(store, rank, size, name, transport, token, timeout, connect_timeout, options)
     if settings.transport == "inproc" and settings.size > 1:
@@ -52,11 +65,14 @@ def connect(
 
 
 def local_group(size: int, *, hosts: Hosts | None = None, **connect_options: Any) -> "_LocalGroup":
-    """`size` contexts of one group on the running loop, by rank: for tests, notebooks and one process's GPUs.
+    """Return a list of the `size` contexts of a new group, by rank, all on the running event loop.
 
-    With `async with` they are closed on leaving. With `await`, close them yourself, or leave that to the
-    end of the loop. `hosts` says which host each rank counts as being on: a list, a dict by rank, or a
-    function of the rank. The other keywords are those of `connect`.
+    It is for tests, notebooks, and one process that drives several GPUs. `async with` closes the contexts at
+    the end of the block. If you await it instead, close them yourself, or they close when the loop ends.
+
+    Args:
+        hosts: The host that each rank counts as being on: a list, a dict by rank, or a function of the rank.
+        **connect_options: The settings of `connect`.
     """
     return _LocalGroup(partial(_local_group, size, hosts, connect_options))
 

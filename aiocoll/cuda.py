@@ -19,10 +19,10 @@ _USUAL_TYPES = "float32", "bfloat16", "float16"
 
 
 def wait(stream_or_event: Any = None) -> Coroutine[Any, Any, None]:
-    """Wait for an event, or for all that is on a stream at this call; by default CuPy's current one.
+    """Await a CUDA event, or all work that is now on a stream; by default, CuPy's current stream.
 
-    They may be CuPy's or torch's. If the device has failed, it raises `DeviceError`. Cancelling ends only
-    the waiting: the device goes on.
+    The event or stream may be CuPy's or torch's. If the GPU has failed, it raises `DeviceError`. Cancelling
+    ends only the waiting, and the GPU goes on.
     """
     given = load().cuda.get_current_stream() if stream_or_event is None else stream_or_event
     if hasattr(given, "cuda_event"):

@@ -1,5 +1,7 @@
 """Groups of Dask's workers.
 
+For example::
+
     workers = aiocoll.dask.connect(client)          # by rank
     results = aiocoll.dask.run(client, step)        # `await step(ctx)` on each
 
@@ -52,7 +54,7 @@ def run(client: Any, fn: Callable[..., Awaitable[Any]], *args: Any, name: str = 
 
 
 def context(name: str = "default") -> Context:
-    """In an `async def` task or actor method, its worker's context in the group `name`."""
+    """Return this worker's `aiocoll.Context` in the group `name`, in an `async def` task or actor method."""
     return _state(distributed.get_worker()).context(name, _HOW)
 
 

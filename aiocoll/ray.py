@@ -1,7 +1,9 @@
 """Groups of Ray's async actors, whose class derives from `Member`.
 
-await aiocoll.ray.connect(actors)               # in the driver
-await aiocoll.ray.context().allreduce(array)    # in an actor's async method
+For example::
+
+    await aiocoll.ray.connect(actors)               # in the driver
+    await aiocoll.ray.context().allreduce(array)    # in an actor's async method
 """
 
 import contextlib
@@ -37,7 +39,7 @@ async def connect(actors: Sequence[Any], *, name: str = "default", **connect_opt
 
 
 def context(name: str = "default") -> Context:
-    """In an actor, its context in the group `name`."""
+    """Return the calling actor's `aiocoll.Context` in the group `name`."""
     return _state().context(name, "aiocoll.ray.connect(actors)")
 
 

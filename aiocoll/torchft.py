@@ -25,7 +25,12 @@ __all__ = ["ProcessGroupAiocoll"]
 
 
 class ProcessGroupAiocoll(ProcessGroupWrapper):
-    """`timeout` bounds meeting and each call. `pg_options` is a dict of `aiocoll.connect`'s settings."""
+    """A torchft process group that communicates through aiocoll.
+
+    Args:
+        timeout: The limit for forming the group, and for each call.
+        pg_options: A dict of settings for `aiocoll.connect`.
+    """
 
     _pg: ProcessGroup | None
     _timeout: timedelta
@@ -58,16 +63,19 @@ class ProcessGroupAiocoll(ProcessGroupWrapper):
         super().abort(errored)
 
     def shutdown(self) -> None:
+        """Shut down the present group, if one has been configured."""
         if (group := self._pg) is not None:
             group.shutdown()
         super().shutdown()
 
     def set_timeout(self, timeout: timedelta) -> None:
+        """Set the limit, a `timedelta`, of later calls and of forming later groups."""
         super().set_timeout(timeout)
         if (group := self._pg) is not None:
             group.set_timeout(timeout)
 
     def getBackendName(self) -> str:
+        """Return "torchft-aiocoll"."""
         return "torchft-aiocoll"
 
     def _create_pg(self, store: Any, rank: int, world_size: int) -> ProcessGroup:

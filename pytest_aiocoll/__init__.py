@@ -1,8 +1,17 @@
 """The pytest plugin: `@pytest.mark.ranks(4)` runs `async def test_x(ctx)` as four ranks, side by side.
 
-pytest loads this wherever aiocoll is installed. So it stands outside that package, imports it only for
-a marked test, and defines no fixture whose name could clash with somebody's own.
+The marker is `ranks(*sizes, network=None, seeds=None, hosts=None, **connect_options)`, and needs
+pytest-asyncio. The test runs once for each size and seed.
+
+- `sizes`: The numbers of ranks.
+- `network`: An `aiocoll.testing.Network` to run on. A test that has an argument `network` gets its copy.
+- `seeds`: A count or a list of seeds, each of which gives a simulated network other random delays.
+- `hosts`: The host that each rank counts as being on, as for `aiocoll.local_group`.
+- `connect_options`: The settings of `aiocoll.connect`.
 """
+
+# pytest loads this wherever aiocoll is installed. So it stands outside that package, imports it only for
+# a marked test, and defines no fixture whose name could clash with somebody's own.
 
 import dataclasses
 import functools

@@ -29,15 +29,19 @@ from aiocoll_transports.protocol.wire.channel import SIGNATURE_LIMIT
 
 class _Received(NamedTuple):
     data: Any
-    """The buffer that was passed, or the array or object that was made."""
     src: int
 
 
 class Message(_Received):
-    """What a receive returns. It unpacks into `data, src`."""
+    """What a receive returns. It unpacks into `data, src`.
+
+    Attributes:
+        data: The buffer that was passed, or the array or object that was made.
+        src: The sender's rank.
+        tag: The sender's tag, which is of use after a receive with `ANY`.
+    """
 
     tag: int | str = 0
-    """The sender's, which tells a receive of `ANY` what it has got."""
 
     def _replace(self, /, **fields: Any) -> Self:
         vars(changed := super()._replace(**fields)).update(vars(self))

@@ -18,7 +18,11 @@ OpName: TypeAlias = Literal[
     "sum", "prod", "min", "max", "mean", "avg", "land", "lor", "lxor", "band", "bor", "bxor"
 ]
 Op: TypeAlias = OpName | Callable[..., object]
-"""What `op` may be: the name of a reduction, or a function `op(a, b, out=…)`. For your own annotations."""
+"""The type of a reduction's `op`, for your own annotations.
+
+It is "sum", "prod", "min", "max", "mean" (or "avg"), the logical "land", "lor" and "lxor", the bitwise
+"band", "bor" and "bxor", or an associative and commutative function `op(a, b, out=…)`.
+"""
 
 _FLOAT32, _BOOL = np.dtype(np.float32), np.dtype(np.bool_)
 _HALF_TYPES = ("float16", "bfloat16")

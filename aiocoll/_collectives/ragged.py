@@ -14,14 +14,17 @@ else:  # before Python 3.13 it takes no default
 
 
 class Ragged(NamedTuple, Generic[Data]):
-    """Pieces of different lengths, one from each rank."""
+    """Pieces of different lengths, one from each rank. It unpacks into `data, counts`.
+
+    Attributes:
+        data: One array of all the pieces, end to end along the first axis.
+        counts: A tuple of the number of rows in each piece.
+    """
 
     data: Data
-    """The pieces end to end along the first axis."""
     counts: tuple[int, ...]
-    """The rows of each piece."""
 
     def split(self) -> list[Data]:
-        """Each rank's piece, as a view of `data`."""
+        """Return a list of each rank's piece, as views of `data`."""
         data: Any = self.data
         return [data[start:stop] for start, stop in pairwise(accumulate(self.counts, initial=0))]

@@ -10,9 +10,10 @@ Buffer = TypeVar("Buffer")
 
 
 class Replicas(Generic[Buffer]):
-    """Buffers of one type and shape on one rank, for `allreduce`, `reduce_scatter` and `broadcast`.
+    """Several buffers on one rank, to pass as `buf` to `allreduce`, `reduce_scatter` or `broadcast`.
 
-    They are reduced here, then across ranks, and each gets the result. A broadcast sends the root's first.
+    The buffers have one type and shape. They are reduced within the rank and then across ranks, and each gets
+    the result. A broadcast sends the first of the root's buffers.
     """
 
     __slots__ = ("_buffers",)

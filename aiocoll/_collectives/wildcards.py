@@ -19,9 +19,9 @@ class _Wildcard(enum.Enum):
 
 
 ANY: Final = _Wildcard.ANY
-"""As the `tag` of a receive: the oldest message of any tag."""
+"""Pass this as the `tag` of a receive to take the oldest message, whatever its tag."""
 NOBODY: Final = _Wildcard.NOBODY
-"""As `dst` or `src`: that half of the call does nothing."""
+"""Pass this as `dst` or `src` to make the send or the receive do nothing, as at the edge of a grid."""
 
 AnyTag: TypeAlias = Literal[_Wildcard.ANY]
 Nobody: TypeAlias = Literal[_Wildcard.NOBODY]

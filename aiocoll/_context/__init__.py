@@ -41,12 +41,36 @@ from aiocoll_transports.protocol.observe.wording import name_error
 
 
 class Context(ReducingCalls, MovingCalls, UnevenCalls, ObjectCalls, MessageCalls):
-    """One rank's handle on a group. Get one from `connect`, and use it from that event loop only.
+    """One rank's handle on a group. Get one from `connect`, and use it on that event loop only.
 
-    Each call starts at once and returns an `Operation`. Collectives with the same `tag` pair up across
-    ranks in the order of the calls. `timeout` is in seconds; None means the context's for a collective,
-    and no limit for `send` and `recv`. A call that is cancelled, times out or is refused fails on the
-    peers that wait for it too, and leaves the context usable.
+    A call that communicates starts at once and returns an `Operation`. Await that for the result that is
+    described here. Every rank must make a collective call; only the two ranks concerned send and receive a
+    message. `abandon`, `abort`, `describe`, `empty`, `stats` and `transport_to` are plain methods.
+
+    A buffer is a NumPy, torch, CuPy or JAX array, or anything else with DLPack or the buffer protocol. Leave
+    it alone until the call has ended. Its rows are its items along the first axis.
+
+    A bad argument raises `TypeError` or `ValueError`. Awaiting a call raises `MismatchError` if the ranks'
+    calls differ, `PeerLostError` if a rank that it needs is gone, and `CollectiveTimeoutError` if time runs
+    out. A collective that is cancelled, times out or is refused also fails on the peers that wait for it. The
+    context stays usable.
+
+    These arguments mean the same in every call that has them.
+
+    Keyword Args:
+        tag: An int or str. Collectives with the same tag pair up across ranks in the order of the calls, and
+            so do messages. Give each task that calls on its own schedule a tag of its own.
+        timeout: The limit in seconds. None means the context's timeout for a collective, and no limit for a
+            message.
+        algorithm: "auto", or one of `aiocoll.algorithms.names`.
+        root: The rank that has the data to send, or that gets the result.
+        out: A buffer to write the result to. Without it, a call that does not work in place makes a new array
+            of the same library as `buf`.
+        like: The library of a new array on a rank that passes no buffer: an array, or "numpy" (the default),
+            "torch", "jax" or "cupy".
+        codec: What encodes objects: anything with `dumps` and `loads`. With `pickle`, peers can run code in
+            this process. An encoded object may take up to 256 MiB.
+        stream: The CUDA stream on which a GPU buffer is ordered.
     """
 
     _member: LocalMember
@@ -94,9 +118,9 @@ class Context(ReducingCalls, MovingCalls, UnevenCalls, ObjectCalls, MessageCalls
 
     @property
     def parent_ranks(self) -> tuple[int | None, ...] | None:
-        """Each member's rank in the context that this one was made from, None for one that joined.
+        """Each member's rank in the context that this one was made from, or None for one that joined.
 
-        None in all if this context came from `connect`.
+        The property itself is None if this context came from `connect`.
         """
         return self._parent_ranks
 
@@ -104,24 +128,27 @@ class Context(ReducingCalls, MovingCalls, UnevenCalls, ObjectCalls, MessageCalls
         return f"<Context rank {self.rank} of {self.size}{', closed' * self._comm.closed}>"
 
     def transport_to(self, peer: int) -> str:
-        """How bytes travel to `peer`: "shm", "rdma", "tcp" or "inproc"; before first contact, the plan."""
+        """Return the name of the transport to rank `peer`: "shm", "rdma", "tcp" or "inproc".
+
+        Before the two ranks have communicated, it is the transport that they plan to use.
+        """
         channel = self._comm.channels[check_rank(peer, "peer", self.size)]
         return self._member.endpoint.transport_to(channel.member)
 
     def stats(self) -> Stats:
-        """A snapshot of this context's totals: in all, and by collective, peer and transport."""
+        """Return a `Stats` of the calls and bytes so far: in all, and by collective, peer and transport."""
         return take_stats(self._comm, self._device_ops.routes)
 
     def describe(self) -> str:
-        """The flight recorder, as text: the last calls, those under way, and the messages that are held."""
+        """Return a text for debugging: the last calls, those under way, and the messages not yet received."""
         return recorder.describe(self._comm)
 
     def empty(self, shape: int | Iterable[int], dtype: Any = "float32", *, like: object = None) -> Any:
-        """An uninitialised array that the other ranks of this host read where it lies, saving a copy.
+        """Return an uninitialised NumPy array in shared memory, which saves a copy within a host.
 
-        With `like="torch"`, or a tensor, it is a tensor on the CPU. This call is local, not collective. Any
-        call takes the array or a view of it, whatever the other ranks pass. It outlives the context, and is
-        freed with its last view. A forked child shares it.
+        With `like="torch"`, or a tensor, it returns a tensor on the CPU. Only this rank calls. Any call takes
+        the array or a view of it, whatever the other ranks pass. It outlives the context, and is freed with
+        its last view. A forked child shares it.
         """
         if self._comm.closed:
             raise ClosedError(self._comm.why_closed)
@@ -139,10 +166,15 @@ class Context(ReducingCalls, MovingCalls, UnevenCalls, ObjectCalls, MessageCalls
         tag: Tag = 0,
         timeout: Timeout = None,
     ) -> Started[ReshardPlan]:
-        """Work out who sends which boxes of the named arrays to whom. Every rank calls.
+        """Return a `ReshardPlan` that moves named arrays between ranks that shard them differently.
 
-        A value is an array, a `Shard`, a `DTensor` or a list of `Shard`s. The plan's `run` moves the data, as
-        often as wanted. After `shrink` or `grow`, `previous` keeps the versions that receivers hold.
+        Every rank calls. No data moves until `ReshardPlan.run`, which may be called again and again.
+
+        Args:
+            have: What this rank can send, by name. A value is an array, a `Shard`, a list of shards or a
+                `DTensor`.
+            want: The buffers that this rank wants filled, in the same form.
+            previous: The plan from before a `shrink` or `grow`, so that receivers keep their versions.
         """
         return self._collective(plan_reshard, tag, timeout, self, have, want, previous)
 
@@ -160,9 +192,9 @@ class Context(ReducingCalls, MovingCalls, UnevenCalls, ObjectCalls, MessageCalls
     ) -> Operation[Self | None]:
         """Return a new context of the ranks that passed this `color`, ordered by `key` and then by rank.
 
-        Every rank calls; one that passes None gets None. Close the new context yourself, or write
-        `async with ctx.split(color) as group`, as you may for `subgroup`, `shrink` and `grow` too.
-        If the call is cancelled, members that have the context already see this rank leave it.
+        Every rank calls; one that passes None gets None. Close the new context yourself, or write `async with
+        ctx.split(color) as group`, as you may for `subgroup`, `shrink` and `grow` too. If you cancel the
+        call, members that already have the new context see this rank leave it.
         """
         fresh, derive = self._splitter.fresh_id("split"), self._splitter.derive
         return self._collective(split.split, tag, timeout, color, key, algorithm, fresh, derive)
@@ -181,10 +213,11 @@ class Context(ReducingCalls, MovingCalls, UnevenCalls, ObjectCalls, MessageCalls
 
     @refused_by(lambda self, call: self._voter.refuse(call))
     def agree(self, flag: object = True, tag: Tag = 0, *, timeout: Timeout = None) -> Started[bool]:
-        """Return every survivor the same answer: true only if every member passed a true `flag`.
+        """Hold a vote that works even if ranks have died, and return every survivor the same bool.
 
-        It fails this tag's unfinished collectives and lines up their order again, so agree before
-        retrying a call that may have failed on some ranks only.
+        The answer is true only if every member passed a true `flag`. The call also fails this tag's
+        unfinished collectives and restarts their order on all ranks. So agree before you retry a call that
+        may have failed on some ranks only.
         """
         return self._voter.agree(bool(flag), tag, check_timeout(timeout))
 
@@ -192,10 +225,13 @@ class Context(ReducingCalls, MovingCalls, UnevenCalls, ObjectCalls, MessageCalls
     def shrink(
         self, exclude: Iterable[int] = (), quorum: bool = True, *, timeout: Timeout = None
     ) -> Operation[Self]:
-        """Return a new context of the survivors, in their order, without the ranks in `exclude`.
+        """Return a new context of the surviving ranks, in their order. Every survivor calls.
 
-        Ranks that are unreachable but not known to have exited may be alive. With `quorum`, the
-        survivors must outnumber those, or all raise `PeerLostError`, as an excluded rank does.
+        Args:
+            exclude: Ranks to leave out although they are alive. They raise `PeerLostError`.
+            quorum: Require the survivors to outnumber the ranks that are unreachable but not known to have
+                exited, or else raise `PeerLostError`. This keeps both sides of a network partition from going
+                on.
         """
         return self._regrouper.shrink(exclude, quorum, timeout)
 
@@ -210,17 +246,20 @@ class Context(ReducingCalls, MovingCalls, UnevenCalls, ObjectCalls, MessageCalls
     ) -> Operation[Self]:
         """Return a new context of the survivors, followed by processes that call `connect(join=True)`.
 
-        Waits until `min` of those are there, and admits up to `max`. They are found through `store`,
-        by default the one at which the group met.
+        Args:
+            min: How many newcomers to wait for.
+            max: How many to admit at most, or None for no limit.
+            store: Where to find them. By default it is the store at which the group met.
         """
         return self._regrouper.grow(min, max, store, timeout)
 
     # Closing
 
     async def close(self) -> None:
-        """Deliver what was sent, waiting up to `close_timeout` for that, and leave the group.
+        """Deliver the messages that were sent, and leave the group. `async with` does this for you.
 
-        Other unfinished calls fail with `ClosedError`. Cancelling this turns it into `abort`.
+        It waits up to the setting `close_timeout` for the delivery. Other unfinished calls fail with
+        `ClosedError`. Cancelling it has the effect of `abort`.
         """
         await self._close("has closed its context", self._member.settings.close_timeout)
 

@@ -39,9 +39,10 @@ class MessageCalls(Base):
         tag: Tag = 0,
         timeout: Timeout = None,
     ) -> Started[None]:
-        """Send `buf` to rank `dst`. Ends once `buf` may be reused, which may be only after the `recv`.
+        """Send `buf` to rank `dst`. The call ends when `buf` may be reused, which may be after the `recv`.
 
-        With `rows`, a list or array of indices, it sends `buf[rows]` from where those lie.
+        With `rows`, a list or array of indices, it sends `buf[rows]`. Cancelling withdraws a message that has
+        not gone yet, and does not tell `dst`, whose `recv` goes on waiting; `abandon` tells it.
         """
         if rows is not None:
             return self._message(scattered.send_rows, tag, timeout, buf, dst, rows, stream=stream)
@@ -59,10 +60,10 @@ class MessageCalls(Base):
         tag: Tag | AnyTag = 0,
         timeout: Timeout = None,
     ) -> Started[Message]:
-        """Receive the next message of this tag from `src`, or from anyone. Cancelling loses no message.
+        """Receive the next message with this tag from rank `src`, or from any rank. Returns a `Message`.
 
-        `buf` must have the sender's shape and type, or with `rows`, `buf[rows]` must. Without it an array is
-        allocated, of `like`'s kind. With `tag=ANY`, the result's `.tag` says which it was.
+        `buf` must have the sender's shape and type; without it, a new array is made. With `rows`, a list or
+        array of indices, the message goes into `buf[rows]`. `tag` may be `ANY`. Cancelling loses no message.
         """
         if rows is not None:
             return self._message(scattered.recv_rows, _receiving(tag), timeout, buf, src, rows, stream=stream)
@@ -80,7 +81,10 @@ class MessageCalls(Base):
         tag: Tag = 0,
         timeout: Timeout = None,
     ) -> Started[Message]:
-        """`send` and `recv` at once, which cannot deadlock. The buffers may be the same."""
+        """Send `sendbuf` to `dst` while receiving from `src`, and return the `Message` that was received.
+
+        A ring of these calls cannot deadlock. `recvbuf` is as the `buf` of `recv`, and may be `sendbuf`.
+        """
         return self._message(messages.sendrecv, tag, timeout, sendbuf, dst, recvbuf, src, like, stream=stream)
 
     def send_many(
@@ -106,13 +110,16 @@ class MessageCalls(Base):
         tag: Tag | AnyTag = 0,
         timeout: Timeout = None,
     ) -> Started[Message]:
-        """Receive a message of `send_many` into arrays of the same types and shapes, or into their `rows`."""
+        """Receive a message from `send_many` into `arrays`, or into these `rows` of each.
+
+        The types and shapes must be those that were sent. Returns a `Message`.
+        """
         return self._message(scattered.recv_many, _receiving(tag), timeout, arrays, src, rows, stream=stream)
 
     def send_object(
         self, obj: object, dst: int | Nobody, *, codec: Codec = json, tag: Tag = 0, timeout: Timeout = None
     ) -> Started[None]:
-        """Send `obj` as `codec` encodes it now, in at most 256 MiB, for `recv_object`."""
+        """Send `obj` to rank `dst`, for `recv_object`. It is encoded at once, so you may then change it."""
         return self._message(object_pieces.send_object, tag, timeout, obj, dst, codec)
 
     def recv_object(
@@ -123,14 +130,17 @@ class MessageCalls(Base):
         tag: Tag | AnyTag = 0,
         timeout: Timeout = None,
     ) -> Started[Message]:
-        """Receive a message of `send_object`, which must have used the same `codec`."""
+        """Receive an object from `send_object`, and return it as the `data` of a `Message`.
+
+        If the sender used another `codec`, it raises `MismatchError`.
+        """
         return self._message(object_pieces.recv_object, _receiving(tag), timeout, src, codec)
 
     def abandon(self, peer: int | Nobody, tag: Tag) -> None:
-        """End the messages of this tag between this rank and `peer`, both ways. It does not wait.
+        """Give up all messages with this tag between this rank and `peer`, in both directions.
 
         On both ranks, calls under way raise `AbortedError`, and messages that wait for a receive are dropped.
-        Later calls raise too, for the last 4,096 such tags. So do not use the tag again.
+        Later calls raise too, for the last 4,096 abandoned tags, so do not use the tag again.
         """
         self._executor.check_usable()
         if peer is not NOBODY:

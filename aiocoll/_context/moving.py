@@ -36,9 +36,10 @@ class MovingCalls(Base):
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Started[Buffer]:
-        """Fill every rank's `buf` with the root's, and return `buf`.
+        """Overwrite every rank's `buf` with the root's, and return `buf`.
 
-        For a number or a JAX array it returns a new one. Other ranks then pass any value of the same type.
+        A number or a JAX array cannot be overwritten, so a new one is returned. The other ranks then pass any
+        value of the same type and shape.
         """
         return self._collective(spread.broadcast, tag, timeout, buf, root, algorithm, stream=stream)
 
@@ -53,7 +54,7 @@ class MovingCalls(Base):
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Started[Any]:
-        """`broadcast` each array of a list, or of a dict by key, in one call. Returns `arrays`.
+        """Do a `broadcast` of each array of a list or dict, in one call, and return `arrays`.
 
         It takes nested containers, numbers and JAX arrays as `allreduce_many` does.
         """
@@ -75,11 +76,13 @@ class MovingCalls(Base):
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Stream:
-        """Send the root's `(name, array)` pairs to all ranks, which take them from the `Stream` in turn.
+        """Send the root's named arrays to all ranks, one after another. It returns a `Stream` at once.
 
-        Other ranks pass None, and get new arrays of `like`'s kind, or `out[name]` filled in place. The
-        whole stream is one call, with one place in the order and one `timeout`. An array on a GPU follows
-        the CUDA `stream` as it stands when that array's turn comes.
+        The root passes a dict, or an iterable or async iterable of `(name, array)`. Other ranks pass None,
+        and need not know the names or shapes. They get new arrays, or have `out[name]` filled in place.
+
+        The whole stream is one collective, with one `timeout`. An array on a GPU is ordered after the work
+        that is on the CUDA `stream` when that array's turn comes.
         """
         result = Stream.__new__(Stream)
         result._operation = self._collective(
@@ -109,9 +112,10 @@ class MovingCalls(Base):
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Started[Any]:
-        """Return every rank's `buf`, as an array of shape `(size, *buf.shape)`.
+        """Return every rank's `buf`, stacked into an array of shape `(size, *buf.shape)`.
 
-        `out` may also be flat, joined along the first axis, or a list of arrays, and may contain `buf`.
+        `out` may have that shape, be flat, have its first two axes joined, or be a list of one array for each
+        rank. `buf` may be a part of `out`.
         """
         return self._collective(gather.allgather, tag, timeout, buf, out, algorithm, stream=stream)
 
@@ -144,7 +148,10 @@ class MovingCalls(Base):
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Started[Any]:
-        """As `allgather` on the root. Elsewhere it returns None, and does not touch `out`."""
+        """Collect every rank's `buf` as `allgather` does, but only on `root`. Other ranks get None.
+
+        Their `out` is ignored.
+        """
         return self._collective(gather.gather, tag, timeout, buf, root, out, algorithm, stream=stream)
 
     @overload
@@ -192,9 +199,9 @@ class MovingCalls(Base):
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Started[Any]:
-        """Return row `rank` of the root's `buf`, of shape `(size, …)`.
+        """Give each rank one row of the root's `buf`, and return this rank's row.
 
-        Other ranks pass None, and get an array of `like`'s kind unless they pass `out`.
+        The root's `buf` has a row for each rank. Other ranks pass None.
         """
         return self._collective(spread.scatter, tag, timeout, buf, root, out, like, algorithm, stream=stream)
 
@@ -220,5 +227,8 @@ class MovingCalls(Base):
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Started[Any]:
-        """Send row `j` of `buf` to rank `j`, and return what came, a row from each. `out` may be `buf`."""
+        """Send row `j` of `buf` to rank `j`, and return an array whose row `j` came from rank `j`.
+
+        `buf` has a row for each rank. `out` may be `buf` itself.
+        """
         return self._collective(gather.alltoall, tag, timeout, buf, out, algorithm, stream=stream)

@@ -30,7 +30,7 @@ class ObjectCalls(Base):
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Started[Any]:
-        """Return the root's `obj`, as `codec` decodes it on every rank. Encoded, it may take 256 MiB."""
+        """Return the root's `obj` on every rank. The root too gets a copy that `codec` has decoded."""
         return self._collective(objects.broadcast_object, tag, timeout, obj, root, codec, algorithm)
 
     @collective
@@ -43,7 +43,7 @@ class ObjectCalls(Base):
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Started[list[Any]]:
-        """Return a list of every rank's `obj`, as `codec` decodes it. Encoded, each may take 256 MiB."""
+        """Return a list of every rank's `obj`, by rank. Each is a copy that `codec` has decoded."""
         return self._collective(objects.allgather_object, tag, timeout, obj, codec, algorithm)
 
     @collective
@@ -57,7 +57,7 @@ class ObjectCalls(Base):
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Started[list[Any] | None]:
-        """As `allgather_object` on the root. Elsewhere it returns None."""
+        """Return a list of every rank's `obj` on `root`, and None on the other ranks."""
         return self._collective(object_pieces.gather_object, tag, timeout, obj, root, codec, algorithm)
 
     @collective
@@ -71,7 +71,7 @@ class ObjectCalls(Base):
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Started[Any]:
-        """Return item `rank` of the root's `objs`, as `codec` decodes it. Other ranks pass None."""
+        """Give each rank one item of the root's `objs`, and return this rank's. Other ranks pass None."""
         return self._collective(object_pieces.scatter_object, tag, timeout, objs, root, codec, algorithm)
 
     @collective
@@ -84,5 +84,5 @@ class ObjectCalls(Base):
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Started[list[Any]]:
-        """Send item `j` of `objs` to rank `j`, and return a list of what came, an object from each."""
+        """Send item `j` of `objs` to rank `j`, and return a list whose item `j` came from rank `j`."""
         return self._collective(object_pieces.alltoall_object, tag, timeout, objs, codec, algorithm)

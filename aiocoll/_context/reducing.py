@@ -63,13 +63,17 @@ class ReducingCalls(Base):
         algorithm: str = "auto",
         base: int | None = None,
     ) -> Started[Any]:
-        """Reduce every rank's `buf`, element by element. All ranks get the same bits.
+        """Combine every rank's `buf`, element by element, and return the result on all ranks.
 
-        The result replaces `buf`, or goes to `out` and leaves `buf` as it was; that buffer is returned.
-        A number or a JAX array cannot be replaced, so a new one is returned.
-        `accumulate="float32"` keeps 16-bit floats in float32 until the end. `base` is for "bcube".
-        `compress="bfloat16"` or `"int8"` rounds what leaves a host, for a sum or mean of floats. A `residual`
-        carries the rounding error into the next call.
+        The result overwrites `buf`, or goes to `out` and leaves `buf` as it was. A number or a JAX array
+        cannot be overwritten, so a new one is returned. All ranks get the same bits.
+
+        Args:
+            op: "sum", "mean", "min", "max", or another `Op`.
+            accumulate: "float32" keeps 16-bit floats in float32 until the end.
+            compress: "bfloat16" or "int8" rounds the data that leaves a host, for a sum or mean of floats.
+            residual: A `Residual`, which carries the rounding error of `compress` into the next call.
+            base: The number of ranks that exchange in each step of the algorithm "bcube".
         """
         options = accumulate, algorithm, base, compress, residual
         return self._collective(reduce.allreduce, tag, timeout, buf, op, out, *options, stream=stream)
@@ -103,7 +107,10 @@ class ReducingCalls(Base):
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Started[Any]:
-        """As `allreduce` on the root. Elsewhere it returns None, and touches neither `buf` nor `out`."""
+        """Combine every rank's `buf` as `allreduce` does, but return the result only on `root`.
+
+        Other ranks get None, and their `buf` and `out` are not changed.
+        """
         return self._collective(
             reduce.reduce, tag, timeout, buf, root, op, out, accumulate, algorithm, stream=stream
         )
@@ -163,9 +170,10 @@ class ReducingCalls(Base):
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Started[Any]:
-        """Reduce every rank's `buf`, and return this rank its `counts[rank]` rows of the result.
+        """Combine every rank's `buf` as `allreduce` does, and return this rank's share of the result.
 
-        By default the rows are cut as `np.array_split` cuts. `buf` is unchanged unless `out` is a view of it.
+        Rank `r` gets `counts[r]` rows. By default the rows are shared out as by `np.array_split`. `buf` is
+        not changed, unless `out` is a view of it.
         """
         return self._collective(
             reduce.reduce_scatter, tag, timeout, buf, op, counts, out, accumulate, algorithm, stream=stream
@@ -202,9 +210,10 @@ class ReducingCalls(Base):
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Started[Any]:
-        """As `allreduce`, over ranks 0 to this one.
+        """Combine the `buf` of ranks 0 to this one, as `allreduce` does for all, and return the result.
 
-        With `exclusive=True` this rank's own `buf` is left out, and rank 0 gets the identity of `op`.
+        With `exclusive=True` this rank's own `buf` is left out, and rank 0 gets the identity of `op`, such as
+        0 for a sum.
         """
         options = accumulate, algorithm, exclusive
         return self._collective(reduce.scan, tag, timeout, buf, op, out, *options, stream=stream)
@@ -224,10 +233,11 @@ class ReducingCalls(Base):
         algorithm: str = "auto",
         base: int | None = None,
     ) -> Started[Any]:
-        """`allreduce` each array of a list, or of a dict by key, in place, in one call. Returns `arrays`.
+        """Do an `allreduce` in place on each array of a list or dict, in one call, and return `arrays`.
 
-        Dicts, lists and tuples may be nested, and may hold numbers and JAX arrays. It then returns a new
-        container of the same form, with new values for those.
+        Lists pair up across ranks by position, and dicts by key. Dicts, lists and tuples may be nested, and
+        may hold numbers and JAX arrays. The result is then a new container of the same form, with new values
+        for those. Arrays that share memory are refused.
         """
         options = accumulate, algorithm, base, compress, residual
         return self._collective(fused.allreduce_many, tag, timeout, arrays, op, *options, stream=stream)

@@ -43,7 +43,10 @@ class UnevenCalls(Base):
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Started[Ragged[Any]]:
-        """Return every rank's rows, end to end, and how many each had. `out` may have rows to spare."""
+        """Return a `Ragged` of every rank's `buf`, where ranks may have different numbers of rows.
+
+        They need not know each other's numbers. `out` may have more rows than are needed.
+        """
         return self._collective(uneven.allgatherv, tag, timeout, buf, out, algorithm, stream=stream)
 
     @overload
@@ -74,7 +77,10 @@ class UnevenCalls(Base):
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Started[Ragged[Any] | None]:
-        """As `allgatherv` on the root. Elsewhere it returns None, and does not touch `out`."""
+        """Collect every rank's rows as `allgatherv` does, but only on `root`. Other ranks get None.
+
+        Their `out` is ignored.
+        """
         return self._collective(uneven.gatherv, tag, timeout, buf, root, out, algorithm, stream=stream)
 
     @overload
@@ -146,10 +152,10 @@ class UnevenCalls(Base):
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Started[Any]:
-        """Return this rank's `counts[rank]` rows of the root's `buf`.
+        """Give rank `r` the next `counts[r]` rows of the root's `buf`, and return this rank's rows.
 
-        In place of both, the root may pass a list of one array for each rank. Other ranks pass None.
-        `out` may have rows to spare; else the result is of `like`'s kind.
+        In place of `buf` and `counts`, the root may pass a list of one array for each rank. Other ranks pass
+        None. `out` may have more rows than are needed.
         """
         return self._collective(
             spread.scatterv, tag, timeout, buf, counts, root, out, like, algorithm, stream=stream
@@ -198,8 +204,9 @@ class UnevenCalls(Base):
         timeout: Timeout = None,
         algorithm: str = "auto",
     ) -> Started[Ragged[Any]]:
-        """Send `counts[j]` rows of `buf` to rank `j`, and return what came. `out` may have rows to spare.
+        """Send the next `counts[j]` rows of `buf` to each rank `j`, and return a `Ragged` of what arrived.
 
-        In place of `buf` and `counts`, it takes a list of one array for each rank.
+        In place of `buf` and `counts`, you may pass a list of one array for each rank. Ranks need not know
+        how much they will receive. `out` may have more rows than are needed.
         """
         return self._collective(uneven.alltoallv, tag, timeout, buf, counts, out, algorithm, stream=stream)

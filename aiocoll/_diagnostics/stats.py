@@ -9,7 +9,14 @@ from aiocoll_transports.protocol.wire.channel import Channel
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Traffic:
-    """Bytes of payload, counted as each message ends."""
+    """The bytes of payload that went over one transport, or to and from one peer.
+
+    A message counts when it has ended.
+
+    Attributes:
+        bytes_sent: The bytes that this rank sent.
+        bytes_received: The bytes that it received.
+    """
 
     bytes_sent: int
     bytes_received: int
@@ -17,7 +24,14 @@ class Traffic:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CallStats(Traffic):
-    """The calls of one kind that have ended."""
+    """The totals of the calls of one method that have ended.
+
+    Attributes:
+        calls: How many calls there were.
+        failures: How many of them failed.
+        bytes_sent: The bytes of payload that they sent.
+        bytes_received: The bytes of payload that they received.
+    """
 
     calls: int
     failures: int
@@ -25,15 +39,24 @@ class CallStats(Traffic):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Stats(CallStats):
-    """One context's totals at one moment. Its calls include those under way."""
+    """One context's totals at one moment, as `Context.stats` returns them.
+
+    Attributes:
+        calls: How many calls were made, including those under way.
+        failures: How many of them failed.
+        bytes_sent: The bytes of payload that this rank sent.
+        bytes_received: The bytes of payload that it received.
+        collectives: A dict of `CallStats` by the name of the method, including "send" and "recv".
+        peers: A dict of `Traffic` by rank, for the peers with which there has been any.
+        transports: A dict of `Traffic` by the name of the transport.
+        gpu_routes: For each peer, the bytes that went to it from this rank's GPUs, by their route: "staged",
+            "mapped" or "gpudirect".
+    """
 
     collectives: dict[str, CallStats]
-    """By the name of the method, `send` and `recv` too."""
     peers: dict[int, Traffic]
-    """By rank, for those with which there has been any."""
     transports: dict[str, Traffic]
     gpu_routes: dict[int, dict[str, int]]
-    """For each peer, the bytes that went to it from this rank's GPUs: "staged", "mapped" or "gpudirect"."""
 
 
 def take_stats(comm: Communicator, gpu_routes: dict[Channel, Counter[str]]) -> Stats:

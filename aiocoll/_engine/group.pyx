@@ -65,9 +65,15 @@ cdef inline bint on_gpu(Span span) noexcept:
 cdef class Group:
     """The ranks of one call, as its algorithm sees them.
 
-    Each method posts its work at once and returns an awaitable. Messages between two ranks pair up
-    in the order of posting, separately for each coroutine of a `pipeline` or `together`. Spans belong
-    to the work until it is done. Of two operands, the one from the lower rank comes first.
+    A method that moves data starts its work at once and returns an awaitable. Leave its spans alone until
+    that is done. Messages between two ranks pair up in the order in which they were started, separately for
+    each coroutine of a `pipeline` or `together`. In a reduction, the operand from the lower rank comes first.
+
+    Attributes:
+        rank: This rank's number in the group.
+        size: How many ranks the group has.
+        chunk_size: The size in bytes of the segments into which `pipeline` cuts a span.
+        hosts: A tuple with the number of each rank's host. Equal numbers mean the same host.
     """
 
     def __init__(self):
@@ -77,7 +83,7 @@ cdef class Group:
         return f"<Group rank {self.rank} of {self.size}>"
 
     def scratch(self, Span like not None, count=None):
-        """Uninitialised space for `count` elements (default: as many as `like`) of `like`'s type."""
+        """Return an uninitialised span of the type of `like`, with `count` elements or as many as `like`."""
         cdef Py_ssize_t elements = like.count if count is None else count
         if elements < 0:
             raise ValueError(f"count={count} is negative; scratch takes a number of elements")
@@ -86,7 +92,7 @@ cdef class Group:
         return self.devices.scratch(self, like, elements) if on_gpu(like) else self.pool.take(like, elements)
 
     def send(self, Py_ssize_t peer, Span src not None):
-        """Send `src`. Done when it may be overwritten."""
+        """Send the span `src` to rank `peer`. It is done when `src` may be overwritten."""
         if on_gpu(src) or defers_sends(self):
             return self.devices.send(self, peer, src)
         return self.post_send(peer, src)
@@ -109,7 +115,10 @@ cdef class Group:
         return sends
 
     def recv(self, Py_ssize_t peer, Span dst not None, Span combine=None):
-        """Receive into `dst`; with `combine`, set `dst` to the reduction of it and what comes."""
+        """Receive from rank `peer` into the span `dst`.
+
+        With the span `combine`, `dst` gets the reduction of `combine` and what arrives.
+        """
         cdef step_t step = new_step(STEP_RECEIVE)
         check_operands(self, dst, dst, combine)
         if on_gpu(dst) or on_gpu(combine):
@@ -119,7 +128,10 @@ cdef class Group:
     def exchange(
         self, Py_ssize_t to, Span src not None, Py_ssize_t frm, Span dst not None, Span combine=None
     ):
-        """`send` and `recv` at once. The spans may overlap: no byte is overwritten before it is sent."""
+        """Send `src` to rank `to` while receiving from rank `frm` into `dst`, as `send` and `recv` do.
+
+        The spans may overlap: no byte is overwritten before it has been sent.
+        """
         cdef step_t step = new_step(STEP_EXCHANGE)
         check_operands(self, dst, dst, combine)
         if on_gpu(src) or on_gpu(dst) or on_gpu(combine) or defers_sends(self):
@@ -128,7 +140,7 @@ cdef class Group:
         return self.post_receive(&step, src, frm, dst, combine)
 
     def local(self, Span dst not None, Span a not None, Span b=None):
-        """Copy `a` to `dst`, or with `b` reduce the two. `dst` may be one of them."""
+        """Copy `a` to `dst`, or with `b`, write the reduction of the two there. `dst` may be either."""
         cdef step_t step = new_step(STEP_COPY)
         check_operands(self, dst, a, b)
         self.check_live()
@@ -177,7 +189,7 @@ cdef class Group:
             raise
 
     def subset(self, ranks):
-        """The same call among `ranks`, which include this one, numbered in the order given."""
+        """Return a group of `ranks` for the same call, numbered in that order. It must include this rank."""
         cdef Group subset = self.derive()
         ranks = list(ranks)
         if self.rank not in ranks:

@@ -40,12 +40,14 @@ cdef object new_named(kind, tuple fields):
 
 @cython.final
 cdef class Operation(Job):
-    """A call under way. It advances by itself, and owns its buffers until it ends.
+    """A call that is under way. It advances by itself, and owns its buffers until it ends.
 
-    It is a coroutine to asyncio: await it, or pass it to `create_task`, `gather` or `wait_for`.
-    Cancelling the task that awaits it cancels the call, and the buffers are free when the
-    `CancelledError` comes out. `asyncio.wait` takes only tasks, so wrap it in `create_task` for that.
-    A call that returns a context, such as `split`, can be entered with `async with`, which closes that.
+    asyncio treats it as a coroutine: await it, or pass it to `create_task`, `gather` or `wait_for`.
+    `asyncio.wait` takes only tasks, so wrap it in `create_task` for that. Cancelling the task that awaits it
+    cancels the call, and the buffers are free when the `CancelledError` is raised.
+
+    A call that returns a context, such as `Context.split`, can also be entered with `async with`, which
+    closes the new context at the end of the block.
     """
 
     def __init__(self):
@@ -55,7 +57,7 @@ cdef class Operation(Job):
         return GenericAlias(cls, item)
 
     def done(self):
-        """Whether the call has ended, for better or worse, and its buffers are free."""
+        """Return whether the call has ended, with a result or an error. Its buffers are then free."""
         if not self.finished and self.reactor.on_own_loop() and not in_collector():
             self.reactor.catch_up()
         self.seen_done = self.finished
@@ -99,9 +101,11 @@ cdef class Operation(Job):
         raise StopIteration(self.result)
 
     def send(self, value):
+        """Part of the coroutine protocol, for asyncio to call. Await the operation instead."""
         return next(self)
 
     def throw(self, kind, value=None, traceback=None):
+        """Part of the coroutine protocol, for asyncio to call. To stop the call, use `cancel`."""
         if isinstance(kind, BaseException):
             value = kind
         elif not isinstance(value, BaseException):
@@ -115,6 +119,7 @@ cdef class Operation(Job):
         return self.wait()
 
     def close(self):
+        """Part of the coroutine protocol, for Python to call. To stop the call, use `cancel`."""
         self.heeded = True
         if not defer_if_unsafe(self.reactor, self._close):
             self._close()

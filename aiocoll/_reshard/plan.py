@@ -22,14 +22,20 @@ from aiocoll_transports.protocol.observe.wording import name_ranks
 
 @dataclass(frozen=True)
 class ReshardReport:
-    """What one run did on this rank."""
+    """What one `ReshardPlan.run` did on this rank.
+
+    Attributes:
+        version: The number of the version that the run moved.
+        bytes_sent: The bytes sent to other ranks, including those that this rank relayed.
+        bytes_received: The bytes received from other ranks.
+        failed: On senders, the receivers that died, gave up or took longer than `receiver_timeout`. All
+            senders have the same list.
+    """
 
     version: int
     bytes_sent: int
-    """To other ranks, with what was relayed."""
     bytes_received: int
     failed: list[int]
-    """On senders: the receivers that died, gave up or passed `receiver_timeout`. It is the same on all."""
 
 
 class _Options(NamedTuple):
@@ -41,7 +47,7 @@ class _Options(NamedTuple):
 
 
 class ReshardPlan:
-    """Who sends which boxes to whom. Get one from `ctx.plan_reshard`, and `run` it for each version."""
+    """Which rank sends which part of each array to whom. Get one from `Context.plan_reshard`."""
 
     _ctx: Any
     _layout: Layout
@@ -99,12 +105,17 @@ class ReshardPlan:
         stream: object = None,
         timeout: Duration | None = None,
     ) -> Coroutine[Any, Any, ReshardReport]:
-        """Send the next version of `have`, and receive it into `want` or `out`. Every rank calls.
+        """Send the present contents of `have` as the next version, and receive them into `want`.
 
-        With `delta` on both sides, a receiver that holds the last version gets only what has changed. For
-        that a sender keeps a copy of what it sends, unless `keep_copy` is false. A receiver that is dead,
-        or takes longer than the senders' `receiver_timeout`, fails alone. With no `timeout`, a receiver
-        waits for the senders to begin for as long as that takes.
+        Every rank calls, and awaits a `ReshardReport`. A receiver that is dead or too slow fails alone.
+
+        Args:
+            delta: If true on both sides, a receiver that holds the last version gets only what has changed.
+            out: Buffers to receive into, in place of `want`.
+            keep_copy: Whether a sender keeps a copy of what it sends, which it needs for the next delta.
+            receiver_timeout: How many seconds the senders wait for a receiver; by default the context's.
+            timeout: The limit of the run. Without it, a receiver waits for the senders to begin for as long
+                as that takes.
         """
         self._count_run()
         follow = following_later(None) if stream is None else partial(following, stream)

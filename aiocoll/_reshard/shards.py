@@ -19,7 +19,13 @@ Following: TypeAlias = Callable[[], AbstractContextManager[None]]
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """A box of a global array: `array` holds the elements from `offset` on, of an array of `global_shape`."""
+    """A rectangular part of a larger array, for `Context.plan_reshard`.
+
+    Attributes:
+        array: The elements of the part.
+        offset: The index of its first element in the whole array, with a number for each axis.
+        global_shape: The shape of the whole array.
+    """
 
     array: Any = field(repr=False)
     _: KW_ONLY

@@ -54,14 +54,16 @@ class StoreServer:
 
     @property
     def url(self) -> str:
+        """The store's URL, with its host and port."""
         return f"tcp://{self._address}"
 
     @property
     def port(self) -> int:
+        """The port on which the store listens."""
         return self._address.port
 
     async def close(self) -> None:
-        """Stop serving and forget every key. Groups that have met are not affected."""
+        """Stop serving and forget every key. Groups that have already formed are not affected."""
         self._listener.close()
         self._mark.close()
         await self._listener.wait_closed()
@@ -93,11 +95,13 @@ def serve_store(
     *,
     tls: Mapping[str, str | os.PathLike[str]] | str | None = None,
 ) -> Opening[StoreServer]:
-    """Serve a store on `host`, by `await` or `async with`. Port 0 takes any free port.
+    """Start a store at which ranks can meet, and return its `StoreServer`. Await it, or use `async with`.
 
-    `token` and `tls` are as for `connect`, and likewise default to `AIOCOLL_TOKEN` and `AIOCOLL_TLS`.
-    The store takes keys of up to 4 KiB and values of up to 1 MiB, 256 MiB in all, and lets 65,536 calls
-    of `get` wait at once. Raises RendezvousError if it cannot listen.
+    It listens on `host` and `port`, where 0 means any free port, and raises `RendezvousError` if it cannot.
+    `token` and `tls` are as for `connect`, and default to `AIOCOLL_TOKEN` and `AIOCOLL_TLS`.
+
+    The store takes keys of up to 4 KiB and values of up to 1 MiB, 256 MiB in all. Up to 65,536 calls of
+    `Store.get` may wait at once.
     """
     if not isinstance(host, str):
         raise TypeError(f"host={host!r:.80} must be a str, such as '127.0.0.1'")

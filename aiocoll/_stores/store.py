@@ -8,22 +8,25 @@ from aiocoll_transports.errors import RendezvousError
 
 @runtime_checkable
 class Store(Protocol):
-    """Keys and values that every rank can reach. Calls may overlap, and any of them may be cancelled."""
+    """The methods that a key-value store of your own needs, to be passed to `connect`.
+
+    Every rank must reach the same keys. Calls may overlap, and any of them may be cancelled.
+    """
 
     async def set(self, key: str, value: bytes) -> None:
-        """Make `key` hold `value`."""
+        """Set `key`, a str, to `value`, which is bytes."""
 
     async def get(self, key: str) -> bytes:
-        """What `key` holds. Waits until it holds something."""
+        """Return the value of `key`, waiting until it has one."""
 
     async def compare_set(self, key: str, expected: bytes | None, value: bytes) -> bytes | None:
-        """In one step, set `key` only if it holds `expected`, and return what it holds afterwards.
+        """Atomically set `key` to `value` if its value is `expected`, and return its value afterwards.
 
-        None stands for a key that holds nothing.
+        None stands for a key that is not set.
         """
 
     async def delete(self, key: str) -> None:
-        """Make `key` hold nothing. It is no error if it already does."""
+        """Remove `key`. It is no error if it is not set."""
 
 
 class Routed(abc.ABC):

@@ -107,7 +107,7 @@ PARAMETERS = {
 
 
 def names(collective: str) -> list[str]:
-    """What `algorithm=` may be for `collective`, besides "auto" and the presets for GPUs."""
+    """Return the names that `algorithm=` takes for `collective`, apart from "auto" and the GPU presets."""
     return list(ALGORITHMS[_check_collective(collective)])
 
 

@@ -16,8 +16,10 @@ _P = ParamSpec("_P")
 class Context(Calls):
     """An `aiocoll.Context` whose calls wait for their result, and which any thread may use.
 
-    With `wait=False` a call returns a `concurrent.futures.Future` instead. Either way it has taken its
-    place in the order, and refused any bad argument, before it returns. Ctrl-C cancels a call that waits.
+    The calls and their keywords are the same, without `await`, and `with` takes the place of `async with`.
+    With `wait=False` a call returns a `concurrent.futures.Future` instead of waiting. Either way, before it
+    returns it has checked its arguments and taken its place in the order of calls. Ctrl-C cancels a call that
+    waits.
     """
 
     __module__ = "aiocoll.blocking"

@@ -67,6 +67,11 @@ class Gate:
         return None
 
     def kill(self) -> None:
+        """Make the rank of `ctx` die as by SIGKILL: now, or once it has sent `after_bytes` more of payload.
+
+        Its connections close without notice, so its peers raise `PeerLostError`. Its own calls, on `ctx` and
+        on every context made from the same group, raise `ClosedError`.
+        """
         with self._adjusting():
             self.killed = True
             self.open.set()

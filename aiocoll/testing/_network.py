@@ -30,7 +30,12 @@ _ENDLESS_SLICE_NS = 2**62
 
 
 class Traffic(NamedTuple):
-    """What calls have sent. Headers and the protocol's own notes take time, but are not counted."""
+    """What ranks have sent. Headers and control messages take time on the network, but are not counted.
+
+    Attributes:
+        messages: How many messages were sent.
+        bytes: Their bytes of payload.
+    """
 
     messages: int
     bytes: int
@@ -38,21 +43,24 @@ class Traffic(NamedTuple):
 
 @dataclass(eq=False)
 class Network:
-    """A simulated network under the real protocol. The same program and settings give the same run."""
+    """A simulated network with a virtual clock, on which ranks run aiocoll's real protocol.
+
+    The same program and settings always give the same run.
+    """
 
     _: KW_ONLY
     latency: Duration | Callable[[int, int], Duration] = "50us"
     """The time that a frame is on its way, or a function of the sending and the receiving rank."""
     bandwidth: Rate | Callable[[int, int], Rate] = "10Gbit/s"
-    """Bytes a second, or such a function. A host sends to other hosts one frame at a time."""
+    """A rate in bytes a second, or such a function. A host sends to other hosts one frame at a time."""
     local_latency: Duration | None = None
-    """In place of `latency`, between ranks on one host."""
+    """The latency between ranks on one host, if it differs."""
     local_bandwidth: Rate | None = None
-    """In place of `bandwidth`, between ranks on one host."""
+    """The bandwidth between ranks on one host, if it differs."""
     seed: int | None = None
     """With a seed, frames are delayed at random, in order within a link, and some sends end late."""
     jitter: Duration = "200us"
-    """The mean of those delays."""
+    """The mean of the random delays that `seed` turns on."""
     buffering: bool = True
     """If false, no send ends before its receive has been posted."""
     _run: "_Run | None" = field(default=None, init=False, repr=False)
@@ -74,9 +82,11 @@ class Network:
         return_exceptions: bool = False,
         **connect_options: Any,
     ) -> list[Any]:
-        """As `run_ranks`, but on a loop of its own, so not awaited. By default each rank has its own host.
+        """Run `await fn(ctx)` on `size` ranks over this network, and return their results by rank.
 
-        Raises `DeadlockError` as soon as nothing is left to happen but the default timeout.
+        It is like `run_ranks`, but makes its own event loop, so call it from a plain function. By default
+        each rank has its own host. It raises `DeadlockError` as soon as nothing is left to happen but the
+        default timeout.
         """
         check_function(fn)
         if asyncio._get_running_loop() is not None:
@@ -105,7 +115,10 @@ class Network:
     def traffic(
         self, src: SomeRanks | None = None, dst: SomeRanks | None = None, *, between_hosts: bool = False
     ) -> Traffic:
-        """What these ranks have sent to those so far, in the present or last run. None means all ranks."""
+        """Return the `Traffic` from ranks `src` to ranks `dst` in the present or last run.
+
+        None means all ranks. With `between_hosts`, traffic within a host is left out.
+        """
         fabric = self._latest().fabric
         sources, targets = self._ranks(src, "src"), self._ranks(dst, "dst")
         routes = [
@@ -116,9 +129,10 @@ class Network:
         return Traffic(sum(route.messages for route in routes), sum(route.nbytes for route in routes))
 
     def partition(self, *sides: SomeRanks) -> None:
-        """Silently cut each side off from all other ranks, in place of any earlier partition.
+        """Silently cut each side, a list of ranks, off from all others. This replaces any earlier partition.
 
-        Links and dials across the cut wait, and fail after the contexts' `liveness_timeout`.
+        Connections across the cut, and attempts to make one, wait and then fail after the contexts'
+        `liveness_timeout`.
         """
         if not sides:
             raise TypeError("partition needs the ranks to cut off, as in partition([0, 1])")
@@ -131,15 +145,15 @@ class Network:
         self._running().fabric.block({(a, b) for a, b in ways if side_of.get(a) != side_of.get(b)})
 
     def block(self, src: SomeRanks | None = None, dst: SomeRanks | None = None) -> None:
-        """Silently drop all that these ranks send to those, in place of any earlier partition.
+        """Silently drop all that ranks `src` send to ranks `dst`. This replaces any earlier partition.
 
-        None means all ranks, so `block(dst=2)` is a host that stops hearing. A connection needs both ways, so
-        the links and dials between the two sets fail as across a partition. All others go on working.
+        None means all ranks, so `block(dst=2)` makes rank 2 stop hearing. A connection needs both directions,
+        so those between the two sets fail as across a partition. All others go on working.
         """
         self._running().fabric.block(set(self._pairs(src, dst)))
 
     def reset(self, src: SomeRanks | None = None, dst: SomeRanks | None = None) -> None:
-        """Reset the connections between these ranks and those. What is on its way, either way, is lost."""
+        """Reset the connections between ranks `src` and `dst`. Data on its way between them is lost."""
         fabric = self._running().fabric
         for pair in self._pairs(src, dst):
             fabric.reset(*pair)

@@ -23,11 +23,11 @@ async def run_ranks(
     return_exceptions: bool = False,
     **connect_options: Any,
 ) -> list[Any]:
-    """Run `await fn(ctx)` for each rank of a new `local_group`, side by side, and return the results by rank.
+    """Run `await fn(ctx)` for each rank of a new `local_group`, concurrently, and return results by rank.
 
-    As in a process of its own, a rank's context closes when its `fn` ends. The first error cancels the
-    other ranks and is raised; with `return_exceptions` they go on, and each error stands in for a result.
-    The error of a rank that was killed always does.
+    A rank's context closes when its `fn` ends. The first error cancels the other ranks and is raised. With
+    `return_exceptions` they go on, and each error is returned in place of that rank's result. The error of a
+    rank that was killed with `kill` is always returned in that way.
     """
     check_function(fn)
     async with local_group(size, hosts=hosts, **connect_options) as contexts:

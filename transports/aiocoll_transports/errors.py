@@ -18,7 +18,7 @@ from collections.abc import Iterable
 
 
 class AiocollError(Exception):
-    """Something went wrong outside the caller's code, or between ranks."""
+    """The base of the errors that come from other ranks, the network or a device, not from a bad argument."""
 
 
 class CollectiveTimeoutError(AiocollError, TimeoutError):
@@ -44,7 +44,7 @@ class PeerLostError(AiocollError, ConnectionError):
 
 
 class AbortedError(AiocollError):
-    """Another rank, `rank`, cancelled the call or failed in it."""
+    """Another rank cancelled the call or failed in it. The attribute `rank` says which."""
 
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)
@@ -64,7 +64,7 @@ class TransportError(AiocollError):
 
 
 class DataLostError(TransportError):
-    """A connection broke while it carried data of this call from `rank`. Nobody is gone: try again."""
+    """A connection broke while it carried this call's data from `rank`. No rank is lost, so try again."""
 
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)

@@ -15,7 +15,13 @@ _Parameters: TypeAlias = tuple[int, ...]
 
 
 class CompressionState:
-    """The state of `compression_hook`. `group` must be the one that DDP was given."""
+    """The settings of `compression_hook`, and the rounding errors that it carries between steps.
+
+    Args:
+        compress: "int8" or "bfloat16".
+        group: The process group that DDP was given, or None for the default group.
+        error_feedback: Whether to add each step's rounding error to the next step's gradients.
+    """
 
     def __init__(self, compress: str = "int8", group: Any = None, *, error_feedback: bool = True) -> None:
         self._compress, self._group = check_format(compress).name, group
@@ -43,7 +49,10 @@ class CompressionState:
 
 @uncompiled_function
 def compression_hook(state: CompressionState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """Average a bucket with `compress`: `ddp.register_comm_hook(CompressionState(), compression_hook)`."""
+    """A DDP communication hook that averages gradients with compression.
+
+    Install it with `ddp.register_comm_hook(CompressionState(), compression_hook)`.
+    """
     if not isinstance(state, CompressionState):
         raise TypeError(
             f"the hook's state is {state!r:.80}; register it with aiocoll.torch.CompressionState()"

@@ -40,9 +40,8 @@ def shrink(
 ) -> Group:
     """Destroy `group`, and return a new one of its survivors, in their order.
 
-    `exclude` has ranks of `group` to leave out though they live. With `quorum`, the survivors must
-    outnumber the ranks that are unreachable but not known to have exited. In place of the default group
-    comes a new default group, with new ranks, and all other groups are destroyed.
+    `exclude` and `quorum` are as for `aiocoll.Context.shrink`. Shrinking the default group makes a new
+    default group, with new ranks, and destroys all other groups.
     """
     calls, is_world = _regroupable(group), group is None or group is dist.group.WORLD
     if not is_world and dist.group.WORLD.bound_device_id and "," in dist.get_backend(group):
@@ -101,7 +100,10 @@ def join(
 
 
 def parent_ranks(group: Group = None) -> tuple[int | None, ...] | None:
-    """For a group from `shrink` or `grow`: each rank's rank before, or None for a newcomer. Else None."""
+    """Return each rank's rank before the `shrink` or `grow` that made `group`, or None for a newcomer.
+
+    For any other group it returns None.
+    """
     return check_group(group)._blocking.parent_ranks
 
 

@@ -28,14 +28,23 @@ cnp.import_array()
 @cython.no_gc
 @cython.freelist(32)
 cdef class Span:
-    """A flat, typed run of elements. Slices share its memory and keep it alive."""
+    """A flat view of typed elements, which is what algorithms send and receive.
+
+    `len(span)` counts its elements. A slice shares its memory and keeps it alive.
+
+    Attributes:
+        dtype: The NumPy type of the elements.
+        itemsize: The size of one element in bytes.
+        nbytes: The size of all elements in bytes.
+        writable: Whether the memory may be written.
+    """
 
     def __init__(self):
         raise TypeError("a Span comes from Span.of(array), a slice of another, or group.scratch")
 
     @staticmethod
     def of(cnp.ndarray array not None):
-        """The elements of a C-contiguous array."""
+        """Return a span of the elements of a C-contiguous NumPy array, without copying them."""
         if not cnp.PyArray_IS_C_CONTIGUOUS(array):
             raise ValueError("a Span needs a C-contiguous array; pass np.ascontiguousarray(array)")
         if array.dtype.hasobject:
@@ -80,7 +89,7 @@ cdef class Span:
         return self.part(start, max(start, stop))
 
     def split(self, Py_ssize_t parts):
-        """`parts` pieces, cut as `np.array_split` cuts."""
+        """Return a list of `parts` near-equal pieces, cut as `np.array_split` cuts."""
         if parts < 1:
             raise ValueError(f"parts must be at least 1, not {parts}")
         cdef Py_ssize_t each = self.count // parts, longer = self.count % parts, i
@@ -89,7 +98,7 @@ cdef class Span:
         ]
 
     def cut(self, counts):
-        """Consecutive pieces of the given lengths."""
+        """Return a list of consecutive pieces, whose numbers of elements are `counts`."""
         cdef Py_ssize_t start = 0, count
         pieces = []
         for count in counts:
@@ -100,7 +109,10 @@ cdef class Span:
         return pieces
 
     cpdef list segments(self, Py_ssize_t max_bytes):
-        """The fewest near-equal pieces of at most `max_bytes`, or of one element. Never none."""
+        """Cut the span into the fewest near-equal pieces of at most `max_bytes` each.
+
+        An element that is larger is a piece of its own. An empty span gives one empty piece.
+        """
         if self.nbytes <= max_bytes or not self.nbytes:
             return [self]
         cdef Py_ssize_t most = max(1, max_bytes // self.itemsize)
