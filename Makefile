@@ -9,6 +9,7 @@
 # make test-pythons      install a git URL for other Pythons, and run the core tests; PYTHONS="3.13 3.14t" chooses them
 # make test-rdma   run the RDMA tests on this machine's device, or else on Soft-RoCE in an emulated guest
 # make lint     check style, types and the direction of imports
+# make docs     build the manual and the reference into build/docs; a warning or a broken link fails it
 # make bench    race against Gloo, Open MPI and MPICH, and write tables and plots to build/bench
 # Each installs what it needs into $(VENV), and rebuilds the compiled core if its sources changed.
 
@@ -30,7 +31,7 @@ NATIVE := $(shell find aiocoll transports -name '*.pyx' -o -name '*.px[di]' -o -
 LISTED := $(BIN)/python -c 'import functools, sys, tomllib; \
 	print(*functools.reduce(dict.get, sys.argv[1:], tomllib.load(open("pyproject.toml", "rb"))), sep="\n")'
 
-.PHONY: demo test test-cuda test-torch test-rdma test-sanitizers test-threads fuzz lint bench build clean always
+.PHONY: demo test test-cuda test-torch test-rdma test-sanitizers test-threads fuzz lint docs bench build clean always
 .NOTPARALLEL:
 
 demo: build $(VENV)/extra-demo
@@ -89,6 +90,11 @@ lint: build $(VENV)/extra-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+docs: build $(VENV)/extra-docs
+	rm -rf build/docs
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --conf-dir docs . build/docs
+	@echo "Open build/docs/docs/index.html"
 
 bench: build $(VENV)/extra-bench $(MPICH_VENV)/installed
 	MPICH_VENV=$(abspath $(MPICH_VENV)) $(BIN)/python benchmarks/report.py $(ARGS)
