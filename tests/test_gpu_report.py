@@ -3,6 +3,7 @@
 import importlib
 import signal
 import sys
+import threading
 import time
 import zipfile
 
@@ -66,15 +67,46 @@ def test_a_step_that_need_not_finish_says_how_far_it_got_and_hides_no_failure(ru
     plan = [(0.004, first, "sleep 100") for first in ("true", "false")]
     _, (cut_short, failed), _ = run(*plan, must_finish=False)
     assert cut_short == "passed 1 of 2 commands, and had no time for more"
-    assert failed == "OUT OF TIME in command 2 of 2; 1 FAILED before"
+    assert failed == "OUT OF TIME with 1 of 2 commands unfinished; 1 FAILED"
 
 
+def test_commands_run_side_by_side_and_keep_their_output_apart(run, tmp_path):
+    def meeting(own, other):
+        wait = f"until [ -e {tmp_path}/{other} ]; do sleep 0.01; done"
+        return f"echo {own}1; touch {tmp_path}/{own}; {wait}; echo {own}2 >&2"
+
+    status, outcomes, report = run((0.05, meeting("a", "b"), meeting("b", "a") + "; exit 3"), jobs=2)
+    assert (status, outcomes) == (1, ["FAILED in 1 of 2 commands"])
+    assert "\na1\na2\n" in report
+    assert "\nb1\nb2\nFAILED with status 3\n" in report
+
+
+def test_a_file_of_the_suite_that_runs_no_test_has_not_passed(tool):
+    """As those of the torch backend do not, where torch has no CUDA."""
+    [suite] = [step for step in tool.plan(True, [], 1) if step.name == "GPU suite"]
+    assert not suite.is_success(pytest.ExitCode.NO_TESTS_COLLECTED)
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_run_leaves_its_report(run, number):
-    status, outcomes, report = run((1, f"echo $((6 * 7)); kill -{number:d} $PPID; sleep 100"), (1, "true"))
+def test_an_interrupted_run_leaves_its_report(run, number, jobs):
+    interrupting = f"echo $((6 * 7)); kill -{number:d} $PPID; sleep 100"
+    status, outcomes, report = run((1, interrupting), (1, "true"), jobs=jobs)
     assert (status, outcomes) == (1, ["interrupted", "interrupted"])
     assert "\n42\n" in report
     assert "$ sh -c true" not in report
+
+
+def test_a_signal_that_another_thread_takes_interrupts_it_too(run, tmp_path):
+    def interrupt():
+        while not (tmp_path / "begun").exists():
+            time.sleep(0.01)
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+
+    threading.Thread(target=interrupt, daemon=True).start()
+    _, outcomes, report = run((1, f"sleep 0.1; touch {tmp_path}/begun; sleep 20"))
+    assert outcomes == ["interrupted"]
+    assert "ENDED before it had finished" in report
 
 
 def test_the_report_has_versions_and_no_secrets(run, monkeypatch):

@@ -29,7 +29,7 @@ ROOT = Path(__file__).resolve().parents[1]
 WORK = ROOT / "build" / "gpu-report"
 PACKAGES = WORK / "packages"
 QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
-NO_TESTS = 5  # pytest's status when a whole file has skipped
+NO_TESTS = 5  # pytest's status when it has selected none
 OF_INTEREST = re.compile("cupy|cuda|nvidia|torch$|jax|triton|mpi|openmpi")
 
 
@@ -81,7 +81,7 @@ def describe_python(run: Run) -> None:
             run.write(f"{name}={value}")
 
 
-def plan(on_hardware: bool, rank_counts: list[int]) -> list[Step]:
+def plan(on_hardware: bool, rank_counts: list[int], jobs: int) -> list[Step]:
     python = sys.executable
     machine = [
         ["git", "describe", "--always", "--dirty"],
@@ -93,11 +93,10 @@ def plan(on_hardware: bool, rank_counts: list[int]) -> list[Step]:
         ["nvidia-smi", "topo", "-m"],
     ]
     # A process for each file, since a GPU's fault lasts until its process ends, and so may a hang.
-    options = "-q", "-rfEs", "--tb=short", "-o", "faulthandler_timeout=90", "-p", "no:cacheprovider"
+    options = "-q", "-rfEs", "--tb=short", "-o", "faulthandler_timeout=150", "-p", "no:cacheprovider"
     pytest = python, "-m", "pytest", *options
     files = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("tests/cuda/test_*.py"))
     suite = [[*pytest, file] for file in files]
-    tests_passed = (0, NO_TESTS).__contains__
 
     benchmark, simulation = [python, "benchmarks/gpu.py"], {}
     if not on_hardware:
@@ -106,19 +105,21 @@ def plan(on_hardware: bool, rank_counts: list[int]) -> list[Step]:
     race = [python, "benchmarks/race.py", "--transports=shm", "--sizes=8,64K,1M,16M", "--rounds=2"]
     races = [[*race, f"--ranks={count}"] for count in rank_counts]
     one_queue, the_rest = {QUEUES: "1"}, [[*command, "-m", "not queues"] for command in suite]
+    none_failed = (0, NO_TESTS).__contains__  # all of a file's tests may be marked `queues`
     steps = [
         Step("Describing the machine", 0.03, machine, is_success=lambda status: True),
         Step("Building", 0.7, [[python, "setup.py", "--quiet", "build_ext", "--inplace"]]),
-        Step("GPU suite", 0.68, suite, is_success=tests_passed),
+        Step("GPU suite", 0.68, suite, jobs=jobs),
         Step("GPU benchmark", 0.45, [benchmark], simulation),
         Step("One queue: tests of order", 0.7, [[*pytest, "tests/cuda", "-m", "queues"]], one_queue),
         Step("One-host race", 0.9, races),
-        Step("One queue: other tests", 1, the_rest, one_queue, tests_passed, must_finish=False),
+        Step("One queue: other tests", 1, the_rest, one_queue, none_failed, must_finish=False, jobs=jobs),
     ]
     return [step for step in steps if step.commands]
 
 
 def read_options() -> argparse.Namespace:
+    cores = len(os.sched_getaffinity(0))
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--wheels", type=Path, default="wheels", help="the folder (default: %(default)s)")
     parser.add_argument("--report", type=Path, default=WORK / "report.txt", help="default: %(default)s")
@@ -127,10 +128,18 @@ def read_options() -> argparse.Namespace:
         "--ranks",
         type=int,
         nargs="*",
-        default=[count for count in (4, 8, 16) if count <= len(os.sched_getaffinity(0))],
+        default=[count for count in (4, 8, 16) if count <= cores],
         help="for the race (default: those of 4, 8 and 16 that have a core each)",
     )
+    parser.add_argument(
+        "--jobs",
+        type=int,
+        default=max(1, min(cores // 2, 6)),
+        help="test files that run at once (default: one for every two cores, up to 6)",
+    )
     options = parser.parse_args()
+    if options.jobs < 1:
+        parser.error("--jobs must be at least 1")
     if options.seconds < 10:
         parser.error("--seconds must be at least 10")
     return options
@@ -158,7 +167,7 @@ def main() -> int:
             )
         if not options.ranks:
             run.announce("The one-host race is left out. It needs 4 cores, or --ranks.")
-        run.take(plan(on_hardware, options.ranks))
+        run.take(plan(on_hardware, options.ranks, options.jobs))
         run.announce(f"{'In all':32}{time.monotonic() - began:4.0f} s")
     print(f"The report is {options.report}")
     return 0 if run.succeeded and not missing else 1

@@ -6,10 +6,13 @@ import re
 import shlex
 import signal
 import subprocess
+import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import IO
 
 GRACE = 4.0
 """Seconds between Ctrl-C, at which pytest lists its failures so far, and the end of a process group."""
@@ -39,6 +42,8 @@ class Step:
     environment: Mapping[str, str] = field(default_factory=dict)
     is_success: Callable[[int], bool] = lambda status: status == 0
     must_finish: bool = True
+    jobs: int = 1
+    """How many of its commands run at once."""
 
 
 class Run:
@@ -69,7 +74,7 @@ class Run:
         self._interrupted = True
 
     def write(self, text: str) -> None:
-        self._report.write(f"{text}\n".encode(errors="replace"))
+        _print(self._report, text)
 
     def announce(self, text: str) -> None:
         """For the terminal, and the top of the report."""
@@ -87,40 +92,66 @@ class Run:
             self.announce(line)
 
     def _take(self, step: Step, end: float) -> str:
-        failures = 0
-        for index, command in enumerate(step.commands):
-            status = None if self._must_stop(end) else self._execute(command, step.environment, end)
-            if status is None and not (step.must_finish or failures or self._interrupted):
-                return f"passed {index} of {len(step.commands)} commands, and had no time for more"
-            if status is None:
-                cause = "interrupted" if self._interrupted else "OUT OF TIME"
-                progress = f" in command {index + 1} of {len(step.commands)}" * (len(step.commands) > 1)
-                return cause + progress + f"; {failures} FAILED before" * bool(failures)
-            if not step.is_success(status):
-                self.write(f"FAILED with status {status}")
-                failures += 1
-        if failures and len(step.commands) > 1:
-            return f"FAILED in {failures} of {len(step.commands)} commands"
+        with ThreadPoolExecutor(step.jobs) as pool:
+            attempts = [pool.submit(self._attempt, step, command, end) for command in step.commands]
+            # Only this thread runs signals' handlers, and a signal that another took would not wake it.
+            while wait(attempts, 0.05).not_done:
+                pass
+        results = [attempt.result() for attempt in attempts]
+        count, failures = len(results), results.count(False)
+        if None in results and not (step.must_finish or failures or self._interrupted):
+            return f"passed {results.count(True)} of {count} commands, and had no time for more"
+        if None in results:
+            cause = "interrupted" if self._interrupted else "OUT OF TIME"
+            progress = f" with {results.count(None)} of {count} commands unfinished" * (count > 1)
+            return cause + progress + f"; {failures} FAILED" * bool(failures)
+        if failures and count > 1:
+            return f"FAILED in {failures} of {count} commands"
         return "FAILED" if failures else "passed"
+
+    def _attempt(self, step: Step, command: Sequence[str], end: float) -> bool | None:
+        """Whether it succeeded, or None if it did not get to finish."""
+        if self._must_stop(end):
+            return None
+        with self._output(step) as output:
+            _print(output, f"\n$ {shlex.join(command)}")
+            if (status := self._execute(command, step.environment, end, output)) is None:
+                _print(output, "ENDED before it had finished")
+                return None
+            if not (succeeded := step.is_success(status)):
+                _print(output, f"FAILED with status {status}")
+            return succeeded
+
+    @contextlib.contextmanager
+    def _output(self, step: Step) -> Iterator[IO[bytes]]:
+        """Commands that run side by side each add theirs in one piece, when they end."""
+        if step.jobs == 1:
+            yield self._report
+            return
+        with tempfile.TemporaryFile("a+b", buffering=0) as own:
+            yield own
+            own.seek(0)
+            self._report.write(own.read())
 
     def _must_stop(self, end: float) -> bool:
         return self._interrupted or time.monotonic() >= end
 
-    def _execute(self, command: Sequence[str], additions: Mapping[str, str], end: float) -> int | None:
+    def _execute(
+        self, command: Sequence[str], additions: Mapping[str, str], end: float, output: IO[bytes]
+    ) -> int | None:
         """Its exit status, or None if it had to be ended."""
-        self.write(f"\n$ {shlex.join(command)}")
         try:
             process = subprocess.Popen(
                 command,
                 cwd=self._folder,
                 env={**self._environment, **additions},
                 stdin=subprocess.DEVNULL,
-                stdout=self._report,
-                stderr=self._report,
+                stdout=output,
+                stderr=output,
                 process_group=0,
             )
         except OSError as error:
-            self.write(error.strerror or str(error))
+            _print(output, error.strerror or str(error))
             return 127
         try:
             while (status := _wait(process, 0.05)) is None and not self._must_stop(end):
@@ -133,6 +164,10 @@ class Run:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             _wait(process, 1)  # no longer: one that is stuck in a driver may never end
+
+
+def _print(output: IO[bytes], text: str) -> None:
+    output.write(f"{text}\n".encode(errors="replace"))
 
 
 def _wait(process: subprocess.Popen[bytes], seconds: float) -> int | None:
