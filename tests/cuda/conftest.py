@@ -1,10 +1,13 @@
 """These tests run on the machine's GPUs if it has any, else on the simulated runtime. `make test-cuda`."""
 
+import gc
 import os
+import threading
 
 import pytest
 
 import machine
+from support.groups import PATIENCE
 
 QUEUES = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "8")
 
@@ -27,6 +30,16 @@ def _environment(monkeypatch):
     else:
         paths = [str(machine.simulation.HERE / "site"), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
         monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, paths)))
+
+
+@pytest.fixture(autouse=True)
+def _earlier_memory_is_freed():
+    """A real free waits for a stream that this test holds, and may keep its other CUDA calls waiting too."""
+    if not machine.knobs:
+        gc.collect()
+        for thread in threading.enumerate():
+            if thread.name == "aiocoll cuda free":
+                thread.join(PATIENCE)
 
 
 @pytest.fixture

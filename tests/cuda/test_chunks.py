@@ -14,7 +14,7 @@ from aiocoll_transports.devices.cuda.driver import using
 from aiocoll_transports.protocol.matching.ledger import DEFAULT_TAG
 from aiocoll_transports.protocol.surveys import Survey
 from aiocoll_transports.protocol.wire import notes
-from machine import LONG, check, cupy, own_streams, pair, run, stays_pending, to_gpu, to_host
+from machine import LONG, check, own_streams, pair, run, stays_pending, to_gpu, to_host
 from support.calls import REDUCING, Case
 from support.groups import assert_same, total, values
 
@@ -56,11 +56,12 @@ def test_a_step_lets_go_of_the_gil_only_to_launch(knobs):
 
 def test_our_streams_have_the_highest_priority():
     async def test(a, b):
-        least, greatest = ctypes.c_int(), ctypes.c_int()
+        least, greatest, priority = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
         with using(0) as driver:
             driver.cuCtxGetStreamPriorityRange(ctypes.byref(least), ctypes.byref(greatest))
-        priorities = {cupy.cuda.runtime.streamGetPriority(stream.ptr) for stream in own_streams(a, 0)}
-        assert priorities == {greatest.value} != {least.value}
+            for stream in own_streams(a, 0):
+                assert not driver.cuStreamGetPriority(ctypes.c_void_p(stream.ptr), ctypes.byref(priority))
+                assert priority.value == greatest.value != least.value
 
     pair(test)
 

@@ -494,7 +494,6 @@ RUNTIME(StreamDestroy)(Stream *stream) {
 }
 
 RUNTIME(StreamGetFlags)(void *handle, unsigned *flags) { return *flags = !stream_of(handle)->blocking, OK; }
-RUNTIME(StreamGetPriority)(void *handle, int *priority) { return *priority = stream_of(handle)->priority, OK; }
 RUNTIME(StreamIsCapturing)(void *handle, int *capturing) { return pass_lock(current), *capturing = is_capturing(handle), OK; }
 RUNTIME(StreamQuery)(void *handle) { return stream_of(handle)->end().passed() ? status_of(stream_of(handle)) : NOT_READY; }
 RUNTIME(StreamSynchronize)(void *handle) { return enqueue(stream_of(handle), [] {}).wait(), status_of(stream_of(handle)); }
@@ -556,6 +555,7 @@ RUNTIME(EventRecord)(Event *event, void *handle) {
 #define IN_CONTEXT(call) { return has_context ? call : INVALID_CONTEXT; }
 DRIVER(CtxGetStreamPriorityRange)(int *least, int *greatest) IN_CONTEXT((*least = 0, *greatest = GREATEST_PRIORITY, OK))
 DRIVER(StreamCreateWithPriority)(Stream **out, unsigned flags, int priority) IN_CONTEXT(sim_cudaStreamCreateWithPriority(out, flags, priority))
+DRIVER(StreamGetPriority)(void *handle, int *priority) IN_CONTEXT((*priority = stream_of(handle)->priority, OK))
 DRIVER(StreamDestroy_v2)(Stream *stream) { return sim_cudaStreamDestroy(stream); }
 DRIVER(StreamIsCapturing)(void *handle, int *capturing) IN_CONTEXT(sim_cudaStreamIsCapturing(handle, capturing))
 DRIVER(EventCreate)(Event **out, unsigned flags) IN_CONTEXT(sim_cudaEventCreateWithFlags(out, flags))
