@@ -81,6 +81,10 @@ class _LocalGroup(contextlib.AsyncContextDecorator):
     def __init__(self, manager: Callable[..., AbstractAsyncContextManager[list[Context]]]) -> None:
         self._manager = manager
 
+    def _recreate_cm(self) -> "_LocalGroup":
+        """As a decorator it makes a group for each call, and calls may overlap."""
+        return _LocalGroup(self._manager)
+
     def __await__(self) -> Generator[Any, None, list[Context]]:
         return self._keep().__await__()
 

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiocoll._buffers import dlpack, tensors
+from aiocoll._buffers.advice import is_tracer
 from aiocoll._buffers.descriptions import describe
 from aiocoll._buffers.libraries import imported
 from aiocoll._buffers.views import view
@@ -125,6 +126,8 @@ class _Jax(_Foreign):
         is_array = isinstance(example, jax.Array)
         self._first = next(iter(example.devices())) if is_array else jax.local_devices(backend="cpu")[0]
         self.device = example.device if is_array else self._first
+        # A committed array cannot be used together with one on other devices, and makes jit compile again.
+        self._is_committed = not is_array or example.committed
         self.x64 = jax.config.jax_enable_x64
 
     def check(self, dtype: np.dtype[Any]) -> None:
@@ -135,7 +138,10 @@ class _Jax(_Foreign):
         self._put(np.zeros(1, dtype), self._first)  # one element cannot be sharded
 
     def _make(self, array: NDArray[Any]) -> Any:
-        return self._put(array, self.device)
+        if self._is_committed:
+            return self._put(array, self.device)
+        with self.namespace.default_device(self._first):
+            return self._put(array, None)
 
     def _put(self, array: NDArray[Any], device: Any) -> Any:
         try:
@@ -171,7 +177,7 @@ def check_like(like: object, otherwise: object = None) -> Kind:
         return like or kind_of(otherwise)
     example: Any = _import(like) if isinstance(like, str) and not isinstance(like, np.str_) else like
     if (kind := _find(example)) is None:
-        is_placed = hasattr(like, "device") and not isinstance(like, type)
+        is_placed = not isinstance(like, type) and not is_tracer(like) and hasattr(like, "device")
         shown = f"a {type(like).__name__} on {example.device}" if is_placed else reprlib.repr(like)
         raise TypeError(f"like is {shown}, and no result of that kind can be made; {_CHOICES}")
     return kind
@@ -198,10 +204,12 @@ def _find(like: Any) -> Kind | None:
         if cls is not like and like.is_cuda:
             return _OnGpu(partial(gpu.new_tensor, like))
         return _TORCH if cls is like or like.is_cpu or like.is_meta else None
+    if is_tracer(like):
+        return None
     if cls is not like and hasattr(like, "__dlpack_device__"):
         try:
             device_type, device = like.__dlpack_device__()
-        except BufferError:  # it is spread over several devices
+        except (BufferError, TypeError):  # it is spread over several devices, or is Arrow's with nulls
             return None
         if device_type in gpu.DLPACK_DEVICES:
             return _OnGpu(partial(gpu.new_cupy, device))

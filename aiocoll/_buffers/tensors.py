@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from aiocoll._buffers.advice import refusal
 from aiocoll._buffers.descriptions import number_type
+from aiocoll._buffers.libraries import imported
 from aiocoll._engine import storages
 from aiocoll._gpu import buffers as gpu
 from aiocoll_transports.devices.dtypes import STAND_INS, torch_type
@@ -26,7 +28,7 @@ def view(tensor: Any, argument: str, writable: bool, *, holds: bool = True) -> N
     if tensor.is_nested:
         raise TypeError(f"{argument} is a nested tensor; pass each tensor of {argument}.unbind()")
     if tensor.layout is not sys.modules["torch"].strided:
-        raise TypeError(f"{argument} is a tensor of layout {tensor.layout}; pass {argument}.to_dense()")
+        raise refusal(tensor, argument, writable)
     if tensor.is_conj() or tensor.is_neg():
         return _view_lazy(tensor, argument, writable, holds)
     return _view_memory(tensor, argument, holds)
@@ -56,6 +58,8 @@ def _view_memory(tensor: Any, argument: str, holds: bool) -> NDArray[Any]:
         dtype = element_type(tensor.dtype)
         return gpu.from_tensor(tensor, dtype) if tensor.is_cuda else _view_on_host(tensor, dtype, holds)
     except (TypeError, RuntimeError) as error:
+        if isinstance(tensor, imported("torch.masked", "MaskedTensor")):
+            raise refusal(tensor, argument, writable=False) from None
         raise TypeError(
             f"{argument} is a {type(tensor).__name__} of {tensor.dtype} that cannot be used as a buffer "
             f"({error}); pass a plain tensor of numbers"

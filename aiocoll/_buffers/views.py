@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiocoll._buffers import dlpack, tensors
+from aiocoll._buffers.advice import check_tree, refusal
 from aiocoll._buffers.descriptions import describe
 from aiocoll._buffers.libraries import imported
 from aiocoll._gpu import buffers as gpu
@@ -42,6 +43,7 @@ def view(obj: object, argument: str, *, writable: bool) -> NDArray[Any]:
                 "memory, so it cannot hold a result; pass a contiguous copy"
             )
         if not flags.writeable:
+            check_tree(obj, argument)
             copier = "bytearray" if type(obj) is bytes else "np.array"
             raise ValueError(
                 f"{argument} ({_shown(obj, array)}) is read-only, but this call writes to it; "
@@ -88,10 +90,7 @@ def _as_array(obj: Any, argument: str, writable: bool) -> NDArray[Any]:
     if isinstance(obj, imported("cupy", "ndarray")):
         return gpu.from_cupy(obj)
     if isinstance(obj, imported("numpy.ma", "MaskedArray")):
-        raise TypeError(
-            f"{argument} is a masked array, and its mask would be ignored; "
-            f"pass {argument}.filled(value) or {argument}.data"
-        )
+        raise refusal(obj, argument, writable)
     if isinstance(obj, np.ndarray):
         return obj if type(obj) is LazyArray else np.asarray(obj)
     if isinstance(obj, np.generic | int | float | complex):
@@ -102,14 +101,12 @@ def _as_array(obj: Any, argument: str, writable: bool) -> NDArray[Any]:
             )
         return np.asarray(obj)
     if isinstance(obj, list | tuple | Mapping):
-        raise TypeError(
-            f"{argument} is a {type(obj).__name__} of {len(obj)} items, not a buffer; use np.array for "
-            "numbers, aiocoll.Replicas for copies of one buffer, or allreduce_many for separate arrays"
-        )
-    array, is_copy = _exported(obj, argument)
+        raise refusal(obj, argument, writable)
+    array, is_copy = _exported(obj, argument, writable)
     if not (writable and array.flags.writeable) or type(obj) in _EXPORT_THEIR_OWN:
         return array
-    if is_copy or not _is_same_memory(array, _exported(obj, argument)[0]):  # not every copy says so
+    # Not every copy says so.
+    if is_copy or not _is_same_memory(array, _exported(obj, argument, writable)[0]):
         raise ValueError(
             f"{argument} ({_shown(obj, array)}) exports a copy of its data, so what this call writes "
             "would be lost; pass an array that shares its memory, such as a NumPy array"
@@ -117,7 +114,7 @@ def _as_array(obj: Any, argument: str, writable: bool) -> NDArray[Any]:
     return array
 
 
-def _exported(obj: Any, argument: str) -> tuple[NDArray[Any], bool]:
+def _exported(obj: Any, argument: str, writable: bool) -> tuple[NDArray[Any], bool]:
     """A view of what `obj` exports, and whether it says that this is a copy."""
     try:
         exports_dlpack = hasattr(obj, "__dlpack__") and hasattr(obj, "__dlpack_device__")
@@ -129,10 +126,9 @@ def _exported(obj: Any, argument: str) -> tuple[NDArray[Any], bool]:
     except DeviceError:
         raise
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
-        raise TypeError(
-            f"{argument}={reprlib.repr(obj)} cannot be used as a buffer ({error}); "
-            "pass a NumPy array, a CPU tensor, or an object with the buffer protocol or DLPack"
-        ) from error
+        if str(error).startswith("memoryview: a bytes-like"):  # it exports nothing
+            raise refusal(obj, argument, writable) from None
+        raise refusal(obj, argument, writable, error) from error
     raise TypeError(
         f"{argument} is a {type(obj).__name__} on a GPU or other device (DLPack type {int(device)}) "
         "that is not CUDA's; copy it to the host"

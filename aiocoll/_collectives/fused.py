@@ -1,20 +1,21 @@
 """Calls on many arrays. Small ones of a type are packed into buckets, and large ones go as they lie."""
 
 import hashlib
-from collections import OrderedDict
+from array import array as TypedArray
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sized
 from itertools import accumulate, islice
+from mmap import mmap
 from types import NoneType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, get_args
 
 import numpy as np
 
-from aiocoll._buffers import Unmade, check_lasting, describe, made, view
+from aiocoll._buffers import Unmade, check_container, check_lasting, describe, made, view
 from aiocoll._buffers.values import SCALARS, immutable_types, is_immutable, renew
 from aiocoll._collectives import nests
 from aiocoll._collectives.arguments import Array, check_apart, check_rank
 from aiocoll._collectives.compression import check_compression
-from aiocoll._collectives.operators import check_mixed_reduction, check_reduction, name_of
+from aiocoll._collectives.operators import OpName, Reduction, check_mixed_reduction, check_reduction, name_of
 from aiocoll._collectives.overlaps import suspects
 from aiocoll._collectives.packing import Layout, pack, unpack, views
 from aiocoll._collectives.planner import Planner
@@ -34,7 +35,6 @@ _LARGEST_PART = 16 * 1024 * 1024
 _ARRAYS_SHOWN = 4
 # Telling whether two interleaved arrays share memory takes some microseconds.
 _PAIRS_AT_ONCE = 64
-_PLAIN_CONTAINERS = (list, tuple, dict, OrderedDict)
 
 # The int is where the array starts among the elements of all buckets.
 _Transfer: TypeAlias = Callable[[Group, Array, int], Awaitable[None]]
@@ -52,7 +52,7 @@ def allreduce_many(
 ) -> Invocation:
     bundle = _Bundle(planner, arrays, name_of(op), sends=True, receives=True)
     bundle.check_apart()
-    reductions = {dtype: check_mixed_reduction(op, dtype, accumulate) for dtype in bundle.layout.types}
+    reductions = {dtype: _check_type(bundle, op, dtype, accumulate) for dtype in bundle.layout.types}
     # Without arrays, `op` is checked on a type that has it.
     any_type = np.dtype(np.float32 if name_of(op) == "avg" else np.int32)
     name = next(iter(reductions.values())).name if reductions else check_reduction(op, any_type).name
@@ -90,6 +90,16 @@ def allreduce_many(
     return planner.gpu_chunks.offer(invocation, *bundle.arrays)
 
 
+def _check_type(bundle: "_Bundle", op: object, dtype: np.dtype[Any], accumulate: object) -> Reduction:
+    try:
+        return check_mixed_reduction(op, dtype, accumulate)
+    except (TypeError, ValueError) as error:
+        if name_of(op) in get_args(OpName) and len(bundle.layout.types) > 1:
+            index = next(at for at, array in enumerate(bundle.arrays) if array.dtype == dtype)
+            error.args = (f"{error} ({bundle.name(index)} is the first array of that type)",)
+        raise
+
+
 def broadcast_many(planner: Planner, arrays: object, root: object, algorithm: object) -> Invocation:
     root = check_rank(root, "root", planner.size)
     bundle = _Bundle(planner, arrays, None, sends=planner.rank == root, receives=planner.rank != root)
@@ -114,7 +124,16 @@ class _Bundle:
         self.suspects: Iterator[tuple[int, int]] | None = None
         self.copies: list[tuple[Array, Array]] = []
         """New memory, each with the value that cannot be changed and that it must first be filled from."""
-        if isinstance(given, Mapping):
+        try:
+            self.arrays = self._views(given, op)
+        except TypeError:
+            check_container(given, "arrays", receives)
+            raise
+        self.lay_out(min(planner.chunk_size * max(planner.size, 2), _LARGEST_BUCKET), alignment=1)
+
+    def _views(self, given: Any, op: str | None) -> list[Array]:
+        receives = self.receives
+        if isinstance(given, Mapping) and nests.is_node(given):
             spell = ascii if set(map(type, given)) <= {str, int} else nests.spell  # the same text, sooner
             by_key = dict(zip(map(spell, given), given.values(), strict=True))
             self.keys = sorted(by_key)
@@ -123,22 +142,34 @@ class _Bundle:
             buffers = list(given)
         elif isinstance(given, Iterable) and not _is_one_buffer(given):
             buffers = self.result = list(given)
+        elif given is None:
+            raise TypeError(
+                "arrays is None, but every rank passes a list or dict of the same form; "
+                "where only the root knows that, use broadcast_stream or broadcast_object"
+            )
         else:
             raise TypeError(f"arrays is one {type(given).__name__}; pass a list or dict of arrays")
         unusual: Any = (*nests.NODES, NoneType, *immutable_types())
         if is_nest := any(issubclass(kind, unusual) for kind in set(map(type, buffers))):
             buffers = self._take_apart(self.result, op)
-        self.arrays = views(buffers, receives, lambda at: view(buffers[at], self.name(at), writable=receives))
-        if receives and not is_nest and type(given) not in _PLAIN_CONTAINERS:
-            check_lasting(self.arrays, self._look_up_again(given), self.name)
-        self.lay_out(min(planner.chunk_size * max(planner.size, 2), _LARGEST_BUCKET), alignment=1)
+        arrays = views(buffers, receives, lambda at: view(buffers[at], self.name(at), writable=receives))
+        if receives and not is_nest and type(given) not in nests.PLAIN:
+            check_lasting(arrays, self._look_up_again(given), self.name)
+        return arrays
 
     def _take_apart(self, nest: Any, op: str | None) -> list[object]:
         """The buffers to work on, of a container that is nested or has values that cannot be changed."""
-        by_path = dict(nests.leaves(nest))
-        form, buffers = nests.outline(nest), list(by_path.values())
-        is_flat_list = isinstance(form, list | tuple) and all(isinstance(each, str) for each in form)
+        by_path: dict[str, object] = {}
+        form = nests.take_apart(nest, by_path)
+        buffers = list(by_path.values())
+        is_flat_list = form.keys is None and all(isinstance(each, str) for each in form.children)
         self.keys = None if is_flat_list else [path[1:-1] for path in by_path]
+        if self.receives and not form.is_plain:
+            nests.take_apart(nest, again := dict[str, object]())
+            for path, leaf in by_path.items():
+                if not is_immutable(leaf):
+                    name = f"arrays{path:.200}"
+                    check_lasting([view(leaf, name, writable=True)], [again[path]], [name].__getitem__)
         for index, (path, leaf) in enumerate(by_path.items()):
             if is_immutable(leaf) and (self.receives or isinstance(leaf, SCALARS)):
                 source, target, by_path[path] = renew(leaf, self.name(index), op, self.planner.size)
@@ -233,4 +264,7 @@ class _Bundle:
 
 
 def _is_one_buffer(given: object) -> bool:
-    return hasattr(given, "shape") or isinstance(given, Replicas | str | bytes | bytearray | set | frozenset)
+    """Or anything else whose items are not to be taken for separate values."""
+    if hasattr(given, "shape") or hasattr(given, "__dlpack__"):
+        return True
+    return isinstance(given, Replicas | str | bytes | bytearray | TypedArray | mmap | set | frozenset)

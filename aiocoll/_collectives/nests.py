@@ -1,64 +1,81 @@
 """Nested dicts, lists and tuples of buffers, taken apart and put together again."""
 
+import contextlib
 import copy
 import operator
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 NODES = (Mapping, list, tuple)
+PLAIN = (list, tuple, dict, OrderedDict)
+"""These give the same object at each look-up."""
 _DEEPEST = 100
 
 
-def leaves(nest: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, object]]:
-    """Each with its path, such as `['layer'][0]`, in an order that does not depend on that of any dict.
+class Form(NamedTuple):
+    """A container as it was at the call, since the caller may change it before the call ends."""
+
+    node: Any
+    keys: list[Any] | None
+    children: "list[Form | str | None]"
+    """A leaf is its path."""
+    is_plain: bool
+    """Whether it and all containers in it are `PLAIN`."""
+
+
+def is_node(obj: object) -> bool:
+    """SciPy's `dok_array` is a dict in name only."""
+    return isinstance(obj, NODES) and not hasattr(obj.__class__, "toarray")
+
+
+def take_apart(nest: Any, leaves: dict[str, object], path: str = "", depth: int = 0) -> Form:
+    """Add each leaf under its path, such as `['layer'][0]`, in an order that does not depend on any dict's.
 
     None is no leaf, as in JAX, whose optimisers keep it in their states.
     """
     if depth > _DEEPEST:
         raise ValueError(f"arrays is nested more than {_DEEPEST} deep, or contains itself; flatten it")
-    if isinstance(nest, NODES):
-        for key in sorted(nest, key=spell) if isinstance(nest, Mapping) else range(len(nest)):
-            yield from leaves(nest[key], f"{path}[{spell(key)}]", depth + 1)
-    elif nest is not None:
-        yield path, nest
+    keys = list(nest) if isinstance(nest, Mapping) else None
+    children: dict[Any, Form | str | None] = dict.fromkeys(range(len(nest)) if keys is None else keys)
+    is_plain = type(nest) in PLAIN
+    for key in range(len(nest)) if keys is None else sorted(keys, key=spell):
+        child, place = nest[key], f"{path}[{spell(key)}]"
+        if is_node(child):
+            children[key] = form = take_apart(child, leaves, place, depth + 1)
+            is_plain &= form.is_plain
+        elif child is not None:
+            children[key], leaves[place] = place, child
+    # A copy keeps such things as a defaultdict's factory.
+    return Form(copy.copy(nest) if isinstance(nest, dict) else nest, keys, list(children.values()), is_plain)
 
 
-def outline(nest: Any, path: str = "") -> Any:
-    """A copy of `nest` with paths for leaves, since the caller may change its own before the call ends."""
-    if not isinstance(nest, NODES):
-        return None if nest is None else path
-    keys = nest if isinstance(nest, Mapping) else range(len(nest))
-    return _like(nest, [outline(nest[key], f"{path}[{spell(key)}]") for key in keys])
+def fill(form: Form, leaves: Mapping[str, object]) -> Any:
+    """A container of that form, and of its type where that can be made."""
+    node = form.node
+    children = [
+        fill(child, leaves) if isinstance(child, Form) else child and leaves[child] for child in form.children
+    ]
+    if form.keys is None:
+        if hasattr(node, "_make"):
+            return node._make(children)
+        return children if isinstance(node, list) else tuple(children)
+    plain = dict(zip(form.keys, children, strict=True))
+    if isinstance(node, dict):
+        with contextlib.suppress(TypeError):  # it is frozen
+            for key, child in plain.items():
+                node[key] = child
+            return node
+    with contextlib.suppress(Exception):  # not every class of mappings is made from a dict
+        twin = type(node)(plain)
+        if len(twin) == len(plain) and all(_is_kept(twin[key], child) for key, child in plain.items()):
+            return twin
+    return plain
 
 
-def fill(form: Any, by_path: Mapping[str, object]) -> Any:
-    """The container that an `outline` stands for."""
-    if not isinstance(form, NODES):
-        return None if form is None else by_path[form]
-    return _like(
-        form, [fill(child, by_path) for child in (form.values() if isinstance(form, Mapping) else form)]
-    )
-
-
-def _like(node: Any, children: list[object]) -> Any:
-    """A container with the keys of `node`, and of its type where that can be made."""
-    if isinstance(node, dict):  # a copy keeps such things as a defaultdict's factory
-        twin = copy.copy(node)
-        try:
-            for key, child in zip(node, children, strict=True):
-                twin[key] = child
-        except TypeError:  # it is frozen
-            return type(node)(zip(node, children, strict=True))
-        return twin
-    if isinstance(node, Mapping):
-        plain = dict(zip(node, children, strict=True))
-        try:
-            return type(node)(plain)  # type: ignore[call-arg]
-        except Exception:  # such as the file that np.load gives
-            return plain
-    if hasattr(node, "_make"):
-        return node._make(children)
-    return children if isinstance(node, list) else tuple(children)
+def _is_kept(found: object, given: object) -> bool:
+    """Flax's mappings wrap the containers in them anew."""
+    return found is given or (isinstance(found, NODES) and isinstance(given, NODES))
 
 
 def spell(key: Any) -> str:

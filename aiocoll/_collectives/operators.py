@@ -3,7 +3,7 @@
 import dis
 import functools
 from collections.abc import Callable
-from types import CodeType
+from types import BuiltinFunctionType, CodeType
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
@@ -82,7 +82,7 @@ def _reduction(op: object, dtype: np.dtype[Any], accumulate: Any) -> Reduction:
             "unpack it to an integer or float type first"
         )
     name, widens = name_of(op), _asks_for_float32(accumulate, dtype)
-    if callable(op):
+    if callable(op) and not _takes_no_out(op):
         working = _FLOAT32 if widens else dtype
         return Reduction(
             f"<{_name_function(op)}>", Reducer(op), working, "float32" if widens else None, False
@@ -110,6 +110,13 @@ def _reduction(op: object, dtype: np.dtype[Any], accumulate: Any) -> Reduction:
 
 
 _named_reduction = functools.lru_cache(maxsize=256)(_reduction)
+
+
+def _takes_no_out(op: object) -> bool:
+    """Those that people try: Python's `max` or `operator.add`, `MPI.SUM`, or torch's `ReduceOp`."""
+    if isinstance(op, BuiltinFunctionType):
+        return op.__module__ in ("builtins", "_operator")
+    return type(op).__module__ in ("mpi4py.MPI", "torch._C._distributed_c10d")
 
 
 def _name_function(op: object) -> str:

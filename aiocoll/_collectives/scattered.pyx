@@ -19,7 +19,7 @@ from aiocoll_transports.devices.span cimport Span, span_of
 from aiocoll_transports.engine.core cimport STEP_RECEIVE, STEP_SEND
 from aiocoll_transports.protocol.wire.channel cimport Channel
 
-from aiocoll._buffers import check_lasting, describe, view
+from aiocoll._buffers import check_container, check_lasting, describe, view
 from aiocoll._collectives import messages
 from aiocoll._collectives.arguments import check_apart
 from aiocoll._collectives.packing import views
@@ -69,6 +69,14 @@ def name_of_buf(index):
 
 
 cdef list views_of(arrays, bint writable):
+    try:
+        return views_of_each(arrays, writable)
+    except TypeError:
+        check_container(arrays, "arrays", writable)
+        raise
+
+
+cdef list views_of_each(arrays, bint writable):
     cdef bint is_plain = type(arrays) is list or type(arrays) is tuple
     if not is_plain and (
         isinstance(arrays, (Mapping, str, bytes)) or hasattr(arrays, "shape") or not isinstance(arrays, Iterable)

@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from aiocoll._buffers import check_lasting, check_like, describe, made, view
+from aiocoll._buffers import check_container, check_lasting, check_like, describe, made, view
 from aiocoll._collectives import manifests
 from aiocoll._collectives.arguments import Array, output_view
 from aiocoll._collectives.manifests import BUCKET_BYTES, LARGEST_FUSED, Announced, Label, Manifest
@@ -138,9 +138,9 @@ class StreamSender(StreamEnd):
         super().__init__(planner, root, algorithm, cuda_stream)
         if isinstance(items, Mapping):
             items = items.items()
-        if isinstance(items, str | bytes) or hasattr(items, "shape"):
-            raise _not_items(items, root)
-        if not isinstance(items, AsyncIterable | Iterable):
+        is_one = isinstance(items, str | bytes) or hasattr(items, "shape")
+        if is_one or not isinstance(items, AsyncIterable | Iterable):
+            check_container(items, "items", writable=False)
             raise _not_items(items, root)
         self._source = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
         self._patience: asyncio.Timeout | None = None
@@ -222,6 +222,7 @@ class StreamReceiver(StreamEnd):
     ) -> None:
         super().__init__(planner, root, algorithm, cuda_stream)
         if out is not None and not isinstance(out, Mapping):
+            check_container(out, "out", writable=True)
             raise TypeError(f"out is a {type(out).__name__}; pass a dict of arrays by name, or none")
         self._out, self._kind = out, check_like(like)
         self._bucket = np.empty(BUCKET_BYTES, np.uint8)

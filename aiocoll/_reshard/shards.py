@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from itertools import zip_longest
 from typing import Any, NamedTuple, TypeAlias
 
-from aiocoll._buffers import check_lasting, describe, view
+from aiocoll._buffers import check_container, check_lasting, describe, view
 from aiocoll._collectives.arguments import overlap
 from aiocoll._collectives.overlaps import suspects
 from aiocoll._reshard import boxes, dtensors
@@ -156,6 +156,7 @@ def check_mapping(arrays: object, argument: str) -> Mapping[str, object]:
     if arrays is None:
         return {}
     if not isinstance(arrays, Mapping):
+        check_container(arrays, argument, writable=argument != "have")
         raise TypeError(f"{argument} is a {type(arrays).__name__}; pass a dict of arrays or Shards by name")
     return arrays
 
