@@ -101,6 +101,10 @@ def _reduction(op: object, dtype: np.dtype[Any], accumulate: Any) -> Reduction:
             raise TypeError(f"op={op!r} is for bools and integers, not {type_name(dtype)}; pass `buf != 0`")
         reducer = Reducer(kernels.find(_BOOL, _LOGICAL[name]))
         return Reduction(name, reducer, _BOOL, None if dtype == _BOOL else "bool", False)
+    if name == "avg" and dtype.kind in "biu":
+        raise TypeError(
+            f"op={op!r} is not defined for {dtype}; convert it to a float type, or take the sum and divide it"
+        )
     # The sum of float16 values overflows long before their mean does.
     widens |= name == "avg" and dtype == np.float16
     working = _FLOAT32 if widens else dtype

@@ -179,6 +179,7 @@ def test_sizes(flags, sizes):
         ("-i 1", "more than 10000 sizes"),
         ("-e 1000T", "do not fit"),
         ("-d int8 -o avg", "-o avg is not defined for -d int8"),
+        ("-d int8 -o mean", "-o mean is not defined for -d int8"),
         ("--json /no/such/folder/out.json", "not in a folder"),
         ("--json --check", "'--check' is not a file's name"),
         ("--plot plot.txt", "must end in one of .png"),

@@ -80,6 +80,7 @@ def test_a_number_pairs_with_an_array_and_goes_to_out():
         (lambda ctx: ctx.reduce(True), TypeError, r"to count, pass int\(buf\)"),
         (lambda ctx: ctx.allreduce(np.broadcast_to(1, 1)), ValueError, "read-only"),
         (lambda ctx: ctx.allreduce(1.0, "average"), ValueError, "choose from sum, .*mean"),
+        (lambda ctx: ctx.allreduce(np.ones(2, int), "mean"), TypeError, "op='mean' is not defined for int64"),
         (lambda ctx: ctx.allreduce(np.ones(2), "land"), TypeError, "pass `buf != 0`"),
         (lambda ctx: ctx.allreduce(np.datetime64(0, "D")), TypeError, "use min or max"),
         (lambda ctx: ctx.allreduce_many({"a": [1.0, "text"]}), TypeError, r"arrays\['a'\]\[1\]"),

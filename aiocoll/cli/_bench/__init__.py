@@ -13,6 +13,7 @@ import click
 import psutil
 
 import aiocoll
+from aiocoll._collectives.operators import name_of
 from aiocoll._settings import TRANSPORTS
 from aiocoll._settings.launchers import detect_launcher
 from aiocoll.cli._bench.measure import MAX_ITERATIONS, Effort
@@ -64,7 +65,7 @@ class _ReportFile(OutputFile):
     metavar="TYPE",
     help="A NumPy type's name, bfloat16, or all.",
 )
-@click.option("-o", "--op", type=_choice(*OPS, "all"), default="sum", help="The reduction.")
+@click.option("-o", "--op", type=_choice(*OPS, "mean", "all"), default="sum", help="The reduction.")
 @click.option("-r", "--root", type=WholeNumber(0), default=0, metavar="RANK", help="The root.")
 @click.option("-c", "--check", type=bool, default="1", metavar="0|1", help="Verify the results.")
 @click.option(
@@ -198,8 +199,8 @@ def _check_memory(size: int, local_ranks: int) -> None:
 
 def _types_and_ops(datatype: str, op: str) -> list[tuple[str, Any]]:
     dtypes = DTYPES if datatype == "all" else [DTYPE_ALIASES.get(datatype, datatype)]
-    ops = OPS if op == "all" else [op]
-    pairs = [(dtype, op) for dtype in dtypes for op in ops if DTYPES[dtype].kind in OPS[op][1]]
+    ops = OPS if op == "all" else [name_of(op) or op]
+    pairs = [(dtype, name) for dtype in dtypes for name in ops if DTYPES[dtype].kind in OPS[name][1]]
     if not pairs:
         raise click.UsageError(f"-o {op} is not defined for -d {datatype}: change one of them.")
     return pairs
