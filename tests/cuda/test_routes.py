@@ -12,6 +12,7 @@ import machine
 from aiocoll_transports.devices.cuda import sharing
 from aiocoll_transports.devices.cuda.arena import Arena
 from aiocoll_transports.devices.memory import Origin
+from aiocoll_transports.extents import find_lasting
 from machine import (
     LONG,
     SMALL_WORKSPACE,
@@ -130,6 +131,19 @@ def test_calls_give_back_their_room_and_closing_frees_it():
     assert not [
         item for item in gc.get_objects() if type(item) is sharing.Workspace and id(item) in workspaces
     ]
+
+
+def test_pinned_memory_may_stay_registered_until_it_is_freed():
+    async def rank(ctx):
+        await ctx.allreduce(to_gpu(values(ctx.rank, LONG)))
+        arena = ctx._member.gpu_runtime.gpus[0].allocate_pinned(NBYTES)
+        address, piece = arena.address, arena.take(np.empty(100, np.uint8))
+        del arena
+        assert find_lasting(address, NBYTES).nbytes == NBYTES
+        del piece
+        assert find_lasting(address, 1) is None
+
+    run(rank, 2)
 
 
 def test_a_rank_takes_nothing_on_the_gpus_of_its_peers():

@@ -16,6 +16,7 @@ from aiocoll_transports.devices.cuda.sharing import Workspace
 from aiocoll_transports.devices.cuda.streams import Stream
 from aiocoll_transports.devices.memory import Array, DeviceArray, Origin, PinnedArray
 from aiocoll_transports.devices.span import address_of
+from aiocoll_transports.extents import declare_lasting
 
 _THREADS_PER_BLOCK, _BLOCKS_PER_MULTIPROCESSOR = 256, 8
 
@@ -52,6 +53,7 @@ class Gpu:
             flags = runtime.hostAllocPortable | runtime.hostAllocMapped
             arena = Arena(runtime.hostAlloc(nbytes, flags), nbytes, None)
         free_after(arena, self.index, partial(runtime.freeHost, arena.address))
+        declare_lasting(arena, arena.address, nbytes, shared=False)
         return arena
 
     def reaches(self, array: Array) -> bool:
