@@ -60,11 +60,12 @@ def test_every_call_and_algorithm():
     assert forked(rank, 3) == [{"rdma"}] * 3
 
 
-@pytest.mark.parametrize("size", [2, 3, 4])
-def test_ring_and_rabenseifner(size):
+# Beyond 20 MiB a buffer is registered in several blocks, and 3 ranks cut it across their bounds.
+@pytest.mark.parametrize(("size", "large"), [(2, 10 * MiB), (3, 22 * MiB), (4, 8 * MiB)])
+def test_ring_and_rabenseifner(size, large):
     async def rank(ctx):
         for algorithm in "ring_chunked", "rabenseifner":
-            for nbytes in 4, 100_004, 64 * MiB:
+            for nbytes in 4, 100_004, large:
                 await check_allreduce(ctx, nbytes, algorithm=algorithm)
         assert counted(ctx, "bytes_staged") > 0
         assert counted(ctx, "bytes_landed") > 0
