@@ -60,8 +60,8 @@ def main(ranks, size):
     for name, rank, _, copied, _, _, staged, registrations in rows:
         if copied or staged:
             raise SystemExit(
-                "payload was copied on the host; is `ulimit -l` low, the buffer small, or the adapter "
-                "without memory windows?"
+                "payload was copied on the host; is `ulimit -l` low, the buffer small, the adapter "
+                "without memory windows, or rdma-core older than 41?"
             )
         if registrations > (most := 0 if name == AGAIN else blocks):
             raise SystemExit(f"rank {rank} made {registrations} registrations for {name}, not at most {most}")

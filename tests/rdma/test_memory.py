@@ -1,4 +1,4 @@
-"""The limit of locked memory, the count that is held against it, and forks."""
+"""The limit of locked memory, the count that is held against it, memory windows, and forks."""
 
 import errno
 import gc
@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from aiocoll_transports.net.fabric import RdmaFabric, RdmaOptions
-from aiocoll_transports.rdma import memory, native, ports, verbs
+from aiocoll_transports.rdma import memory, native, ports, verbs, windows
 from aiocoll_transports.rdma.memory import Memory, MemoryRegion
 
 
@@ -40,6 +40,22 @@ def test_only_open_regions_of_the_host_count(monkeypatch):
     del owner
     gc.collect()
     assert memory.registrations() == 0
+
+
+@pytest.mark.parametrize(
+    ("library", "expected"),
+    [
+        ("libibverbs.so.1.14.39.0", False),
+        ("libibverbs-1de1263b.so.1.14.40.0", False),
+        ("libibverbs.so.1.14.41.0", True),
+        ("libibverbs.so.1", True),
+    ],
+)
+def test_no_windows_with_a_library_whose_binds_overrun_the_queue(tmp_path, monkeypatch, library, expected):
+    (tmp_path / "maps").write_text(f"7f00-7f10 r-xp 00000000 08:01 1234    /usr/lib/{library}\n")
+    monkeypatch.setattr(memory, "PROC", tmp_path)
+    monkeypatch.setattr(windows, "MemoryWindow", mock.Mock())
+    assert windows.can_use_windows(None) == expected
 
 
 class Libibverbs:

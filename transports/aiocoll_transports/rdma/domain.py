@@ -19,7 +19,7 @@ import numpy as np
 from aiocoll_transports.extents import Extent
 from aiocoll_transports.rdma import native, verbs
 from aiocoll_transports.rdma.memory import Memory, MemoryRegion, lock_limit, shortfall
-from aiocoll_transports.rdma.windows import MemoryWindow
+from aiocoll_transports.rdma.windows import can_use_windows
 
 BLOCK = 16 << 20
 STRETCH = 4 << 20
@@ -41,11 +41,7 @@ class Domain:
         with verbs.attempting(f"make a protection domain on {device}"):
             self.pd = verbs.library().PD(self.context)
         self._address = native.domain_address(self.pd)
-        try:
-            MemoryWindow(self.pd).close()
-            self.has_windows = True
-        except OSError:
-            self.has_windows = False
+        self.has_windows = can_use_windows(self.pd)
         self.rails = 0
         self.registered = 0
         """How many registrations it has asked for."""

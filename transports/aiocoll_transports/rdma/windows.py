@@ -4,10 +4,14 @@ Binding and invalidating are work requests, which need no system call and pin no
 registered, with no remote access of its own, while a peer can write only where a transfer is under way.
 """
 
+import re
 from typing import Any
 
-from aiocoll_transports.rdma import native, verbs
+from aiocoll_transports.rdma import memory, native, verbs
 from aiocoll_transports.rdma.memory import MemoryRegion
+
+# Before this release of rdma-core, mlx5 wrote a bind that wraps around the send queue past the queue's end.
+_FIRST_SOUND_RELEASE = 41
 
 
 class MemoryWindow:
@@ -43,3 +47,16 @@ class MemoryWindow:
         # The immediate value shares its place with `invalidate_rkey`.
         self._request.wr_id, self._request.opcode, self._request.imm_data = number, opcode, key_to_void
         pair.post_send(self._request)
+
+
+def can_use_windows(domain: Any) -> bool:
+    # No verb tells the release, but the library's file is named after it, as in libibverbs.so.1.14.44.0.
+    mapped = (memory.PROC / "maps").read_bytes()
+    releases = re.findall(rb"/libibverbs[-\w]*\.so\.1\.\d+\.(\d+)", mapped)
+    if any(int(release) < _FIRST_SOUND_RELEASE for release in releases):
+        return False
+    try:
+        MemoryWindow(domain).close()
+    except OSError:
+        return False
+    return True
