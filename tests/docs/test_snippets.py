@@ -2,47 +2,17 @@
 
 A snippet that awaits outside a function may take `aiocoll`, `asyncio` and `np` as imported. One that cannot
 stand alone has the line `<!-- fragment -->` above it, and is only compiled and searched for unknown calls.
+So is a file for the reader to save, which test_tutorial.py runs.
 """
 
 import ast
 import importlib.util
-import json
-import subprocess
-import sys
-from typing import NamedTuple
 
 import pytest
 
 import aiocoll
-from support.manual import PAGES, blocks
-
-MARK = "<!-- fragment -->"
-RUNNER = """\
-import ast, asyncio, inspect, json, sys
-import aiocoll, numpy
-
-for source in json.load(sys.stdin):
-    code = compile(source, sys.argv[1], "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-    if code.co_flags & inspect.CO_COROUTINE:
-        asyncio.run(eval(code, {"aiocoll": aiocoll, "asyncio": asyncio, "np": numpy}))
-    else:
-        exec(code, {"__name__": "__main__"})
-"""
-
-
-class Snippet(NamedTuple):
-    source: str
-    """Padded, so that its line numbers are the page's."""
-    is_fragment: bool
-
-
-def snippets(page):
-    found = blocks(page)
-    return [
-        Snippet("\n" * (block.map[0] + 1) + block.content, index > 0 and MARK in found[index - 1].content)
-        for index, block in enumerate(found)
-        if block.type == "fence" and block.info.lower().split()[:1] in (["python"], ["py"], ["python3"])
-    ]
+from support.manual import PAGES
+from support.snippets import MARK, programs, run_programs, snippets
 
 
 def unknown_calls(page):
@@ -55,17 +25,6 @@ def unknown_calls(page):
                 case ast.Attribute(ast.Name("aiocoll"), name) if not hasattr(aiocoll, name):
                     if not importlib.util.find_spec(f"aiocoll.{name}"):
                         yield f"aiocoll.{name}"
-
-
-def programs(page):
-    return [snippet.source for snippet in snippets(page) if not snippet.is_fragment]
-
-
-def run_programs(page, folder):
-    command = [sys.executable, "-c", RUNNER, page]
-    return subprocess.run(
-        command, input=json.dumps(programs(page)), cwd=folder, text=True, capture_output=True
-    )
 
 
 @pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
