@@ -8,7 +8,7 @@ import aiocoll.dask
 
 async def mean(ctx, rows):
     shard = np.arange(ctx.rank * rows, (ctx.rank + 1) * rows)
-    total, count = await ctx.allreduce(np.array([shard.sum(), shard.size]))
+    total, count = await ctx.allreduce_many([shard.sum(), shard.size])
     return total / count
 
 

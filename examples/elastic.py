@@ -31,11 +31,11 @@ import aiocoll
 class Training:
     weights: dict[str, np.ndarray]
     velocity: dict[str, np.ndarray]
-    step: np.ndarray
+    step: int
 
     async def share(self, ctx):
         """Bring joiners up to date. They come last, so rank 0 always has the state."""
-        await ctx.broadcast_many([self.step, *self.weights.values(), *self.velocity.values()])
+        self.step, *_ = await ctx.broadcast_many([self.step, self.weights, self.velocity])
 
     async def sum_gradients(self, ctx, images, labels, batch):
         share = batch[ctx.rank :: ctx.size]
@@ -60,7 +60,7 @@ async def main(epochs, victim, kill_step, join, size, save):
     images, labels = read_digits()
     random = np.random.default_rng(1)
     weights = initial_weights(random)
-    training = Training(weights, {name: np.zeros_like(array) for name, array in weights.items()}, np.array(0))
+    training = Training(weights, {name: np.zeros_like(array) for name, array in weights.items()}, 0)
     orders = [random.permutation(np.arange(HELD_OUT, IMAGES)) for _ in range(epochs)]
     batches = np.concatenate(orders).reshape(-1, BATCH)
 

@@ -17,7 +17,7 @@ async def train(ctx):
         with stream:
             gradient = cupy.asarray(np.full(1_000_000, ctx.rank + 1, np.float32))
 
-    await ctx.allreduce(gradient, "avg", stream=stream)  # starts once the stream has filled the gradient
+    await ctx.allreduce(gradient, "mean", stream=stream)  # starts once the stream has filled the gradient
     print(f"GPU {ctx.rank}: mean {gradient[:1].get()[0]}, sent {ctx.stats().gpu_routes}")
 
 

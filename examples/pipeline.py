@@ -22,7 +22,7 @@ async def work(lane, stage):
             activations = (await lane.recv(src=lane.rank - 1)).data
         activations = 2 * activations + 1  # this stage's layer
         # Under way from here, and awaited only after the last batch.
-        totals.append(stage.allreduce(np.array(activations.sum())))
+        totals.append(stage.allreduce(activations.sum()))
         if lane.rank < lane.size - 1:
             await lane.send(activations, lane.rank + 1)
     return [int(total) for total in await asyncio.gather(*totals)]
@@ -31,7 +31,7 @@ async def work(lane, stage):
 async def main():
     async with aiocoll.connect() as ctx:
         lane_number, stage_number = divmod(ctx.rank, STAGES)
-        async with await ctx.split(lane_number) as lane, await ctx.split(stage_number) as stage:
+        async with ctx.split(lane_number) as lane, ctx.split(stage_number) as stage:
             totals = await work(lane, stage)
             if stage.rank == 0:
                 print(f"stage {stage_number} on ranks {list(stage.parent_ranks)} saw {totals}")

@@ -17,7 +17,7 @@ class Learner(aiocoll.ray.Member):
         self.weights = np.full(3, float(start))
 
     async def average(self):
-        return await aiocoll.ray.context().allreduce(self.weights, "avg")
+        return await aiocoll.ray.context().allreduce(self.weights, "mean")
 
 
 async def main():

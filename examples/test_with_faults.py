@@ -9,7 +9,7 @@ from aiocoll.testing import kill
 
 async def train_step(ctx, weights, gradient):
     """The code under test. A step that fails must leave the weights as they were."""
-    mean = await ctx.allreduce(gradient, "avg", out=np.empty_like(gradient))
+    mean = await ctx.allreduce(gradient, "mean", out=np.empty_like(gradient))
     weights -= 0.5 * mean
 
 

@@ -2,6 +2,9 @@
 
 Every rank works out the gradient of its share of each batch, and allreduce adds the shares up. The batches
 do not depend on the number of ranks, so neither do the final weights, apart from rounding.
+
+The data comes with scikit-learn. It is the test set of "Optical Recognition of Handwritten Digits", by
+E. Alpaydin and C. Kaynak (1998), from the UCI Machine Learning Repository.
 """
 
 import argparse

@@ -13,15 +13,15 @@ import aiocoll
 
 async def average_gradient(ctx):
     gradient = np.full(16_000_000, ctx.rank, np.float32)
-    await ctx.allreduce(gradient, "avg")
+    await ctx.allreduce(gradient, "mean")
     print(f"mean gradient: {gradient[-1]}")
 
 
 async def report_losses(ctx):
     for step in range(1, 4):
-        loss = np.array([(ctx.rank + 1) / step])
-        await ctx.allreduce(loss, "max")
-        print(f"worst loss at step {step}: {loss[0]:.2f}")
+        loss = (ctx.rank + 1) / step
+        worst = await ctx.allreduce(loss, "max")
+        print(f"worst loss at step {step}: {worst:.2f}")
 
 
 async def main():

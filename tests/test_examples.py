@@ -1,3 +1,4 @@
+import importlib.util
 import re
 import subprocess
 import sys
@@ -30,6 +31,40 @@ def test_two_contexts():
     results = [f"worst loss at step {step}: {2 / step:.2f}" for step in (1, 2, 3)] + ["mean gradient: 0.5"]
     expected = [f"[{rank}] {result}" for rank in range(2) for result in results]
     assert sorted(run_example("two_contexts.py", 2)) == sorted(expected)
+
+
+@pytest.mark.slow
+def test_the_halo_exchange_finds_the_exact_solution(tmp_path):
+    points = 13
+    # The five-point equations separate: sin(πx) along the rows, and a sinh that decays down the columns.
+    angles = np.linspace(0, np.pi, points + 2)
+    decay = np.sinh(np.arccosh(2 - np.cos(angles[1])) * np.arange(points + 1, -1, -1))
+    exact = np.outer(decay / decay[0], np.sin(angles))[1:-1, 1:-1]
+    reports = set()
+    for ranks in 1, 4:
+        path = tmp_path / f"{ranks}.npy"
+        reports.update(
+            run_example("halo.py", ranks, "--points", points, "--tolerance", 1e-11, "--save", path)
+        )
+        assert np.load(path) == pytest.approx(exact, abs=1e-9)
+    (report,) = reports  # the same steps and residual
+    assert report.startswith("[0] converged after")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(120)
+@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="JAX is not installed")
+def test_jax_ranks_agree_with_each_other_and_with_one_rank(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    losses = {}
+    for ranks in 1, 2:
+        *epochs, last_line = run_example("train_jax.py", ranks, "--save", tmp_path / str(ranks))
+        assert float(re.fullmatch(r".*held-out accuracy (.*)%", last_line)[1]) > 95
+        losses[ranks] = [float(re.search(r"loss (.*),", line)[1]) for line in epochs]
+    assert losses[2] == pytest.approx(losses[1], abs=2e-4)
+    alone, first, second = (np.load(tmp_path / f"{name}.npy") for name in ("1-0", "2-0", "2-1"))
+    assert first.tobytes() == second.tobytes()
+    assert first == pytest.approx(alone, abs=1e-4)
 
 
 @pytest.mark.slow
