@@ -11,6 +11,7 @@ import argparse
 import functools
 import importlib.util
 import os
+import sys
 import tempfile
 from time import perf_counter
 
@@ -170,6 +171,8 @@ def main():
         calls = ours(sorted({small, bucket, count}))
         rounds.append({name: measure() for name, measure in measures.items()})
         rounds[-1] |= {(way, length): seconds for (way, length), (seconds, _) in calls.items()}
+        # In case a later round is cut short.
+        print({name: seconds and round(seconds, 6) for name, seconds in rounds[-1].items()}, file=sys.stderr)
     best = {name: min(filter(None, (times[name] for times in rounds)), default=None) for name in rounds[0]}
     best |= {way: best[way, count] for way in WAYS}
 

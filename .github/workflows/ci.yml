@@ -20,8 +20,6 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          fetch-depth: 0 # a test runs the examples of the first release
-        with:
           persist-credentials: false
       # .ci/pythons gets the other versions of Python with it.
       - uses: mamba-org/setup-micromamba@v2

@@ -1,30 +1,26 @@
-"""The snippets and the quick examples of the released commit, read from git, still run unchanged."""
+"""The snippets and the quick examples of the released commit still run unchanged."""
 
-import io
 import re
 import subprocess
 import sys
 import tarfile
+from pathlib import Path
 
 import pytest
 
-from support.commands import ROOT, aiocoll_command
+from support.commands import aiocoll_command
 from support.snippets import programs, run_programs
 
 pytestmark = pytest.mark.slow
 
-RELEASE = "eb32906"
+# By `git archive`: its examples, and its pages that have Python in them. A clone may lack the commit.
+RELEASE = Path(__file__).with_name("released-eb32906.tar.gz")
 
 
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
-    try:
-        command = ["git", "archive", RELEASE, "README.md", "docs", "examples"]
-        archive = subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout
-    except (FileNotFoundError, subprocess.CalledProcessError):
-        pytest.skip(f"this needs git, and a clone with commit {RELEASE}: try git fetch --unshallow")
     folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+    with tarfile.open(RELEASE) as files:
         for member in filter(tarfile.TarInfo.isfile, files):
             path = folder / member.name
             path.parent.mkdir(parents=True, exist_ok=True)
