@@ -37,8 +37,9 @@ LISTED := $(BIN)/python -c 'import functools, sys, tomllib; \
 demo: build $(VENV)/extra-demo
 	$(BIN)/aiocoll run -n 4 examples/train_digits.py
 
+# The quick tests often wait, so more of them run at once. Some of the slow ones take gigabytes.
 test: build $(VENV)/extra-test
-	$(BIN)/pytest -q -n 2 $(if $(filter-out 0 false,$(SLOW)),,-m "not slow") $(ARGS)
+	$(BIN)/pytest -q $(if $(filter-out 0 false,$(SLOW)),-n 2,-n 4 -m "not slow") $(ARGS)
 
 # The second pass has one hardware queue, as under Megatron. ARGS may leave it no test, which is status 5.
 test-cuda: build $(VENV)/extra-test-cuda

@@ -11,6 +11,7 @@ MiB = 1 << 20
 
 @pytest.mark.parametrize("like", ["numpy", "torch"])
 async def test_ctx_empty_lasts_as_long_as_any_view_of_it(like):
+    pytest.importorskip(like)
     async with local_group(1) as (ctx,):
         whole = ctx.empty((2, MiB), np.uint8, like=like)
     address, view, heard = np.asarray(whole).ctypes.data, whole[1], []
