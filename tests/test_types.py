@@ -52,6 +52,8 @@ async def results(ctx: aiocoll.Context, buf: Floats, tensor: Tensor, op: aiocoll
     assert_type(await ctx.allreduce(float(buf.sum()), "mean"), float)
     assert_type(await ctx.allreduce(len(buf), "mean"), float)
     assert_type(await ctx.scan(len(buf), exclusive=True), int)
+    assert_type(await ctx.allreduce_many({"loss": float(len(buf))}, "mean"), dict[str, float])
+    assert_type(await ctx.broadcast_many([tensor], 1), list[Tensor])
     assert_type(await ctx.reduce(tensor), Tensor | None)
     assert_type(await ctx.allgather(buf), Floats)
     assert_type(await ctx.allgather(tensor), Tensor)

@@ -262,7 +262,7 @@ def _for_python(obj: Any, name: str) -> _Advice | None:
     if isinstance(obj, list | tuple | Mapping):
         stack = "" if isinstance(obj, Mapping) else f"pass `np.array({name})` for one array, "
         return _Advice(
-            f"{what} of {len(obj)} items, not a buffer",
+            f"{what} of {len(obj)} item{'s' * (len(obj) != 1)}, not a buffer",
             f"{stack or 'pass '}aiocoll.Replicas for copies of one buffer, or `{name}` as it is {_MANY} for "
             f"separate numbers or arrays; anything else can go to {_OBJECTS}",
         )

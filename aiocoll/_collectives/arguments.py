@@ -26,7 +26,10 @@ def check_rank(value: Any, argument: str, size: int) -> int:
     try:
         rank = operator.index(value)
     except TypeError:
-        raise TypeError(f"{argument}={value!r:.80} is not a rank; give an int from 0 to {size - 1}") from None
+        hint = ", and any reduction as op=" if argument == "root" and isinstance(value, str) else ""
+        raise TypeError(
+            f"{argument}={value!r:.80} is not a rank; give an int from 0 to {size - 1}{hint}"
+        ) from None
     if not 0 <= rank < size:
         raise ValueError(
             f"{argument}={rank} is out of range; the ranks of this context go from 0 to {size - 1}"
@@ -107,6 +110,11 @@ def view_of_rows(buf: object) -> Array:
 
 
 def view_by_rank(buf: object, size: int, uneven_call: str) -> Array:
+    if isinstance(buf, list | tuple):
+        raise TypeError(
+            f"buf is a {type(buf).__name__}, not one array with a row for each rank; pass `np.array(buf)`, "
+            f"or give arrays of any length to {uneven_call}, or other things to {uneven_call[:-1]}_object"
+        )
     array = view(buf, "buf", writable=False)
     if array.shape[:1] != (size,):
         raise ValueError(

@@ -2,11 +2,13 @@
 
 import dis
 import functools
+import operator
 from collections.abc import Callable
 from types import BuiltinFunctionType, CodeType
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
 from aiocoll._gpu.work import DeviceWork
 from aiocoll.algorithms import Group, Span
@@ -114,6 +116,22 @@ def _reduction(op: object, dtype: np.dtype[Any], accumulate: Any) -> Reduction:
 
 
 _named_reduction = functools.lru_cache(maxsize=256)(_reduction)
+
+
+def without_wrapping(reduction: Reduction) -> Reduction:
+    """The sum or product of Python's ints, for ranks that cannot refuse a large one beforehand."""
+    combine = operator.add if reduction.name == "sum" else operator.mul
+
+    def exactly(a: NDArray[Any], b: NDArray[Any], out: NDArray[Any]) -> None:
+        total, limits = combine(a.item(), b.item()), np.iinfo(out.dtype)
+        if not limits.min <= total <= limits.max:
+            raise ValueError(
+                f"the {reduction.name} of the ranks' ints does not fit 64 bits; "
+                "pass floats, or np.int64 if it may wrap"
+            )
+        out[...] = total
+
+    return reduction._replace(reducer=Reducer(exactly))
 
 
 def _takes_no_out(op: object) -> bool:

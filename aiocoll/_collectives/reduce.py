@@ -22,7 +22,7 @@ from aiocoll._collectives.arguments import (
 )
 from aiocoll._collectives.compression import Compression, check_compression
 from aiocoll._collectives.exclusive import exclusive
-from aiocoll._collectives.operators import Reduction, check_reduction, name_of
+from aiocoll._collectives.operators import Reduction, check_reduction, name_of, without_wrapping
 from aiocoll._collectives.planner import Choice, Planner
 from aiocoll._collectives.plans import Shape, are_plain
 from aiocoll._collectives.replicas import Replicas, replica_views
@@ -161,10 +161,12 @@ def reduce(
     else:
         sources, targets, result = _operands(planner, buf, op, out, _one_view)
     reduction = check_reduction(op, sources[0].dtype, accumulate)
+    if is_exact := type(buf) is int and reduction.name in ("sum", "prod"):
+        reduction = without_wrapping(reduction)
     choice = _prepare(planner, "reduce", algorithm, reduction, sources, root=root)
     body = partial(_reduce_body, choice.algorithm, reduction, root)
     reducer = reduction.reducer
-    if _need_no_staging(reduction, sources, targets):
+    if _need_no_staging(reduction, sources, targets) and not is_exact:  # a plan may be that of an array
         return choice.plan(body, reducer=reducer).on(*_distinct(sources, targets), result=result)
     args = body, reduction, sources[0], targets
     invocation = Invocation(choice.signature, _staged_reduce, *args, reducer=reducer, result=result)

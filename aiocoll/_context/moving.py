@@ -13,7 +13,7 @@ from aiocoll._collectives import (
 from aiocoll._collectives.refusals import collective
 from aiocoll._collectives.stream import Stream, broadcast_stream
 from aiocoll._context.base import Base
-from aiocoll._context.types import Array, Buffer, Element, Options, Started, Tag, Timeout
+from aiocoll._context.types import Array, Buffer, Element, Nest, Options, Started, Tag, Timeout
 from aiocoll._engine.entry import cached_collective
 
 
@@ -43,6 +43,12 @@ class MovingCalls(Base):
         """
         return self._collective(spread.broadcast, tag, timeout, buf, root, algorithm, stream=stream)
 
+    @overload
+    def broadcast_many(self, arrays: Nest, root: int = ..., **options: Unpack[Options]) -> Started[Nest]: ...
+    @overload
+    def broadcast_many(
+        self, arrays: Iterable[object], root: int = ..., **options: Unpack[Options]
+    ) -> Started[Any]: ...
     @collective
     def broadcast_many(
         self,

@@ -19,6 +19,7 @@ from aiocoll._context.types import (
     Buffer,
     Element,
     Mean,
+    Nest,
     Out,
     ReduceOptions,
     ScanOptions,
@@ -218,6 +219,14 @@ class ReducingCalls(Base):
         options = accumulate, algorithm, exclusive
         return self._collective(reduce.scan, tag, timeout, buf, op, out, *options, stream=stream)
 
+    @overload
+    def allreduce_many(
+        self, arrays: Nest, op: Op = ..., **options: Unpack[AllreduceOptions]
+    ) -> Started[Nest]: ...
+    @overload
+    def allreduce_many(
+        self, arrays: Iterable[object], op: Op = ..., **options: Unpack[AllreduceOptions]
+    ) -> Started[Any]: ...
     @collective
     def allreduce_many(
         self,

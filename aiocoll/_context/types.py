@@ -1,6 +1,6 @@
 """The types in the signatures of a context's calls."""
 
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from typing import Any, Literal, Protocol, TypeAlias, TypedDict, TypeVar
 
 import numpy as np
@@ -27,6 +27,7 @@ Array = TypeVar("Array", bound=_Exporter)
 Element = TypeVar("Element", bound=np.generic)
 Buffer = TypeVar("Buffer")
 Out = TypeVar("Out")
+Nest = TypeVar("Nest", bound=Mapping[Any, Any] | list[Any] | tuple[Any, ...])
 
 
 class Options(TypedDict, total=False):

@@ -66,9 +66,19 @@ def test_a_number_pairs_with_an_array_and_goes_to_out():
         out = np.array(False)
         assert await ctx.allreduce(True, out=out) is out
         await ctx.reduce(True, out=None if ctx.rank else out)
-        return await ctx.reduce(2**62, out=None if ctx.rank else np.array(0))
+        return await ctx.reduce(2**63 - 1 if ctx.rank else -1, out=None if ctx.rank else np.array(0))
 
-    assert run(rank, 2)[0] == -(2**63)
+    assert run(rank, 2)[0] == 2**63 - 2
+
+
+@pytest.mark.parametrize("op", ["sum", "prod"])
+def test_an_int_that_only_another_rank_knows_to_be_huge_does_not_wrap(op):
+    async def rank(ctx):
+        await ctx.reduce(np.array(1), op=op)  # which leaves a plan with the same signature
+        return await ctx.reduce(2**63 - 1 if ctx.rank else 2, op=op)
+
+    with pytest.raises(ValueError, match="does not fit 64 bits"):
+        run(rank, 2)
 
 
 @pytest.mark.parametrize(
@@ -90,6 +100,8 @@ def test_a_number_pairs_with_an_array_and_goes_to_out():
         (lambda ctx: ctx.scan(1.0, "mean", exclusive=True), ValueError, "scan a sum, and divide"),
         (lambda ctx: ctx.scan(1.0, np.maximum, exclusive=True), ValueError, "identity"),
         (lambda ctx: ctx.scan(1.0, exclusive="no"), TypeError, "neither True nor False"),
+        (lambda ctx: ctx.reduce(1.0, "max"), TypeError, "any reduction as op="),
+        (lambda ctx: ctx.scatter([1, 2]), TypeError, "to scatterv, or other things to scatter_object"),
         (lambda ctx: ctx.alltoallv([np.ones(1)]), ValueError, "list of 1 but there are 2 ranks"),
         (lambda ctx: ctx.alltoallv([np.ones(1), np.ones(1, int)]), TypeError, r"buf\[1\] is int64"),
         (lambda ctx: ctx.alltoallv([np.ones(1), np.ones((1, 2))]), ValueError, "only in their first axis"),
