@@ -23,7 +23,6 @@ def test_simulated_chaos(batch):
         assert outcomes.keys() >= expected, "the programs were too tame to show anything"
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(600)  # the supervisor tells of a hang sooner, and says more
 @pytest.mark.parametrize("batch", list(PROCESSES.batches()))
 def test_chaos_on_processes(batch):

@@ -107,7 +107,12 @@ def test_each_rank_frozen_in_mid_allreduce_is_missing_and_not_dead(transport):
                 with pytest.raises((aiocoll.CollectiveTimeoutError, aiocoll.AbortedError)) as caught:
                     await allreduce_until_it_fails(ctx, victim, signal.SIGSTOP, tag=f"#{victim}", timeout=0.4)
             finally:
-                if ctx.rank == (victim + 1) % ctx.size:
+                # The other survivor may be a call ahead, and must not find the victim awake again.
+                waker, other = (victim + 1) % ctx.size, (victim + 2) % ctx.size
+                if ctx.rank == other:
+                    await ctx.send(b"", waker)
+                elif ctx.rank == waker:
+                    await ctx.recv(src=other)
                     await wake(psutil.Process(pids[victim]))
             if ctx.rank != victim:
                 assert victim in caught.value.missing
