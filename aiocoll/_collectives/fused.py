@@ -149,10 +149,12 @@ class _Bundle:
             )
         else:
             raise TypeError(f"arrays is one {type(given).__name__}; pass a list or dict of arrays")
-        unusual: Any = (*nests.NODES, NoneType, *immutable_types())
-        if is_nest := any(issubclass(kind, unusual) for kind in set(map(type, buffers))):
+        others: set[type] = set()  # than plain arrays
+        arrays = views(buffers, receives, lambda at: others.add(type(buffers[at])))
+        if is_nest := any(map(_needs_taking_apart, others)):
             buffers = self._take_apart(self.result, op)
-        arrays = views(buffers, receives, lambda at: view(buffers[at], self.name(at), writable=receives))
+        if others:
+            arrays = views(buffers, receives, lambda at: view(buffers[at], self.name(at), writable=receives))
         if receives and not is_nest and type(given) not in nests.PLAIN:
             check_lasting(arrays, self._look_up_again(given), self.name)
         return arrays
@@ -261,6 +263,11 @@ class _Bundle:
         await transfer(work.group, packed, start)
         if self.receives:
             await copy_each(arrays, slots)
+
+
+def _needs_taking_apart(kind: type) -> bool:
+    unusual: Any = (*nests.NODES, NoneType, *immutable_types())
+    return issubclass(kind, unusual)
 
 
 def _is_one_buffer(given: object) -> bool:
