@@ -74,7 +74,7 @@ def plot(cells, transport, path):
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
-@click.option("--rounds", type=click.IntRange(1), default=5, help="Of the races.")
+@click.option("--rounds", type=click.IntRange(1), default=3, help="Of the races.")
 @click.option("--to", "folder", type=click.Path(file_okay=False, path_type=Path), default="build/bench")
 def main(rounds, folder):
     folder.mkdir(parents=True, exist_ok=True)

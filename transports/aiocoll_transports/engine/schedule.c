@@ -52,14 +52,14 @@ static strand_t *begin_item(strand_t *parent, const instruction_t *fork, size_t 
     return strand;
 }
 
-static step_t locate(const instruction_t *instruction, char *const *buffers, size_t scale) {
-    step_t step = instruction->step;
-    step.src = address(buffers, instruction->src);
-    step.dst = address(buffers, instruction->dst);
-    step.operand = address(buffers, instruction->operand);
-    if (scale && step.src_size) step.src_size = scale;
-    if (scale && step.dst_size) step.dst_size = scale;
-    return step;
+/* In place: a step that was returned would be read back whole, and stall on the fields just written. */
+static void locate(step_t *step, const instruction_t *instruction, char *const *buffers, size_t scale) {
+    *step = instruction->step;
+    step->src = address(buffers, instruction->src);
+    step->dst = address(buffers, instruction->dst);
+    step->operand = address(buffers, instruction->operand);
+    if (scale && instruction->step.src_size) step->src_size = scale;
+    if (scale && instruction->step.dst_size) step->dst_size = scale;
 }
 
 static void fork_items(strand_t *strand, const instruction_t *fork, latch_t *latch) {
@@ -82,7 +82,8 @@ static bool advance(strand_t *strand) {
         const instruction_t *instruction = &routine->code[strand->counter];
         latch_t *latch = &strand->latches[instruction->latch];
         if (instruction->op == POST) {
-            step_t step = locate(instruction, strand->buffers, strand->scale);
+            step_t step;
+            locate(&step, instruction, strand->buffers, strand->scale);
             step_post(strand->activity.call, &step, strand->number, latch);
         } else if (instruction->op == FORK) {
             fork_items(strand, instruction, latch);
@@ -118,7 +119,8 @@ void schedule_start(call_t *call, const routine_t *main, const operands_t *opera
     char *buffers[] = {NULL, operands->parameters[0], operands->parameters[1]};
     if (main->is_flat) {
         for (size_t index = 0; index < main->length && main->code[index].op == POST; index++) {
-            step_t step = locate(&main->code[index], buffers, operands->scale);
+            step_t step;
+            locate(&step, &main->code[index], buffers, operands->scale);
             step_post(call, &step, number, latch);
         }
         return;
