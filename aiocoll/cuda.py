@@ -1,7 +1,6 @@
 """Getting a GPU ready, and waiting for one without blocking the event loop."""
 
 import asyncio
-import operator
 import sys
 from collections.abc import Coroutine
 from typing import Any
@@ -59,9 +58,9 @@ def warm_up(*dtypes: Any, device: Any = None) -> Coroutine[Any, Any, None]:
 def _device_number(device: Any) -> int:
     name = str(getattr(device, "id", device)).strip().lower()
     if device is None or name == "cuda":
-        torch_cuda = sys.modules.get("torch.cuda")
-        is_torchs = torch_cuda is not None and torch_cuda.is_initialized()
-        return operator.index(torch_cuda.current_device() if torch_cuda and is_torchs else current_device())
+        if (torch_cuda := sys.modules.get("torch.cuda")) and torch_cuda.is_initialized():
+            return int(torch_cuda.current_device())
+        return current_device()
     if not (number := name.removeprefix("cuda:")).isdecimal():
         raise ValueError(f"device={device!r:.80} is not a GPU; give its number, or a name such as 'cuda:0'")
     return int(number)
